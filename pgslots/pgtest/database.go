@@ -1,0 +1,111 @@
+package pgtest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/pgslots/schema"
+)
+
+// Database is a scratch database. Give each test its own, since limits hold per database.
+type Database struct {
+	Name string
+	// DSN connects to it as the server's role, which owns it.
+	DSN string
+
+	server *Server
+	mu     sync.Mutex
+	roles  []string
+}
+
+// Role is a login role that goes with its Database.
+type Role struct {
+	// Name is unique on the server.
+	Name string
+	// DSN connects to the Database as this role.
+	DSN string
+}
+
+// CreateDatabase creates a database with pgslots installed. An error leaves nothing behind.
+func (s *Server) CreateDatabase(ctx context.Context) (*Database, error) {
+	db := &Database{Name: uniqueName("pgslots"), server: s}
+	db.DSN = withParameters(s.DSN, "dbname", db.Name)
+	config, err := pgx.ParseConfig(db.DSN)
+	if err != nil {
+		return nil, err
+	}
+	// Not cancellable: a database whose creation outran the cancel would be left behind.
+	if err := s.exec(context.WithoutCancel(ctx), "CREATE DATABASE "+db.Name+" TEMPLATE template0"); err != nil {
+		return nil, fmt.Errorf("cannot create a scratch database (the role needs CREATEDB): %w", err)
+	}
+	if _, err := schema.Migrate(ctx, config); err != nil {
+		return nil, errors.Join(err, db.Drop(ctx))
+	}
+	return db, nil
+}
+
+// CreateRole creates a role with no privileges whose name starts with prefix, of at most 50 bytes.
+func (db *Database) CreateRole(ctx context.Context, prefix string) (Role, error) {
+	if len(prefix) > 50 {
+		return Role{}, fmt.Errorf("role prefix %q is longer than 50 bytes", prefix)
+	}
+	name, password := uniqueName(prefix), rand.Text()
+	create := fmt.Sprintf("CREATE ROLE %s LOGIN PASSWORD '%s'", pgx.Identifier{name}.Sanitize(), password)
+	if err := db.server.exec(context.WithoutCancel(ctx), create); err != nil {
+		return Role{}, fmt.Errorf("cannot create a scratch role (the role needs CREATEROLE): %w", err)
+	}
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	db.roles = append(db.roles, name)
+	return Role{Name: name, DSN: withParameters(db.DSN, "user", name, "password", password)}, nil
+}
+
+// Drop ends the database's connections and removes it and its roles. It does so even when the context is already
+// cancelled, and gives up after a minute.
+func (db *Database) Drop(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+	defer cancel()
+	// Only a superuser may end anyone's connections; a plain drop gives closing ones five seconds to go.
+	drop := "DROP DATABASE IF EXISTS " + db.Name
+	if db.server.exec(ctx, drop+" WITH (FORCE)") != nil {
+		if err := db.server.exec(ctx, drop); err != nil {
+			return fmt.Errorf("scratch database %s is left behind: %w", db.Name, err)
+		}
+	}
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	var statements []string
+	for _, role := range db.roles {
+		statements = append(statements, "DROP ROLE IF EXISTS "+pgx.Identifier{role}.Sanitize())
+	}
+	return db.server.exec(ctx, statements...)
+}
+
+func uniqueName(prefix string) string {
+	return prefix + "_" + strings.ToLower(rand.Text()[:10])
+}
+
+// withParameters appends key and value pairs, which override what either form of connection string says before.
+func withParameters(dsn string, pairs ...string) string {
+	isURL := strings.HasPrefix(dsn, "postgres://") || strings.HasPrefix(dsn, "postgresql://")
+	for i := 0; i < len(pairs); i += 2 {
+		key, value := pairs[i], pairs[i+1]
+		switch escaped := strings.ReplaceAll(url.QueryEscape(value), "+", "%20"); {
+		case !isURL:
+			dsn += fmt.Sprintf(" %s='%s'", key, strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(value))
+		case strings.Contains(dsn, "?"):
+			dsn += "&" + key + "=" + escaped
+		default:
+			dsn += "?" + key + "=" + escaped
+		}
+	}
+	return dsn
+}

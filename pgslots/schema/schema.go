@@ -1,0 +1,158 @@
+// Package schema installs, upgrades and removes pgslots in a database.
+//
+// Each call opens a connection of its own, because an install resets session settings. For a pool, pass
+// pool.Config().ConnConfig.
+package schema
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/tern/v2/migrate"
+
+	"github.com/pgslots/pgslots/sql"
+)
+
+// ErrNewer means that a later release of pgslots has upgraded the database, so this one will not touch it.
+var ErrNewer = errors.New("pgslots: the installed schema is newer than this release")
+
+// ErrInUse means that transactions hold slots or wait for them.
+var ErrInUse = errors.New("pgslots: transactions are holding or waiting for slots")
+
+const versionTable = "pgslots.schema_version"
+
+// Result says what Migrate did. From is 0 after a first install, and equals To when there was nothing to upgrade.
+type Result struct {
+	From, To int
+	// Warnings name what the installing role was not allowed to set up, each with its cure.
+	Warnings []string
+}
+
+// Migrate installs pgslots or brings it up to date, in one transaction: an error or a cancelled context changes
+// nothing. It is safe to repeat and to run from several processes at once, and keeps limits and grants.
+func Migrate(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
+	src, err := loadSource()
+	if err != nil {
+		return Result{}, err
+	}
+	result := Result{To: len(src.migrations)}
+	config = config.Copy()
+	config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) {
+		if n.SeverityUnlocalized == "WARNING" {
+			result.Warnings = append(result.Warnings, strings.TrimSpace(n.Message+". "+n.Hint))
+		}
+	}
+	err = inTransaction(ctx, config, func(conn *pgx.Conn) error {
+		if _, err := conn.Exec(ctx, src.begin); err != nil {
+			return err
+		}
+		// tern runs RESET ALL after each migration, so each later step first puts these back.
+		var settings string
+		if err := conn.QueryRow(ctx, `
+			SELECT string_agg(format('SELECT pg_catalog.set_config(%L, %L, true);', name, current_setting(name)), ''),
+			       (SELECT version FROM `+versionTable+`)
+			FROM unnest('{lock_timeout,statement_timeout,search_path,pgslots.existing_objects}'::text[]) name`,
+		).Scan(&settings, &result.From); err != nil {
+			return err
+		}
+		migrator, err := migrate.NewMigratorEx(ctx, conn, versionTable, &migrate.MigratorOptions{DisableTx: true})
+		if err != nil {
+			return err
+		}
+		for _, m := range src.migrations {
+			migrator.AppendMigration(m.Name, settings+m.UpSQL, "")
+		}
+		if err := migrator.Migrate(ctx); err != nil {
+			return err
+		}
+		_, err = conn.Exec(ctx, settings+src.code)
+		return err
+	})
+	if err != nil {
+		return Result{}, err
+	}
+	return result, nil
+}
+
+// Version returns the schema version in the database, or 0 where pgslots is not installed.
+func Version(ctx context.Context, config *pgx.ConnConfig) (version int, err error) {
+	err = inTransaction(ctx, config, func(conn *pgx.Conn) error {
+		if found, err := isInstalled(ctx, conn); err != nil || !found {
+			return err
+		}
+		return conn.QueryRow(ctx,
+			"SELECT greatest(max(version), pgslots._installed_version()) FROM "+versionTable).Scan(&version)
+	})
+	return version, err
+}
+
+// Uninstall removes pgslots with all its limits, and reports whether it was there. It changes nothing while other
+// objects depend on it. Without force it also refuses, with ErrInUse, while anyone holds or waits for a slot; with
+// force those waiters get an error.
+func Uninstall(ctx context.Context, config *pgx.ConnConfig, force bool) (removed bool, err error) {
+	src, err := loadSource()
+	if err != nil {
+		return false, err
+	}
+	drop, err := fs.ReadFile(sql.Files, "uninstall.sql")
+	if err != nil {
+		return false, err
+	}
+	err = inTransaction(ctx, config, func(conn *pgx.Conn) error {
+		if removed, err = isInstalled(ctx, conn); err != nil || !removed {
+			return err
+		}
+		if _, err := conn.Exec(ctx, src.begin); err != nil {
+			return err
+		}
+		var tickets int
+		if err := conn.QueryRow(ctx, "SELECT count(*) FROM pgslots._tickets()").Scan(&tickets); err != nil {
+			return err
+		}
+		if tickets > 0 && !force {
+			return fmt.Errorf("%w (%d of them), and their clients will fail once it is gone", ErrInUse, tickets)
+		}
+		_, err := conn.Exec(ctx, string(drop))
+		return err
+	})
+	return removed && err == nil, err
+}
+
+func isInstalled(ctx context.Context, conn *pgx.Conn) (found bool, err error) {
+	err = conn.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_catalog.pg_tables
+		WHERE schemaname = 'pgslots' AND tablename = 'schema_version')`).Scan(&found)
+	return found, err
+}
+
+// inTransaction leaves a failed transaction to the closing connection. A pooler then drops its server connection,
+// and tern's session lock with it.
+func inTransaction(ctx context.Context, config *pgx.ConnConfig, work func(*pgx.Conn) error) error {
+	config = config.Copy()
+	config.DefaultQueryExecMode = pgx.QueryExecModeExec
+	conn, err := pgx.ConnectConfig(ctx, config)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close(ctx) }()
+
+	if _, err = conn.Exec(ctx, "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0"); err == nil {
+		err = work(conn)
+	}
+	if err == nil {
+		_, err = conn.Exec(ctx, "COMMIT")
+	}
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
+		switch pgErr.Code {
+		case "55Q90":
+			return fmt.Errorf("%w: %w", ErrNewer, pgErr)
+		case "55P03":
+			return fmt.Errorf("an open transaction has used pgslots' views or changed a limit; try again when it has ended: %w", pgErr)
+		}
+	}
+	return err
+}

@@ -1,0 +1,80 @@
+package schema
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"text/template"
+
+	"github.com/jackc/tern/v2/migrate"
+
+	"github.com/pgslots/pgslots/migrations"
+	"github.com/pgslots/pgslots/sql"
+)
+
+// Latest is the schema version that this release installs.
+const Latest = 1
+
+// source is the embedded SQL with its templates filled in, in the order it runs.
+type source struct {
+	begin      string
+	migrations []*migrate.Migration
+	code       string
+}
+
+var loadSource = sync.OnceValues(func() (source, error) {
+	loader, err := migrate.NewMigrator(context.Background(), nil, versionTable)
+	if err != nil {
+		return source{}, err
+	}
+	if err := loader.LoadMigrations(migrations.Files); err != nil {
+		return source{}, err
+	}
+	loader.Data["version"] = len(loader.Migrations)
+
+	codePackage, err := migrate.LoadCodePackage(sql.Files)
+	if err != nil {
+		return source{}, err
+	}
+	code, err := codePackage.Eval(loader.Data)
+	if err != nil {
+		return source{}, err
+	}
+	beginTemplate, err := template.ParseFS(sql.Files, "begin_install.sql")
+	if err != nil {
+		return source{}, err
+	}
+	var begin strings.Builder
+	err = beginTemplate.Execute(&begin, loader.Data)
+	return source{begin: begin.String(), migrations: loader.Migrations, code: code}, err
+})
+
+// Script returns what Migrate does as one SQL statement, for psql, Flyway and the like. Like Migrate it installs,
+// upgrades from any earlier version, can be repeated and refuses a newer schema.
+func Script() (string, error) {
+	src, err := loadSource()
+	if err != nil {
+		return "", err
+	}
+	var steps strings.Builder
+	for _, m := range src.migrations {
+		fmt.Fprintf(&steps, "IF (SELECT version FROM %s) < %d THEN\n%sUPDATE %[1]s SET version = %[2]d;\nEND IF;\n",
+			versionTable, m.Sequence, execute(m.UpSQL))
+	}
+	return fmt.Sprintf(`-- Installs or upgrades pgslots to schema version %d.
+DO $pgslots$
+DECLARE
+    caller text[] := ARRAY[pg_catalog.current_setting('role'), pg_catalog.current_setting('lock_timeout'),
+                           pg_catalog.current_setting('search_path')];
+BEGIN
+%s%s%sPERFORM set_config('role', caller[1], true), set_config('lock_timeout', caller[2], true),
+        set_config('search_path', caller[3], true);
+END
+$pgslots$;
+`, len(src.migrations), execute(src.begin), steps.String(), execute(src.code)), nil
+}
+
+func execute(statements string) string {
+	return "EXECUTE $step$\n" + strings.TrimSpace(statements) + "\n$step$;\n"
+}

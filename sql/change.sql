@@ -1,0 +1,113 @@
+-- What every administrative function shares: _begin_change(), its own writes, then _publish().
+
+CREATE OR REPLACE FUNCTION pgslots._lock_config() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- One writer at a time. Readers, pg_dump among them, are not held up.
+    LOCK TABLE pgslots._settings IN EXCLUSIVE MODE;
+    PERFORM set_config('pgslots.changing', 'on', true);
+    -- Under REPEATABLE READ this fails if another change has committed unseen, rather than publish without it.
+    UPDATE pgslots._settings SET enabled = enabled;
+END
+$$;
+
+-- Brings the rows up to date with roles that were dropped, renamed or restored.
+CREATE OR REPLACE FUNCTION pgslots._follow_roles() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    server bigint := (pg_control_system()).system_identifier;
+BEGIN
+    DELETE FROM pgslots._queue_role m
+    WHERE NOT m.valid OR m.role::oid <> 0 AND NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = m.role::oid);
+
+    UPDATE pgslots._queue_role m SET seen_oid = r.oid, seen_name = r.rolname, seen_on_server = server
+    FROM pg_roles r
+    WHERE r.oid = m.role::oid AND (m.seen_oid, m.seen_name, m.seen_on_server) <> (r.oid, r.rolname::text, server);
+
+    -- One rename can free the name that another is waiting for.
+    LOOP
+        UPDATE pgslots._queue q SET name = m.seen_name
+        FROM pgslots._queue_role m
+        WHERE m.queue_id = q.id AND m.relation = 'owns'
+          AND NOT EXISTS (SELECT FROM pgslots._queue other WHERE other.name = m.seen_name);
+        EXIT WHEN NOT FOUND;
+    END LOOP;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._begin_change() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A restore without privileges leaves every function executable by everyone.
+    IF (SELECT proacl IS NULL FROM pg_proc WHERE oid = 'pgslots._begin_change'::regproc)
+            AND NOT pg_has_role(session_user, current_user, 'MEMBER') THEN
+        RAISE EXCEPTION 'pgslots was restored without its privileges, so only role "%" may change limits', current_user
+            USING ERRCODE = '42501', HINT = 'Run "pgslots migrate" as that role.';
+    END IF;
+    PERFORM pgslots._lock_config();
+    INSERT INTO pgslots._settings DEFAULT VALUES ON CONFLICT DO NOTHING;
+    PERFORM pgslots._follow_roles();
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._check_given(what text, value anyelement) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF value IS NULL THEN
+        RAISE EXCEPTION '% must not be NULL', what USING ERRCODE = '22023', HINT = format('Give a value for %s.', what);
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._role_id(role text) RETURNS oid
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    role_id oid := (SELECT r.oid FROM pg_roles r WHERE r.rolname = role);
+BEGIN
+    PERFORM pgslots._check_given('role', role);
+    IF role_id IS NULL THEN
+        RAISE EXCEPTION 'role "%" does not exist', role USING ERRCODE = '42704',
+            HINT = 'Give the exact name, in its letter case and without quotes, or CREATE ROLE first.';
+    END IF;
+    RETURN role_id;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._queue_id(queue text) RETURNS integer
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    queue_id integer := (SELECT q.id FROM pgslots._queue q WHERE q.name = queue);
+BEGIN
+    PERFORM pgslots._check_given('queue', queue);
+    IF queue_id IS NULL THEN
+        PERFORM pgslots._raise_no_queue(queue);
+    END IF;
+    RETURN queue_id;
+END
+$$;
+
+-- A waiter occupies a connection, so an unbounded line can lock every other role out of the server.
+CREATE OR REPLACE FUNCTION pgslots._warn_if_unbounded(target_id integer) RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    queue pgslots._queue;
+BEGIN
+    SELECT * INTO queue FROM pgslots._queue q WHERE q.id = target_id;
+    IF queue.active_limit >= 0 AND queue.max_waiting < 0 AND (
+        WITH RECURSIVE users AS (
+            SELECT m.role::oid AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id
+            UNION
+            SELECT m.member FROM pg_auth_members m JOIN users u ON u.id = m.roleid
+            WHERE NOT to_jsonb(m) @> '{"inherit_option": false, "set_option": false}'
+        )
+        -- A group with no login yet counts as unbounded, and so does PUBLIC.
+        SELECT count(*) > 0 AND coalesce(
+            bool_or(u.id = 0 OR r.rolconnlimit < 0 OR r.rolsuper) FILTER (WHERE u.id = 0 OR r.rolcanlogin), true)
+        FROM users u LEFT JOIN pg_roles r ON r.oid = u.id
+    ) THEN
+        RAISE WARNING 'nothing bounds the waiters of queue "%", and each occupies one of the server''s % connections',
+                queue.name, current_setting('max_connections')
+            USING ERRCODE = '01Q01', HINT = 'Set max_waiting on the queue, or a CONNECTION LIMIT on each role that logs in to use it.';
+    END IF;
+END
+$$;

@@ -1,0 +1,46 @@
+-- Privileges. Grants that an administrator made on existing objects stay as they are.
+DO $$
+DECLARE
+    existing  oid[] := current_setting('pgslots.existing_objects');
+    statement text;
+BEGIN
+    -- The installer's default privileges must not hand out the right to change limits.
+    FOR statement IN
+        SELECT DISTINCT format('REVOKE ALL ON %s FROM %s', o.name, a.grantee::regrole)
+        FROM (SELECT oid, 'FUNCTION ' || oid::regprocedure, proowner, proacl FROM pg_proc
+              WHERE pronamespace = 'pgslots'::regnamespace
+              UNION ALL
+              SELECT oid, 'TABLE ' || oid::regclass, relowner, relacl FROM pg_class
+              WHERE relnamespace = 'pgslots'::regnamespace
+              UNION ALL
+              SELECT oid, 'SCHEMA pgslots', nspowner, nspacl FROM pg_namespace WHERE nspname = 'pgslots'
+             ) o (id, name, owner, acl), aclexplode(o.acl) a
+        WHERE o.id <> ALL (existing) AND a.grantee NOT IN (0, o.owner)
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+
+REVOKE ALL ON SCHEMA pgslots FROM PUBLIC;
+REVOKE ALL ON ALL TABLES IN SCHEMA pgslots FROM PUBLIC;
+REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgslots FROM PUBLIC;
+
+GRANT USAGE ON SCHEMA pgslots TO PUBLIC;
+-- The tables say no more than the views, and a backup role must be able to read them.
+GRANT SELECT ON pgslots.queues, pgslots.tickets, pgslots.schema_version,
+    pgslots._settings, pgslots._queue, pgslots._queue_role TO PUBLIC;
+
+GRANT EXECUTE ON FUNCTION
+    pgslots.slot_acquire, pgslots.slot_try_acquire, pgslots.prepare_wait,
+    pgslots.slot_reserve, pgslots.slot_adopt, pgslots.slot_unreserve, pgslots.is_enabled,
+    -- What those and the views call with the caller's rights.
+    pgslots._kinds, pgslots._key, pgslots._stamp, pgslots._nobody_holds, pgslots._nobody_waits,
+    pgslots._config, pgslots._origin, pgslots._read_config, pgslots._refresh,
+    pgslots._queue_name, pgslots._named_queue, pgslots._group_queue, pgslots._inherited_queue, pgslots._oids,
+    pgslots._raise_no_queue, pgslots._check_range, pgslots._check_weight_fits,
+    pgslots._milliseconds, pgslots._caller_timeout, pgslots._restore_timeouts, pgslots._apply_idle_timeout,
+    pgslots._fits_beside_earlier_holders, pgslots._take,
+    pgslots._check_may_wait, pgslots._database_oid, pgslots._take_seat, pgslots._pass_gate, pgslots._poll, pgslots._wait,
+    pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._role_names
+TO PUBLIC;

@@ -1,0 +1,28 @@
+{{ template "keys.sql" . }}
+{{ template "config.sql" . }}
+{{ template "resolve.sql" . }}
+{{ template "errors.sql" . }}
+{{ template "timeouts.sql" . }}
+{{ template "take.sql" . }}
+{{ template "wait.sql" . }}
+{{ template "acquire.sql" . }}
+{{ template "reserve.sql" . }}
+{{ template "change.sql" . }}
+{{ template "queues.sql" . }}
+{{ template "roles.sql" . }}
+{{ template "views.sql" . }}
+{{ template "shortcuts.sql" . }}
+{{ template "grants.sql" . }}
+{{ template "verify.sql" . }}
+
+-- Kept in the catalog as well as in schema_version, which a schema-only dump leaves empty.
+CREATE OR REPLACE FUNCTION pgslots._installed_version() RETURNS integer
+LANGUAGE sql STABLE RETURN {{ .version }};
+
+DO $$
+BEGIN
+    PERFORM pgslots._lock_config();
+    PERFORM pgslots._follow_roles();
+    PERFORM pgslots._publish();
+END
+$$;

@@ -1,0 +1,48 @@
+-- Carrying an admission into the next transaction, whose snapshot then dates from after the wait.
+
+CREATE OR REPLACE FUNCTION pgslots.slot_reserve(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
+RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    waited    double precision := pgslots._admit(queue, timeout, weight, true);
+    admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false);
+BEGIN
+    PERFORM pg_advisory_lock_shared(key) FROM unnest(admission[4]::bigint[]) key;
+    RETURN waited;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots.slot_adopt() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    admission text[] := nullif(current_setting('pgslots.reserved', true), '');
+BEGIN
+    -- A rollback can bring an old value of the setting back, so the locks have the last word.
+    IF admission IS NULL OR EXISTS (
+            SELECT FROM unnest(admission[4]::bigint[]) key
+            WHERE CASE WHEN pg_try_advisory_xact_lock_shared(key) THEN NOT pg_advisory_unlock_shared(key) ELSE true END) THEN
+        RAISE EXCEPTION 'this session has no reserved slot' USING ERRCODE = '55000',
+            HINT = 'Call pgslots.slot_reserve(), COMMIT AND CHAIN and pgslots.slot_adopt() on one connection.';
+    END IF;
+    PERFORM set_config('pgslots.admission', admission::text, true), set_config('pgslots.reserved', '', false),
+            pgslots._apply_idle_timeout(admission[3]::integer);
+    RETURN true;
+END
+$$;
+
+-- Reads the lock table, because the error that calls for this has rolled back any note of what was reserved.
+CREATE OR REPLACE FUNCTION pgslots.slot_unreserve() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    released boolean := false;
+BEGIN
+    -- A lock taken twice must be released twice.
+    WHILE (SELECT bool_or(pg_advisory_unlock_shared((l.classid::bigint << 32) + l.objid::bigint))
+           FROM pg_lock_status() l
+           WHERE l.pid = pg_backend_pid() AND l.locktype = 'advisory' AND l.objsubid = 1 AND l.mode = 'ShareLock'
+             AND l.classid::bigint >> 16 = x'7073'::integer) LOOP
+        released := true;
+    END LOOP;
+    PERFORM set_config('pgslots.reserved', '', false);
+    RETURN released;
+END
+$$;

@@ -1,0 +1,157 @@
+-- The line. README.md explains the gate, and how its holder keeps a slot while dropping it.
+
+-- Refuses a transaction that could deadlock unseen, and otherwise returns how many wait already.
+CREATE OR REPLACE FUNCTION pgslots._check_may_wait(queue_id integer) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    gate    bigint := pgslots._key('gate', queue_id, 0);
+    here    oid := pgslots._database_oid();
+    held    text;
+    waiting integer;
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
+        held := 'has already written';
+    ELSE
+        -- Drivers read the system catalogs (OIDs below 16384) behind their users' backs, so those reads are exempt.
+        SELECT min(CASE WHEN l.locktype = 'advisory' THEN 'holds an advisory lock'
+                        ELSE 'holds a lock on ' || l.relation::regclass::text END)
+                   FILTER (WHERE l.pid = pg_backend_pid()),
+               count(*) FILTER (WHERE l.pid <> pg_backend_pid())
+        INTO held, waiting
+        FROM pg_lock_status() l
+        WHERE CASE WHEN l.pid = pg_backend_pid()
+                   THEN l.locktype = 'advisory'
+                        OR l.locktype = 'relation' AND (l.relation >= 16384 OR l.mode <> 'AccessShareLock')
+                   ELSE l.objid = (gate & 4294967295)::oid AND l.classid = (gate >> 32)::oid AND l.objsubid = 1
+                        AND l.database = here AND l.mode = 'ExclusiveLock' END;
+    END IF;
+    IF held IS NOT NULL THEN
+        RAISE EXCEPTION 'cannot wait for queue "%" (limit %): this transaction %', pgslots._queue_name(queue_id),
+                pgslots._config() -> 'rules' -> queue_id::text -> 'limit', held
+            USING ERRCODE = '25Q01', HINT = 'Call slot_acquire() first in the transaction.',
+                  DETAIL = 'A holder could need that lock, and PostgreSQL would not see the deadlock.';
+    END IF;
+    RETURN waiting;
+END
+$$;
+
+-- Immutable so that it is read once a plan; a session never changes its database.
+CREATE OR REPLACE FUNCTION pgslots._database_oid() RETURNS oid
+LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    here oid;
+BEGIN
+    SELECT d.oid INTO here FROM pg_database d WHERE d.datname = current_database();
+    RAISE SQLSTATE 'PS000';
+EXCEPTION WHEN SQLSTATE 'PS000' THEN
+    RETURN here; -- The rollback has dropped the catalog lock.
+END
+$$;
+
+-- Seats keep max_waiting exact in a burst. The count covers those who came before max_waiting was set.
+CREATE OR REPLACE FUNCTION pgslots._take_seat(queue_id integer, waiting integer, max_waiting integer) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF waiting < max_waiting THEN
+        FOR seat IN waiting .. waiting + max_waiting - 1 LOOP
+            IF pg_try_advisory_xact_lock(pgslots._key('seat', queue_id, seat % max_waiting + 1)) THEN
+                RETURN;
+            END IF;
+        END LOOP;
+    END IF;
+    RAISE EXCEPTION 'queue "%" is full: % waiting, max_waiting is %', pgslots._queue_name(queue_id),
+            greatest(waiting, max_waiting), max_waiting
+        USING ERRCODE = '55Q02', HINT = 'Try again later, or raise the queue''s max_waiting or its limit.';
+END
+$$;
+
+-- Blocks until the caller is the head of the line. It runs as the owner only to raise deadlock_timeout.
+CREATE OR REPLACE FUNCTION pgslots._pass_gate(queue_id integer) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    usual text := current_setting('deadlock_timeout');
+BEGIN
+    BEGIN
+        PERFORM set_config('deadlock_timeout', '24d', true);
+    EXCEPTION WHEN insufficient_privilege THEN
+        usual := NULL;
+    END;
+    PERFORM pg_advisory_xact_lock(pgslots._key('gate', queue_id & 268435455, 0));
+    IF usual IS NOT NULL THEN
+        PERFORM set_config('deadlock_timeout', usual, true);
+    END IF;
+END
+$$;
+
+-- The head's loop: returns what _take() does, or NULL once a timeout has passed. Only the head watches the
+-- queue's timeout, since those behind it came later; that is how a changed timeout reaches them all.
+CREATE OR REPLACE FUNCTION pgslots._poll(queue_id integer, weight integer, arrived timestamptz, caller_timeout double precision)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    keys    bigint[];
+    rules   jsonb;
+    left_ms double precision;
+    turns   integer := 0;
+BEGIN
+    WHILE pgslots._refresh() LOOP
+        keys := pgslots._take(queue_id, weight);
+        EXIT WHEN keys IS NOT NULL;
+
+        rules := pgslots._config() -> 'rules' -> queue_id::text;
+        IF weight > (rules -> 'limit')::integer THEN
+            PERFORM pgslots._check_weight_fits(queue_id, weight);
+        END IF;
+        left_ms := least(caller_timeout, nullif((rules -> 'queue_timeout_ms')::double precision, 0))
+                   - date_part('epoch', clock_timestamp() - arrived) * 1000;
+        EXIT WHEN left_ms <= 0;
+
+        -- From 1 ms to 10 ms as the wait goes on, and longer where a look at every slot is itself costly.
+        turns := least(turns + 1, 200);
+        PERFORM pg_sleep(least(left_ms, turns / 20.0 + (rules -> 'limit')::integer / 100) / 1000);
+    END LOOP;
+    RETURN keys;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._wait(queue_id integer, weight integer, arrived timestamptz, caller_timeout double precision)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    waiting     integer := pgslots._check_may_wait(queue_id);
+    max_waiting integer := pgslots._config() -> 'rules' -> queue_id::text -> 'max_waiting';
+    keeper      refcursor;
+    keys        bigint[];
+BEGIN
+    -- Locks taken while a cursor runs belong to the cursor, and outlive the subtransaction that fetched from it.
+    OPEN keeper NO SCROLL FOR
+        SELECT count(pg_advisory_xact_lock_shared(key))
+        FROM unnest(nullif(current_setting('pgslots.keys', true), '')::bigint[]) key;
+    BEGIN
+        IF max_waiting >= 0 THEN
+            PERFORM pgslots._take_seat(queue_id, waiting, max_waiting);
+        END IF;
+        PERFORM pg_try_advisory_xact_lock_shared(pgslots._key('weight', queue_id, weight)),
+                pg_try_advisory_xact_lock_shared(pgslots._stamp('arrived')),
+                set_config('lock_timeout', CASE WHEN caller_timeout < 2147483647 THEN caller_timeout ELSE 0 END::integer::text, true),
+                pgslots._pass_gate(queue_id);
+        keys := pgslots._poll(queue_id, weight, arrived, caller_timeout);
+        IF keys IS NOT NULL THEN
+            PERFORM set_config('pgslots.keys', keys::text, true);
+            MOVE keeper;
+        END IF;
+        RAISE SQLSTATE 'PS000';
+    EXCEPTION
+        WHEN SQLSTATE 'PS000' THEN NULL;
+        WHEN lock_not_available THEN keys := NULL;
+    END;
+    CLOSE keeper;
+
+    IF keys IS NULL THEN
+        RAISE EXCEPTION 'timed out after % ms waiting for queue "%" (limit %, % ahead on arrival)',
+                round(date_part('epoch', clock_timestamp() - arrived) * 1000), pgslots._queue_name(queue_id),
+                pgslots._config() -> 'rules' -> queue_id::text -> 'limit', waiting
+            USING ERRCODE = '55Q01',
+                  HINT = 'Try again later, or raise the limit or the timeout. pgslots.tickets shows who holds the slots.';
+    END IF;
+    RETURN keys;
+END
+$$;
