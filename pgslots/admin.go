@@ -1,0 +1,108 @@
+package pgslots
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Querier is a pgx pool, connection or transaction. A change made through a transaction takes effect at its commit.
+type Querier interface {
+	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
+}
+
+// Unlimited, as a limit or as MaxWaiting, means that there is none.
+const Unlimited = -1
+
+// Settings are a queue's settings. A nil field leaves that setting as it is; a new queue needs ActiveLimit.
+//
+//	pgslots.Settings{ActiveLimit: new(4), QueueTimeout: new(5 * time.Minute)}
+type Settings struct {
+	// ActiveLimit is the weight that may be held at once, up to 10,000. Zero holds everyone back.
+	ActiveLimit *int
+	// QueueTimeout ends a wait with ErrTimeout. Zero waits for ever.
+	QueueTimeout *time.Duration
+	// MaxWaiting is how many may wait before newcomers get ErrQueueFull.
+	MaxWaiting *int
+	// IdleTimeout ends the session of a holder that stays idle in its transaction. Zero never does.
+	IdleTimeout *time.Duration
+}
+
+// SetRoleLimit gives a role a queue named after it, or changes that queue. The name is exact and unquoted.
+func SetRoleLimit(ctx context.Context, db Querier, role string, settings Settings) error {
+	return configure(ctx, db, "set_role_limit", role, settings)
+}
+
+// CreateQueue creates a queue for roles to be bound to, or to be granted.
+func CreateQueue(ctx context.Context, db Querier, queue string, settings Settings) error {
+	return configure(ctx, db, "create_queue", queue, settings)
+}
+
+// AlterQueue changes a queue, also for those already waiting.
+func AlterQueue(ctx context.Context, db Querier, queue string, settings Settings) error {
+	return configure(ctx, db, "alter_queue", queue, settings)
+}
+
+// DropQueue removes a queue and lets its waiters through.
+func DropQueue(ctx context.Context, db Querier, queue string) error {
+	return call(ctx, db, "SELECT pgslots.drop_queue($1)", queue)
+}
+
+// BindRole makes a queue the one that a role and its members use when they name none.
+func BindRole(ctx context.Context, db Querier, queue, role string) error {
+	return call(ctx, db, "SELECT pgslots.bind_role($1, $2)", queue, role)
+}
+
+// UnbindRole takes a role off its queue, if it has one. The queue stays.
+func UnbindRole(ctx context.Context, db Querier, role string) error {
+	return call(ctx, db, "SELECT pgslots.unbind_role($1)", role)
+}
+
+// GrantQueue lets a role and its members name a queue. The role "public" is everyone.
+func GrantQueue(ctx context.Context, db Querier, queue, role string) error {
+	return call(ctx, db, "SELECT pgslots.grant_queue($1, $2)", queue, role)
+}
+
+// RevokeQueue undoes GrantQueue.
+func RevokeQueue(ctx context.Context, db Querier, queue, role string) error {
+	return call(ctx, db, "SELECT pgslots.revoke_queue($1, $2)", queue, role)
+}
+
+// SetEnabled turns all queuing in the database off or on. The limits are kept.
+func SetEnabled(ctx context.Context, db Querier, enabled bool) error {
+	return call(ctx, db, "SELECT pgslots.set_enabled($1)", enabled)
+}
+
+func configure(ctx context.Context, db Querier, function, name string, s Settings) error {
+	return call(ctx, db, "SELECT pgslots."+function+"($1, $2, $3, $4, $5)",
+		name, s.ActiveLimit, intervalText(s.QueueTimeout), s.MaxWaiting, intervalText(s.IdleTimeout))
+}
+
+// intervalText rounds away from zero, since a timeout of zero would mean for ever.
+func intervalText(d *time.Duration) *string {
+	if d == nil {
+		return nil
+	}
+	microseconds := d.Microseconds()
+	if microseconds == 0 {
+		microseconds = int64(max(-1, min(*d, 1)))
+	}
+	return new(fmt.Sprintf("%d milliseconds %d microseconds", microseconds/1000, microseconds%1000))
+}
+
+func call(ctx context.Context, db Querier, sql string, args ...any) error {
+	_, err := collect(ctx, db, pgx.RowTo[[]byte], sql, args...)
+	return err
+}
+
+// collect prepares nothing, so that it passes through any pooler.
+func collect[T any](ctx context.Context, db Querier, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {
+	rows, err := db.Query(ctx, sql, append([]any{pgx.QueryExecModeExec}, args...)...)
+	if err != nil {
+		return nil, classify(err)
+	}
+	values, err := pgx.CollectRows(rows, scan)
+	return values, classify(err)
+}

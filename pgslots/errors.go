@@ -1,0 +1,70 @@
+package pgslots
+
+import (
+	"errors"
+	"fmt"
+)
+
+var (
+	// ErrTimeout means that the wait outlasted the queue's timeout, Options.Timeout or the context's deadline. In the
+	// last case the error also matches context.DeadlineExceeded.
+	ErrTimeout = errors.New("pgslots: timed out waiting for a slot")
+	// ErrQueueFull means that the queue already has max_waiting waiters.
+	ErrQueueFull = errors.New("pgslots: too many waiters")
+	// ErrBusy means that a try form found no free slot, or others waiting.
+	ErrBusy = errors.New("pgslots: no slot is free")
+	// ErrTooHeavy means that the weight is above the queue's limit.
+	ErrTooHeavy = errors.New("pgslots: weight is above the limit")
+	// ErrHoldsLocks means that the transaction would have to wait, but has written or holds a lock.
+	ErrHoldsLocks = errors.New("pgslots: cannot wait while holding locks")
+	// ErrAlreadyAdmitted means that the transaction holds a slot of another queue, or less weight than it asks for.
+	ErrAlreadyAdmitted = errors.New("pgslots: the transaction is already admitted")
+	// ErrNotFound means that there is no such queue or role.
+	ErrNotFound = errors.New("pgslots: not found")
+	// ErrExists means that the queue's name is taken.
+	ErrExists = errors.New("pgslots: already exists")
+	// ErrPermission means that the role may not use that queue, or may not change limits.
+	ErrPermission = errors.New("pgslots: not allowed")
+	// ErrInvalid means a bad option or argument.
+	ErrInvalid = errors.New("pgslots: invalid argument")
+	// ErrNotInstalled means that the database has no pgslots, or an older one than this library needs.
+	ErrNotInstalled = errors.New(`pgslots: not installed in this database (install it with "pgslots migrate")`)
+)
+
+var errorsBySQLState = map[string]error{
+	"55Q01": ErrTimeout,
+	"55Q02": ErrQueueFull,
+	"55Q03": ErrTooHeavy,
+	"25Q01": ErrHoldsLocks,
+	"25Q02": ErrAlreadyAdmitted,
+	"42704": ErrNotFound,
+	"42710": ErrExists,
+	"42501": ErrPermission,
+	"22023": ErrInvalid,
+	"22003": ErrInvalid,      // a number too large for its argument
+	"22021": ErrInvalid,      // a name that is not text
+	"3F000": ErrNotInstalled, // no schema
+	"42883": ErrNotInstalled, // no function
+	"42P01": ErrNotInstalled, // no view
+}
+
+// serverError is what the errors of pgx and of lib/pq have in common.
+type serverError interface {
+	error
+	SQLState() string
+}
+
+// knownError returns the sentinel for an error from one of our own statements, or nil.
+func knownError(err error) error {
+	if fromServer, ok := errors.AsType[serverError](err); ok {
+		return errorsBySQLState[fromServer.SQLState()]
+	}
+	return nil
+}
+
+func classify(err error) error {
+	if known := knownError(err); known != nil {
+		return fmt.Errorf("%w: %w", known, err)
+	}
+	return err
+}

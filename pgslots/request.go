@@ -1,0 +1,119 @@
+package pgslots
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// request is one attempt to take a slot, whatever the driver.
+type request struct {
+	Options
+	mayWait bool
+	// deadline is the earlier of the context's and the one that Timeout gives, or zero.
+	deadline time.Time
+	// reserving is set once a statement has been sent that can leave a session lock behind.
+	reserving bool
+	// serverDeadline is when the server was told to give up.
+	serverDeadline time.Time
+}
+
+// attempt runs admit at the front of the Line, under a context that includes Options.Timeout, and reports how it ended.
+func attempt(ctx context.Context, opts Options, mayWait bool, admit func(context.Context, *request) error) error {
+	started := time.Now()
+	r := &request{Options: opts, mayWait: mayWait}
+	r.Weight = cmp.Or(r.Weight, 1)
+	err := opts.validate()
+	if err == nil {
+		err = r.run(ctx, admit)
+	}
+	if opts.OnWait != nil {
+		opts.OnWait(ctx, Wait{Queue: r.Queue, Weight: r.Weight, Duration: time.Since(started), Outcome: outcomeOf(err), Err: err})
+	}
+	return err
+}
+
+func (r *request) run(callers context.Context, admit func(context.Context, *request) error) error {
+	ctx := callers
+	if r.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, r.Timeout)
+		defer cancel()
+	}
+	r.deadline, _ = ctx.Deadline()
+	err := ctx.Err()
+	if err == nil && r.Line != nil {
+		if err = r.Line.enter(ctx, r.mayWait); err == nil {
+			defer r.Line.leave()
+		}
+	}
+	if err == nil {
+		err = admit(ctx, r)
+	}
+	return r.explain(callers, ctx, err)
+}
+
+// explain makes an error match everything that is true of it, wherever the wait ended.
+func (r *request) explain(callers, ctx context.Context, err error) error {
+	if err == nil {
+		return nil
+	}
+	err = classify(err)
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return alsoMatching(context.Canceled, err)
+	}
+	ranOut := ctx.Err() != nil ||
+		errors.Is(err, ErrTimeout) && !r.serverDeadline.IsZero() && !time.Now().Before(r.serverDeadline)
+	if !ranOut {
+		return err
+	}
+	if deadline, ok := callers.Deadline(); ok && deadline.Equal(r.deadline) {
+		return alsoMatching(ErrTimeout, alsoMatching(context.DeadlineExceeded, err))
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		// That deadline was ours, from Timeout. The caller's context is still good.
+		return fmt.Errorf("%w after %v", ErrTimeout, r.Timeout)
+	}
+	return alsoMatching(ErrTimeout, err)
+}
+
+func alsoMatching(kind, err error) error {
+	if errors.Is(err, kind) {
+		return err
+	}
+	return fmt.Errorf("%w: %w", kind, err)
+}
+
+// session is a connection on which admit can run.
+type session interface {
+	// exec sends statements as one message, and begins the transaction first if it is not yet open.
+	exec(ctx context.Context, statements string) error
+	// text does the same for one query that gives one value.
+	text(ctx context.Context, query string) (string, error)
+}
+
+// admit takes the slot in a new transaction. Only a caller who has to wait pays for a second message.
+func (r *request) admit(ctx context.Context, s session) error {
+	if r.mayWait && keepsSnapshot(string(r.TxOptions.IsoLevel)) {
+		// Even a successful try would take its snapshot just before the last holder's commit.
+		return s.exec(ctx, r.reserveSQL(string(r.TxOptions.IsoLevel)))
+	}
+	isolation, err := s.text(ctx, r.trySQL())
+	switch {
+	case err != nil || isolation == "":
+		return err
+	case !r.mayWait:
+		return ErrBusy
+	case keepsSnapshot(isolation):
+		return s.exec(ctx, "ROLLBACK AND CHAIN; "+r.reserveSQL(isolation))
+	default:
+		return s.exec(ctx, r.acquireSQL())
+	}
+}
+
+// mayHoldReservation reports whether err can have left a session lock. Our own refusals come before any is taken.
+func (r *request) mayHoldReservation(err error) bool {
+	return r.reserving && knownError(err) == nil
+}

@@ -1,0 +1,120 @@
+package pgslots
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"fmt"
+)
+
+// BeginSQL is Begin for database/sql, with any PostgreSQL driver. It takes a round trip more, and another when
+// TxOptions are set without a snapshot isolation level.
+//
+// As with sql.DB.BeginTx, the transaction is rolled back if ctx ends before it does; Options.Timeout bounds the wait
+// alone. Timeouts and refusals keep the connection. Cancelling ctx is left to the driver, which usually closes it.
+func BeginSQL(ctx context.Context, db *sql.DB, opts Options) (*sql.Tx, error) {
+	return beginSQL(ctx, db, opts, true)
+}
+
+// TryBeginSQL is TryBegin for database/sql.
+func TryBeginSQL(ctx context.Context, db *sql.DB, opts Options) (*sql.Tx, error) {
+	return beginSQL(ctx, db, opts, false)
+}
+
+// BeginFuncSQL is BeginFunc for database/sql.
+func BeginFuncSQL(ctx context.Context, db *sql.DB, opts Options, fn func(*sql.Tx) error) error {
+	tx, err := BeginSQL(ctx, db, opts)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback() }()
+	if err := fn(tx); err != nil {
+		return err
+	}
+	return tx.Commit()
+}
+
+// AcquireSQL is Acquire for database/sql.
+func AcquireSQL(ctx context.Context, tx *sql.Tx, opts Options) error {
+	return acquire(ctx, opts, nil, (&sqlSession{tx: tx}).exec)
+}
+
+func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (*sql.Tx, error) {
+	if opts.TxOptions.CommitQuery != "" {
+		return nil, fmt.Errorf("%w: database/sql has no TxOptions.CommitQuery", ErrInvalid)
+	}
+	var tx *sql.Tx
+	err := attempt(callers, opts, mayWait, func(ctx context.Context, r *request) error {
+		conn, err := db.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		// Until admission the caller's deadline must not reach the transaction: database/sql would drop the connection.
+		lifetime, end := context.WithCancel(context.WithoutCancel(callers))
+		s := &sqlSession{modes: modesSQL(r.TxOptions)}
+		err = gently(ctx, nil, func(ctx context.Context) error {
+			stop := context.AfterFunc(ctx, end)
+			s.tx, err = conn.BeginTx(lifetime, nil)
+			stop()
+			if err != nil {
+				return err
+			}
+			return r.admit(ctx, s)
+		})
+		if err != nil {
+			s.abandon(ctx, conn, r.mayHoldReservation(err), end)
+			return err
+		}
+		tx = s.tx
+		unlink := context.AfterFunc(callers, end)
+		go func() {
+			_ = conn.Close() // Blocks until the transaction ends.
+			unlink()
+			end()
+		}()
+		return nil
+	})
+	return tx, err
+}
+
+type sqlSession struct {
+	tx *sql.Tx
+	// modes are yet to be set.
+	modes string
+}
+
+func (s *sqlSession) exec(ctx context.Context, statements string) error {
+	if s.modes != "" {
+		statements, s.modes = "SET TRANSACTION "+s.modes+"; "+statements, ""
+	}
+	_, err := s.tx.ExecContext(ctx, statements)
+	return err
+}
+
+func (s *sqlSession) text(ctx context.Context, query string) (value string, err error) {
+	// Drivers return rows for single statements only.
+	if s.modes != "" {
+		if err := s.exec(ctx, ""); err != nil {
+			return "", err
+		}
+	}
+	err = s.tx.QueryRowContext(ctx, query).Scan(&value)
+	return value, err
+}
+
+// abandon returns the connection to the pool holding nothing, or else discards it.
+func (s *sqlSession) abandon(ctx context.Context, conn *sql.Conn, reserved bool, end context.CancelFunc) {
+	ctx, cancel := cleanupContext(ctx)
+	defer cancel()
+	context.AfterFunc(ctx, end)
+	if s.tx != nil {
+		clean := !reserved || s.exec(ctx, unreserveSQL) == nil
+		if !clean {
+			end() // Drivers close a connection rather than roll back under a dead context, as a pooler needs them to.
+		}
+		if s.tx.Rollback() != nil || !clean {
+			_ = conn.Raw(func(any) error { return driver.ErrBadConn })
+		}
+	}
+	_ = conn.Close()
+}

@@ -1,0 +1,104 @@
+package pgslots
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Status is the state of a database's queues. Its parts are read a moment apart.
+type Status struct {
+	// Enabled is false while all queuing is switched off.
+	Enabled bool
+	Queues  []Queue
+	// Tickets are by queue: holders, oldest first, then waiters in order.
+	Tickets []Ticket
+}
+
+// Queue is a row of the view pgslots.queues.
+type Queue struct {
+	Name        string
+	ActiveLimit int
+	// Active is the weight held, which stays above a lowered limit until earlier holders end.
+	Active       int
+	Waiting      int
+	QueueTimeout time.Duration
+	MaxWaiting   int
+	IdleTimeout  time.Duration
+	// Roles use the queue when they name none. GrantedTo may name it.
+	Roles     []string
+	GrantedTo []string
+}
+
+// Ticket is a row of the view pgslots.tickets. Since, IdleSince and Query are zero where pg_stat_activity hides that
+// session from the reader.
+type Ticket struct {
+	Queue string
+	// PID is 0 for a prepared transaction.
+	PID int
+	// Role is the role that logged in.
+	Role  string
+	State TicketState
+	// Position counts from 1 for waiters, and is 0 for holders.
+	Position int
+	Weight   int
+	// Since is when a holder was admitted, or a waiter arrived.
+	Since time.Time
+	// IdleSince is set for a holder that is idle in its transaction.
+	IdleSince       time.Time
+	ApplicationName string
+	Query           string
+}
+
+// TicketState says whether a ticket holds or waits.
+type TicketState string
+
+// The states.
+const (
+	TicketActive  TicketState = "active"
+	TicketWaiting TicketState = "waiting"
+)
+
+// ReadStatus reads the queues and tickets of the database that db is connected to.
+func ReadStatus(ctx context.Context, db Querier) (Status, error) {
+	enabled, err := collect(ctx, db, pgx.RowTo[bool], "SELECT pgslots.is_enabled()")
+	if err != nil {
+		return Status{}, err
+	}
+	// Durations and times travel as numbers, which no DateStyle or IntervalStyle can change.
+	queues, err := collect(ctx, db, scanQueue, `
+		SELECT queue, active_limit, active, waiting, (extract(epoch FROM queue_timeout) * 1e9)::bigint, max_waiting,
+		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to
+		FROM pgslots.queues`)
+	if err != nil {
+		return Status{}, err
+	}
+	tickets, err := collect(ctx, db, scanTicket, `
+		SELECT queue, coalesce(pid, 0), coalesce(role, ''), state, coalesce(position, 0), weight,
+		       (extract(epoch FROM since) * 1e6)::bigint, (extract(epoch FROM idle_since) * 1e6)::bigint,
+		       coalesce(application_name, ''), coalesce(query, '')
+		FROM pgslots.tickets`)
+	if err != nil {
+		return Status{}, err
+	}
+	return Status{Enabled: enabled[0], Queues: queues, Tickets: tickets}, nil
+}
+
+func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
+	err = row.Scan(&q.Name, &q.ActiveLimit, &q.Active, &q.Waiting, (*int64)(&q.QueueTimeout), &q.MaxWaiting,
+		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo)
+	return q, err
+}
+
+func scanTicket(row pgx.CollectableRow) (t Ticket, err error) {
+	var since, idleSince *int64
+	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query)
+	if since != nil {
+		t.Since = time.UnixMicro(*since)
+	}
+	if idleSince != nil {
+		t.IdleSince = time.UnixMicro(*idleSince)
+	}
+	return t, err
+}
