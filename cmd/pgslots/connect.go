@@ -1,0 +1,88 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+)
+
+func connectionConfig(cmd *cli.Command) (*pgx.ConnConfig, error) {
+	if cmd.IsSet("dsn") {
+		// An unset shell variable must not send the command to some other database.
+		if cmd.String("dsn") == "" {
+			return nil, usagef(cmd, "--dsn is empty; give a connection string or leave the flag out")
+		}
+		return parseDSN("--dsn", cmd.String("dsn"))
+	}
+	for _, variable := range []string{"PGSLOTS_DSN", "DATABASE_URL"} {
+		if dsn := os.Getenv(variable); dsn != "" {
+			return parseDSN(variable, dsn)
+		}
+	}
+	return parseDSN("the PG* variables", "")
+}
+
+func parseDSN(source, dsn string) (*pgx.ConnConfig, error) {
+	config, err := pgx.ParseConfig(dsn)
+	if err != nil {
+		// The parser's message quotes pieces of the string, and cannot tell which of them is a password.
+		if missing, ok := errors.AsType[*fs.PathError](err); ok {
+			return nil, fmt.Errorf("cannot use %s: %w", source, missing)
+		}
+		if dsn == "" {
+			return nil, fmt.Errorf("cannot use %s: %w", source, err)
+		}
+		return nil, fmt.Errorf("%s is not a valid connection string: write postgres://user:password@host:port/database, "+
+			"percent-encoding special characters, or host=... user=... dbname=...; check its port, sslmode and service", source)
+	}
+	if config.ConnectTimeout == 0 {
+		config.ConnectTimeout = 10 * time.Second
+	}
+	if config.RuntimeParams["application_name"] == "" {
+		config.RuntimeParams["application_name"] = "pgslots"
+	}
+	config.RuntimeParams["client_encoding"] = "UTF8"
+	config.DefaultQueryExecMode = pgx.QueryExecModeExec
+	return config, nil
+}
+
+// connected makes an action of a function that needs a connection. The server's warnings go to standard error.
+func connected(action func(context.Context, *cli.Command, *pgx.Conn) error) cli.ActionFunc {
+	return func(ctx context.Context, cmd *cli.Command) error {
+		config, err := connectionConfig(cmd)
+		if err != nil {
+			return err
+		}
+		config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) {
+			switch {
+			case n.Code == unboundedWaiters:
+				warn(n.Message + ". Set --max-waiting on the queue, or a CONNECTION LIMIT on each role that logs in to use it.")
+			case n.SeverityUnlocalized == "WARNING":
+				warn(n.Message)
+			default:
+				fmt.Fprintln(os.Stderr, "note:", display.Text(n.Message))
+			}
+		}
+		conn, err := pgx.ConnectConfig(ctx, config)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = conn.Close(ctx) }()
+		return action(ctx, cmd, conn)
+	}
+}
+
+const unboundedWaiters = "01Q01"
+
+func warn(message string) {
+	fmt.Fprintln(os.Stderr, "warning:", display.Text(message))
+}

@@ -1,0 +1,55 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/demo"
+	"github.com/pgslots/pgslots/pgslots/pgtest"
+)
+
+func demoCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "demo",
+		Usage: "measure web transactions beside a flood of reports, without a limit and with one",
+		Description: "It runs on a throwaway server, and ignores PGSLOTS_DSN and DATABASE_URL. With --dsn it runs on that server,\n" +
+			"in a scratch database that it removes; that needs CREATEDB, and saturates the server while it lasts.\n\n" +
+			"Example:\n  pgslots demo",
+		Flags: []cli.Flag{
+			&cli.IntFlag{Name: "limit", Value: 1, Usage: "active reports allowed in the second run"},
+			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "clients that run reports"},
+			&cli.DurationFlag{Name: "duration", Value: 6 * time.Second, Usage: "length of each run"},
+		},
+		Action: func(ctx context.Context, cmd *cli.Command) (err error) {
+			config := demo.Config{Limit: cmd.Int("limit"), Reporters: cmd.Int("reporters"), Duration: cmd.Duration("duration")}
+			if config.Limit < 1 || config.Reporters < config.Limit || config.Reporters > 200 || config.Duration < 100*time.Millisecond {
+				return usagef(cmd, "the demo needs 1 <= --limit <= --reporters <= 200, and a --duration of at least 100ms")
+			}
+			server, err := demoServer(ctx, cmd)
+			if err != nil {
+				return err
+			}
+			defer func() { err = errors.Join(err, server.Close()) }()
+			db, err := server.CreateDatabase(ctx)
+			if err != nil {
+				return err
+			}
+			defer func() { err = errors.Join(err, db.Drop(ctx)) }()
+			return demo.Run(ctx, db.DSN, config, os.Stdout, os.Stderr)
+		},
+	}
+}
+
+func demoServer(ctx context.Context, cmd *cli.Command) (*pgtest.Server, error) {
+	if cmd.IsSet("dsn") {
+		_, err := connectionConfig(cmd)
+		return &pgtest.Server{DSN: cmd.String("dsn")}, err
+	}
+	fmt.Fprintln(os.Stderr, "Starting a throwaway PostgreSQL server")
+	return pgtest.Start(ctx)
+}

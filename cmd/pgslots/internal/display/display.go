@@ -1,0 +1,115 @@
+// Package display formats values for a terminal. Text from the database never reaches it as control characters.
+package display
+
+import (
+	"cmp"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/rivo/uniseg"
+)
+
+// Text spells out whatever a terminal would act on rather than show.
+func Text(text string) string {
+	var safe strings.Builder
+	for _, c := range text {
+		if unicode.IsGraphic(c) {
+			safe.WriteRune(c)
+		} else {
+			safe.WriteString(strings.Trim(strconv.QuoteRuneToASCII(c), "'"))
+		}
+	}
+	return safe.String()
+}
+
+// Lines is Text that keeps line breaks.
+func Lines(text string) string {
+	lines := strings.Split(strings.ReplaceAll(text, "\t", "  "), "\n")
+	for i, line := range lines {
+		lines[i] = Text(line)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// Excerpt puts text on one line of at most length characters.
+func Excerpt(text string, length int) string {
+	line := []rune(strings.Join(strings.Fields(text), " "))
+	if len(line) > length {
+		return string(line[:length-1]) + "…"
+	}
+	return string(line)
+}
+
+// Count shows a limit or a bound.
+func Count(count int) string {
+	if count < 0 {
+		return "none"
+	}
+	return strconv.Itoa(count)
+}
+
+// Timeout shows a duration in a form that the flags take.
+func Timeout(d time.Duration) string {
+	if d == 0 {
+		return "none"
+	}
+	text := d.String()
+	if d%time.Minute == 0 {
+		text = strings.TrimSuffix(text, "0s")
+	}
+	if d%time.Hour == 0 {
+		text = strings.TrimSuffix(text, "0m")
+	}
+	return text
+}
+
+// Age shows how long ago a moment was, or nothing for the zero time.
+func Age(moment, now time.Time) string {
+	if moment.IsZero() {
+		return ""
+	}
+	age := max(now.Sub(moment), 0)
+	if age < time.Second {
+		return age.Round(time.Millisecond).String()
+	}
+	return age.Round(time.Second).String()
+}
+
+// Table lines up cells by their width on screen.
+type Table struct {
+	rows   [][]string
+	widths []int
+}
+
+// NewTable starts a table with its heading.
+func NewTable(heading ...string) *Table {
+	return &Table{rows: [][]string{heading}, widths: make([]int, len(heading))}
+}
+
+// Add appends a row, in which an empty cell shows as a dash.
+func (t *Table) Add(cells ...string) {
+	row := make([]string, len(cells))
+	for i, cell := range cells {
+		row[i] = cmp.Or(Text(cell), "-")
+	}
+	t.rows = append(t.rows, row)
+}
+
+func (t *Table) String() string {
+	for _, row := range t.rows {
+		for i, cell := range row {
+			t.widths[i] = max(t.widths[i], uniseg.StringWidth(cell))
+		}
+	}
+	var out strings.Builder
+	for _, row := range t.rows {
+		last := len(row) - 1
+		for i, cell := range row[:last] {
+			out.WriteString(cell + strings.Repeat(" ", t.widths[i]-uniseg.StringWidth(cell)+2))
+		}
+		out.WriteString(row[last] + "\n")
+	}
+	return out.String()
+}

@@ -1,0 +1,25 @@
+package main
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+func limitCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "limit",
+		Usage:     "limit a role to N active transactions",
+		ArgsUsage: "ROLE N",
+		Description: "ROLE is the exact name. N is 0 to 10000, where 0 holds everyone back; none or -1 lifts the limit.\n" +
+			"Settings that are left out stay as they are.\n\n" +
+			"Example:\n  pgslots limit reports 4 --queue-timeout 5min --max-waiting 50",
+		Flags: settingsFlags(),
+		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			return configure(ctx, cmd, conn, pgslots.SetRoleLimit, new(argument(cmd, 1)))
+		}),
+	}
+}

@@ -1,0 +1,69 @@
+// Command pgslots installs pgslots in a database, sets limits and shows who holds and waits for slots.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+const (
+	exitFailure     = 1
+	exitUsage       = 2
+	exitInterrupted = 130
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// The first signal starts the clean-up; a second one ends the process.
+	context.AfterFunc(ctx, stop)
+	err := rootCommand().Run(ctx, shieldNegativeNumbers(os.Args))
+	if err == nil {
+		return
+	}
+	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		fmt.Fprintln(os.Stderr, "pgslots: interrupted")
+		os.Exit(exitInterrupted)
+	}
+	fmt.Fprintln(os.Stderr, "pgslots:", display.Lines(describe(err)))
+	if _, ok := errors.AsType[usageError](err); ok {
+		os.Exit(exitUsage)
+	}
+	os.Exit(exitFailure)
+}
+
+func rootCommand() *cli.Command {
+	root := &cli.Command{
+		Name:  "pgslots",
+		Usage: "limit a role to N active transactions; the rest wait their turn",
+		Description: "The database is the first of --dsn, PGSLOTS_DSN, DATABASE_URL, and libpq's variables and files.\n\n" +
+			"Example:\n  pgslots migrate\n  pgslots limit reports 4 --max-waiting 50\n  pgslots status",
+		Flags: []cli.Flag{&cli.StringFlag{Name: "dsn", Usage: "connection `string`, as a URL or as key=value pairs"}},
+		Commands: []*cli.Command{
+			migrateCommand(), limitCommand(), queueCommand(), statusCommand(),
+			switchCommand(false), switchCommand(true), uninstallCommand(), demoCommand(), versionCommand(),
+		},
+		ExitErrHandler: func(context.Context, *cli.Command, error) {},
+	}
+	applyUsageRules(root)
+	return root
+}
+
+// describe puts the server's own words, with its hint, in place of the library's wrapping.
+func describe(err error) string {
+	pgErr, fromServer := errors.AsType[*pgconn.PgError](err)
+	if !fromServer || pgErr.Hint == "" || errors.Is(err, pgslots.ErrNotInstalled) {
+		return strings.TrimPrefix(err.Error(), "pgslots: ")
+	}
+	return fmt.Sprintf("%s (SQLSTATE %s)\nhint: %s", pgErr.Message, pgErr.Code, pgErr.Hint)
+}

@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+func queueCommand() *cli.Command {
+	return &cli.Command{
+		Name:        "queue",
+		Usage:       "manage queues that roles share, or that applications name",
+		Description: "Example:\n  pgslots queue create exports 2\n  pgslots queue grant exports web",
+		Commands: []*cli.Command{
+			{
+				Name: "create", ArgsUsage: "QUEUE N", Usage: "create a queue with N slots",
+				Description: "Example:\n  pgslots queue create exports 2 --max-waiting 20",
+				Flags:       settingsFlags(),
+				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+					return configure(ctx, cmd, conn, pgslots.CreateQueue, new(argument(cmd, 1)))
+				}),
+			},
+			{
+				Name: "alter", ArgsUsage: "QUEUE", Usage: "change a queue, also for those already waiting",
+				Description: "Example:\n  pgslots queue alter exports --limit 4 --queue-timeout 30s",
+				Flags: append([]cli.Flag{&cli.StringFlag{Name: "limit", Usage: "the `number` of slots; none lifts the limit"}},
+					settingsFlags()...),
+				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+					return configure(ctx, cmd, conn, pgslots.AlterQueue, flagValue(cmd, "limit"))
+				}),
+			},
+			change("drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.",
+				func(ctx context.Context, db pgslots.Querier, queue, _ string) error {
+					return pgslots.DropQueue(ctx, db, queue)
+				}),
+			change("bind", "QUEUE ROLE", "exports analysts", "make a queue the one that a role and its members use",
+				"Queue %s now serves role %s.", pgslots.BindRole),
+			change("unbind", "ROLE", "analysts", "take a role off its queue", "Role %s has no queue of its own.",
+				func(ctx context.Context, db pgslots.Querier, role, _ string) error {
+					return pgslots.UnbindRole(ctx, db, role)
+				}),
+			change("grant", "QUEUE ROLE", "exports web", "let a role, or public, name a queue",
+				"Granted queue %s to %s.", pgslots.GrantQueue),
+			change("revoke", "QUEUE ROLE", "exports web", "undo a grant", "Revoked queue %s from %s.", pgslots.RevokeQueue),
+			{
+				Name: "list", Usage: "list the queues with their settings and roles",
+				Description: "Example:\n  pgslots queue list",
+				Action: connected(func(ctx context.Context, _ *cli.Command, conn *pgx.Conn) error {
+					status, err := pgslots.ReadStatus(ctx, conn)
+					if err != nil {
+						return err
+					}
+					return printQueues(os.Stdout, status)
+				}),
+			},
+		},
+	}
+}
+
+// change makes a command of a call that takes one or two names. done has a %s for each.
+func change(name, argsUsage, example, usage, done string, apply func(context.Context, pgslots.Querier, string, string) error) *cli.Command {
+	return &cli.Command{
+		Name: name, ArgsUsage: argsUsage, Usage: usage,
+		Description: "Example:\n  pgslots queue " + name + " " + example,
+		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			first, second := argument(cmd, 0), argument(cmd, 1)
+			if err := apply(ctx, conn, first, second); err != nil {
+				return err
+			}
+			fmt.Printf(done+"\n", []any{display.Text(first), display.Text(second)}[:cmd.NArg()]...)
+			return nil
+		}),
+	}
+}

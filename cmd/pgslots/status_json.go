@@ -1,0 +1,71 @@
+package main
+
+import (
+	"encoding/json"
+	"io"
+	"time"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// These types are the format of "status --json". Fields may be added, and never renamed or removed.
+
+type statusJSON struct {
+	Enabled bool         `json:"enabled"`
+	Queues  []queueJSON  `json:"queues"`
+	Tickets []ticketJSON `json:"tickets"`
+}
+
+type queueJSON struct {
+	Queue          string   `json:"queue"`
+	ActiveLimit    int      `json:"active_limit"`
+	Active         int      `json:"active"`
+	Waiting        int      `json:"waiting"`
+	QueueTimeoutMs int64    `json:"queue_timeout_ms"`
+	MaxWaiting     int      `json:"max_waiting"`
+	IdleTimeoutMs  int64    `json:"idle_timeout_ms"`
+	Roles          []string `json:"roles"`
+	GrantedTo      []string `json:"granted_to"`
+}
+
+type ticketJSON struct {
+	Queue           string              `json:"queue"`
+	PID             *int                `json:"pid"`
+	Role            string              `json:"role"`
+	State           pgslots.TicketState `json:"state"`
+	Position        *int                `json:"position"`
+	Weight          int                 `json:"weight"`
+	Since           *time.Time          `json:"since"`
+	IdleSince       *time.Time          `json:"idle_since"`
+	ApplicationName string              `json:"application_name"`
+	Query           *string             `json:"query"`
+}
+
+func printStatusJSON(w io.Writer, status pgslots.Status) error {
+	out := statusJSON{Enabled: status.Enabled, Queues: []queueJSON{}, Tickets: []ticketJSON{}}
+	for _, q := range status.Queues {
+		out.Queues = append(out.Queues, queueJSON{
+			Queue: q.Name, ActiveLimit: q.ActiveLimit, Active: q.Active, Waiting: q.Waiting,
+			QueueTimeoutMs: q.QueueTimeout.Milliseconds(), MaxWaiting: q.MaxWaiting, IdleTimeoutMs: q.IdleTimeout.Milliseconds(),
+			Roles: q.Roles, GrantedTo: q.GrantedTo,
+		})
+	}
+	for _, t := range status.Tickets {
+		out.Tickets = append(out.Tickets, ticketJSON{
+			Queue: t.Queue, PID: nullIfZero(t.PID), Role: t.Role, State: t.State, Position: nullIfZero(t.Position), Weight: t.Weight,
+			Since: nullIfZero(t.Since.UTC()), IdleSince: nullIfZero(t.IdleSince.UTC()),
+			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query),
+		})
+	}
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(out)
+}
+
+func nullIfZero[T comparable](value T) *T {
+	var zero T
+	if value == zero {
+		return nil
+	}
+	return &value
+}
