@@ -13,7 +13,7 @@ type Querier interface {
 	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
 }
 
-// Unlimited, as a limit or as MaxWaiting, means that there is none.
+// Unlimited is the ActiveLimit or MaxWaiting that sets no bound.
 const Unlimited = -1
 
 // Settings are a queue's settings. A nil field leaves that setting as it is; a new queue needs ActiveLimit.

@@ -31,6 +31,9 @@ func BeginFuncSQL(ctx context.Context, db *sql.DB, opts Options, fn func(*sql.Tx
 	if err := fn(tx); err != nil {
 		return err
 	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	return tx.Commit()
 }
 

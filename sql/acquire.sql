@@ -5,9 +5,9 @@
 CREATE OR REPLACE FUNCTION pgslots._already_admitted(queue text, weight integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    admission text[] := current_setting('pgslots.admission');
+    admission text[] := current_setting('pgslots.admission')::text[];
     repeated  boolean := admission[1] = current_user AND admission[2] IS NOT DISTINCT FROM queue;
-    held_id   integer := admission[3];
+    held_id   integer := admission[3]::integer;
     held      integer := cardinality(admission[4]::bigint[]) - 2;
     asked_id  integer;
 BEGIN
@@ -55,7 +55,9 @@ BEGIN
             IF timeout IS NOT NULL OR current_setting('pgslots.queue_timeout', true) <> '' THEN
                 caller_timeout := pgslots._caller_timeout(timeout);
             END IF;
-            EXIT admit WHEN current_setting('pgslots.admission', true) <> '' AND pgslots._already_admitted(queue, weight);
+            IF current_setting('pgslots.admission', true) <> '' THEN
+                EXIT admit WHEN pgslots._already_admitted(queue, weight);
+            END IF;
         END IF;
 
         queue_id := CASE WHEN queue IS NOT NULL THEN pgslots._named_queue(queue)

@@ -21,7 +21,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._check_weight_fits(queue_id integer, weight integer) RETURNS void
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    active_limit integer := pgslots._config() -> 'rules' -> queue_id::text -> 'limit';
+    active_limit integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'limit')::integer;
 BEGIN
     IF active_limit > 0 AND weight > active_limit THEN
         RAISE EXCEPTION 'weight % is above the limit of % of queue "%"', weight, active_limit, pgslots._queue_name(queue_id)

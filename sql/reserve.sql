@@ -4,7 +4,7 @@ CREATE OR REPLACE FUNCTION pgslots.slot_reserve(queue text DEFAULT NULL, timeout
 RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     waited    double precision := pgslots._admit(queue, timeout, weight, true);
-    admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false);
+    admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false)::text[];
 BEGIN
     PERFORM pg_advisory_lock_shared(key) FROM unnest(admission[4]::bigint[]) key;
     RETURN waited;
@@ -14,7 +14,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots.slot_adopt() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    admission text[] := nullif(current_setting('pgslots.reserved', true), '');
+    admission text[] := nullif(current_setting('pgslots.reserved', true), '')::text[];
 BEGIN
     -- A rollback can bring an old value of the setting back, so the locks have the last word.
     IF admission IS NULL OR EXISTS (

@@ -5,7 +5,7 @@ CREATE OR REPLACE FUNCTION pgslots._queue_name(queue_id integer) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     queue      jsonb := pgslots._config() -> 'queues' -> queue_id::text;
-    owner      oid := queue ->> 'owner';
+    owner      oid := (queue ->> 'owner')::oid;
     owner_name text := pg_get_userbyid(owner);
 BEGIN
     IF to_regrole(quote_ident(owner_name))::oid = owner AND NOT pgslots._config() -> 'names' ? owner_name THEN
@@ -19,7 +19,7 @@ CREATE OR REPLACE FUNCTION pgslots._named_queue(queue text) RETURNS integer
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     queue_id integer := coalesce(pgslots._config() -> 'names' ->> queue,
-                                 pgslots._config() -> 'roles' ->> to_regrole(quote_ident(queue))::oid::text);
+                                 pgslots._config() -> 'roles' ->> to_regrole(quote_ident(queue))::oid::text)::integer;
     entry    jsonb := pgslots._config() -> 'queues' -> queue_id::text;
     role     oid;
 BEGIN
@@ -74,7 +74,7 @@ BEGIN
     FOREACH role IN ARRAY CASE WHEN current_user = session_user
             THEN ARRAY[to_regrole(quote_ident(current_user))]
             ELSE ARRAY[to_regrole(quote_ident(current_user)), to_regrole(quote_ident(session_user))] END LOOP
-        queue_id := pgslots._config() -> 'roles' -> role::text;
+        queue_id := (pgslots._config() -> 'roles' -> role::text)::integer;
         EXIT WHEN queue_id IS NOT NULL;
         -- A few cached membership tests are cheaper than reading the grants; many are not.
         FOREACH bound IN ARRAY pgslots._oids(pgslots._config() ->> 'bound') LOOP

@@ -37,7 +37,7 @@ BEGIN
     LOOP
         rules := pgslots._config() -> 'rules' -> queue_id::text;
         IF rules IS NULL THEN
-            RETURN '{}';
+            RETURN '{}'::bigint[];
         END IF;
         active_limit := (rules -> 'limit')::integer;
         -- Scattered, so that a half-full queue takes about two tries; random() would disturb the caller's seed.
@@ -69,9 +69,8 @@ BEGIN
             keys := NULL;
         END;
         PERFORM pgslots._refresh();
-        IF rules = pgslots._config() -> 'rules' -> queue_id::text THEN
-            RETURN NULL;
-        END IF;
+        EXIT WHEN rules = pgslots._config() -> 'rules' -> queue_id::text;
     END LOOP;
+    RETURN NULL;
 END
 $$;

@@ -22,7 +22,7 @@ BEGIN
     IF setting IS NOT NULL THEN
         BEGIN
             -- A bare number is milliseconds, as in PostgreSQL's own timeout settings.
-            span := CASE WHEN setting ~ '^[-+]?[0-9.]+$' THEN setting || 'ms' ELSE setting END;
+            span := CASE WHEN setting ~ '^[-+]?[0-9.]+$' THEN setting || 'ms' ELSE setting END::interval;
         EXCEPTION WHEN data_exception THEN
             RAISE EXCEPTION 'the setting pgslots.queue_timeout is "%", which is not a duration', setting
                 USING ERRCODE = '22023', HINT = 'Give a duration such as ''30s'' or ''5min'', or milliseconds as a number.';
@@ -59,7 +59,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._restore_timeouts() RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    saved text[] := current_setting('pgslots.suspended');
+    saved text[] := current_setting('pgslots.suspended')::text[];
 BEGIN
     PERFORM set_config('pgslots.suspended', '', true), set_config('statement_timeout', saved[1], true),
             CASE WHEN saved[2] <> '0' THEN set_config('transaction_timeout', saved[2], true) END,
@@ -70,8 +70,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._apply_idle_timeout(queue_id integer) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    queues  integer := pgslots._config() -> 'rules' -> queue_id::text -> 'idle_timeout_ms';
-    callers interval := current_setting('idle_in_transaction_session_timeout');
+    queues  integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'idle_timeout_ms')::integer;
+    callers interval := current_setting('idle_in_transaction_session_timeout')::interval;
 BEGIN
     IF queues > 0 AND (callers = interval '0' OR callers > queues * interval '1 ms') THEN
         PERFORM set_config('idle_in_transaction_session_timeout', queues::text, true);

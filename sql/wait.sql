@@ -117,7 +117,7 @@ CREATE OR REPLACE FUNCTION pgslots._wait(queue_id integer, weight integer, arriv
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     waiting     integer := pgslots._check_may_wait(queue_id);
-    max_waiting integer := pgslots._config() -> 'rules' -> queue_id::text -> 'max_waiting';
+    max_waiting integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'max_waiting')::integer;
     keeper      refcursor;
     keys        bigint[];
 BEGIN

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"os"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,6 +23,14 @@ func usagef(cmd *cli.Command, format string, args ...any) error {
 func applyUsageRules(cmd *cli.Command) {
 	cmd.OnUsageError = func(_ context.Context, cmd *cli.Command, err error, _ bool) error {
 		return usagef(cmd, "%w", err)
+	}
+	cmd.CommandNotFound = func(_ context.Context, cmd *cli.Command, _ string) {
+		if len(cmd.Commands) == 0 {
+			_ = cli.ShowSubcommandHelp(cmd) // --help after the arguments
+			return
+		}
+		fmt.Fprintln(os.Stderr, "pgslots:", usagef(cmd, "no help for that; it is not a command"))
+		os.Exit(exitUsage)
 	}
 	if len(cmd.Commands) > 0 {
 		cmd.Action = func(_ context.Context, cmd *cli.Command) error {

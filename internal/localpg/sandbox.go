@@ -55,7 +55,7 @@ func NewSandbox() (*Sandbox, error) {
 
 // Command prepares a program to run in the sandbox, without the libpq variables that point at other servers.
 func (s *Sandbox) Command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, program, args...)
+	cmd := exec.CommandContext(ctx, program, args...) //nolint:gosec // PostgreSQL's own programs
 	cmd.Dir = s.Dir
 	cmd.SysProcAttr = s.attributes
 	for _, variable := range os.Environ() {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -96,8 +97,8 @@ func uniqueName(prefix string) string {
 // withParameters appends key and value pairs, which override what either form of connection string says before.
 func withParameters(dsn string, pairs ...string) string {
 	isURL := strings.HasPrefix(dsn, "postgres://") || strings.HasPrefix(dsn, "postgresql://")
-	for i := 0; i < len(pairs); i += 2 {
-		key, value := pairs[i], pairs[i+1]
+	for pair := range slices.Chunk(pairs, 2) {
+		key, value := pair[0], pair[1]
 		switch escaped := strings.ReplaceAll(url.QueryEscape(value), "+", "%20"); {
 		case !isURL:
 			dsn += fmt.Sprintf(" %s='%s'", key, strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(value))

@@ -1,0 +1,130 @@
+package harness
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/pgslots/pgslots/internal/localpg"
+	"github.com/pgslots/pgslots/pgslots/pgtest"
+)
+
+// Output is what a program did.
+type Output struct {
+	Stdout, Stderr string
+	Code           int
+}
+
+// Command prepares a program with none of the variables that name a database, apart from those in env.
+func Command(t T, env []string, program string, args ...string) *exec.Cmd {
+	ctx, cancel := context.WithTimeout(context.Background(), 4*Patience)
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Dir = os.TempDir()
+	for _, variable := range os.Environ() {
+		if strings.HasPrefix(variable, "PGSLOTS_PG_BIN=") || !strings.HasPrefix(variable, "PG") && !strings.HasPrefix(variable, "DATABASE_URL=") {
+			cmd.Env = append(cmd.Env, variable)
+		}
+	}
+	cmd.Env = append(cmd.Env, env...)
+	return cmd
+}
+
+// Run runs a command to its end, whatever its exit code.
+func Run(t T, cmd *exec.Cmd) Output {
+	t.Helper()
+	var stdout, stderr bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	err := cmd.Run()
+	if _, exited := errors.AsType[*exec.ExitError](err); !exited {
+		Check(t, err)
+	}
+	return Output{Stdout: stdout.String(), Stderr: stderr.String(), Code: cmd.ProcessState.ExitCode()}
+}
+
+// Succeed runs a command that must exit with 0.
+func Succeed(t T, cmd *exec.Cmd) Output {
+	t.Helper()
+	out := Run(t, cmd)
+	if out.Code != 0 {
+		t.Fatalf("%s exited with %d:\n%s%s", filepath.Base(cmd.Path), out.Code, out.Stdout, out.Stderr)
+	}
+	return out
+}
+
+// Contains fails the test unless text has every one of the parts.
+func Contains(t T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Fatalf("missing %q in:\n%s", part, text)
+		}
+	}
+}
+
+// Binaries is the folder of the installed PostgreSQL.
+func Binaries(t T) string {
+	t.Helper()
+	folder, err := localpg.FindBinaries()
+	Check(t, err)
+	return folder
+}
+
+// Tool prepares one of PostgreSQL's client programs.
+func Tool(t T, name string, args ...string) *exec.Cmd {
+	t.Helper()
+	return Command(t, nil, filepath.Join(Binaries(t), name), args...)
+}
+
+// Psql runs a script that must succeed.
+func Psql(t T, dsn, script string) Output {
+	t.Helper()
+	cmd := Tool(t, "psql", "--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1", dsn)
+	cmd.Stdin = strings.NewReader(script)
+	return Succeed(t, cmd)
+}
+
+// Cluster starts a server for one test alone.
+func Cluster(t T) *localpg.Cluster {
+	t.Helper()
+	cluster, err := localpg.Launch(context.Background(), Binaries(t))
+	Check(t, err)
+	t.Cleanup(func() { Check(t, cluster.Close()) })
+	return cluster
+}
+
+var cliFolder string
+
+var buildCLI = sync.OnceValues(func() (path string, err error) {
+	if cliFolder, err = os.MkdirTemp("", "pgslots-cli-"); err != nil {
+		return "", err
+	}
+	install := exec.CommandContext(context.Background(), "go", "install", "github.com/pgslots/pgslots/cmd/pgslots")
+	install.Env = append(os.Environ(), "GOBIN="+cliFolder)
+	if output, err := install.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("go install: %w\n%s", err, output)
+	}
+	return filepath.Join(cliFolder, "pgslots"), nil
+})
+
+func removeCLI() error { return os.RemoveAll(cliFolder) }
+
+// CLI prepares the pgslots command, as go install makes it, to run outside the checkout.
+func CLI(t T, env []string, args ...string) *exec.Cmd {
+	t.Helper()
+	path, err := buildCLI()
+	Check(t, err)
+	return Command(t, env, path, args...)
+}
+
+// OwnServer is Cluster for tests that want scratch databases on it.
+func OwnServer(t T) *pgtest.Server {
+	t.Helper()
+	return &pgtest.Server{DSN: Cluster(t).DSN()}
+}
