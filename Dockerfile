@@ -1,0 +1,11 @@
+FROM golang:1.26 AS build
+WORKDIR /src
+COPY go.mod go.sum ./
+RUN go mod download
+COPY . .
+RUN CGO_ENABLED=0 go build -o /out/pgslots ./cmd/pgslots && /out/pgslots migrate --print > /out/pgslots.sql
+
+# PostgreSQL that installs pgslots when it creates its database, with the command line beside it.
+FROM postgres:18 AS postgres
+COPY --from=build /out/pgslots /usr/local/bin/
+COPY --from=build /out/pgslots.sql /docker-entrypoint-initdb.d/
