@@ -10,7 +10,7 @@ linters:
   exclusions:
     rules:
       # Tests run programs, read their own files and use seeded randomness on purpose.
-      - path: (_test\.go|^internal/harness/)
+      - path: (_test\.go|internal/harness/)
         linters: [gosec]
 formatters:
   enable: [gofmt]

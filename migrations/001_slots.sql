@@ -47,5 +47,5 @@ CREATE TABLE pgslots._queue_role (
 CREATE UNIQUE INDEX _queue_role_one_queue ON pgslots._queue_role (role) WHERE valid AND relation <> 'granted';
 CREATE INDEX _queue_role_queue ON pgslots._queue_role (queue_id);
 
--- A relation that nothing can lock exclusively: see _refresh() in sql/config.sql.
+-- A relation that no dump, vacuum or LOCK TABLE ever locks: see _refresh() in sql/config.sql.
 CREATE TYPE pgslots._refresh_target AS ();

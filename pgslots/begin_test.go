@@ -46,7 +46,7 @@ func TestOptionsReachTheServer(t *testing.T) {
 		f.Admin.Exec("SELECT pgslots.create_queue($1, 3, idle_timeout => '1 h'), pgslots.grant_queue($1, 'public')", queue)
 		c := f.connect(1)
 		for _, level := range []pgx.TxIsoLevel{pgx.ReadCommitted, pgx.Serializable} {
-			opts := pgslots.Options{Queue: queue, Weight: 3,
+			opts := pgslots.Options{Queue: queue, Weight: 3, Timeout: 10000 * time.Hour,
 				TxOptions: pgx.TxOptions{IsoLevel: level, AccessMode: pgx.ReadOnly, DeferrableMode: pgx.NotDeferrable}}
 			holder := f.Connect(f.role).Exec("BEGIN").Exec("SELECT slot_acquire($1)", queue)
 			pending := start(t.Context(), c.begin, opts)

@@ -2,8 +2,10 @@ package pgslots
 
 import (
 	"fmt"
+	"math"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/jackc/pgx/v5"
 )
@@ -44,9 +46,8 @@ func (r *request) reserveSQL(isolation string) string {
 
 func (r *request) argumentsSQL() string {
 	timeout := "NULL"
-	if !r.deadline.IsZero() {
+	if left := time.Until(r.deadline); !r.deadline.IsZero() && left.Milliseconds() <= math.MaxInt32 {
 		// A little early, so that the refusal is back by the deadline.
-		left := time.Until(r.deadline)
 		left = max(left-min(left/20, 20*time.Millisecond), time.Millisecond).Truncate(time.Millisecond)
 		r.serverDeadline = time.Now().Add(left)
 		timeout = fmt.Sprintf("'%d ms'", left.Milliseconds())
@@ -54,7 +55,7 @@ func (r *request) argumentsSQL() string {
 	return fmt.Sprintf("%s, %s, (%d)::integer", queueSQL(r.Queue), timeout, r.Weight)
 }
 
-// queueSQL spells a name in letters, digits and escapes, which read the same under any encoding or string setting.
+// queueSQL escapes all of a name's ASCII punctuation, so that no encoding or string setting can turn it into SQL.
 // Several statements in one message cannot have parameters.
 func queueSQL(name string) string {
 	if name == "" {
@@ -63,10 +64,10 @@ func queueSQL(name string) string {
 	var literal strings.Builder
 	literal.WriteString("E'")
 	for _, c := range name {
-		if c == '_' || '0' <= c && c <= '9' || 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' {
+		if c == '_' || c > unicode.MaxASCII || unicode.IsLetter(c) || unicode.IsDigit(c) {
 			literal.WriteRune(c)
 		} else {
-			fmt.Fprintf(&literal, `\U%08X`, c)
+			fmt.Fprintf(&literal, `\x%02X`, c)
 		}
 	}
 	return literal.String() + "'"

@@ -66,8 +66,10 @@ BEGIN
     EXECUTE format(
         'CREATE OR REPLACE FUNCTION pgslots._config() RETURNS jsonb LANGUAGE plpgsql IMMUTABLE '
         'SET search_path = pg_catalog, pg_temp AS %L',
+        -- Until the first change there is no constant, so that rows restored with triggers off are seen too.
+        CASE WHEN NOT EXISTS (SELECT FROM pgslots._settings) THEN 'BEGIN RETURN pgslots._read_config(); END' ELSE
         format('BEGIN IF pgslots._origin() = %L THEN RETURN %L::jsonb; END IF; RETURN pgslots._read_config(); END',
-               pgslots._origin(), pgslots._read_config()));
+               pgslots._origin(), pgslots._read_config()) END);
     PERFORM set_config('pgslots.changing', '', true);
 END
 $$;

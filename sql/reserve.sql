@@ -6,7 +6,10 @@ DECLARE
     waited    double precision := pgslots._admit(queue, timeout, weight, true);
     admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false)::text[];
 BEGIN
-    PERFORM pg_advisory_lock_shared(key) FROM unnest(admission[4]::bigint[]) key;
+    -- Session locks count, and slot_adopt() releases each once.
+    IF current_setting('pgslots.reserving', true) IS DISTINCT FROM 'on' THEN
+        PERFORM pg_advisory_lock_shared(key), set_config('pgslots.reserving', 'on', true) FROM unnest(admission[4]::bigint[]) key;
+    END IF;
     RETURN waited;
 END
 $$;
@@ -24,7 +27,7 @@ BEGIN
             HINT = 'Call pgslots.slot_reserve(), COMMIT AND CHAIN and pgslots.slot_adopt() on one connection.';
     END IF;
     PERFORM set_config('pgslots.admission', admission::text, true), set_config('pgslots.reserved', '', false),
-            pgslots._apply_idle_timeout(admission[3]::integer);
+            set_config('pgslots.reserving', '', true), pgslots._apply_idle_timeout(admission[3]::integer);
     RETURN true;
 END
 $$;
@@ -42,7 +45,7 @@ BEGIN
              AND l.classid::bigint >> 16 = x'7073'::integer) LOOP
         released := true;
     END LOOP;
-    PERFORM set_config('pgslots.reserved', '', false);
+    PERFORM set_config('pgslots.reserved', '', false), set_config('pgslots.reserving', '', true);
     RETURN released;
 END
 $$;

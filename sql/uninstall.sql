@@ -1,4 +1,4 @@
--- Removes pgslots, and nothing of anyone else's.
+-- Removes schema pgslots and the shortcuts, unless that would take anyone's data or anything outside with it.
 DO $$
 DECLARE
     shortcuts  oid[] := ARRAY(SELECT oid FROM pg_proc
@@ -23,6 +23,13 @@ BEGIN
     IF dependents IS NOT NULL THEN
         RAISE EXCEPTION 'cannot uninstall pgslots, because other objects depend on it: %', dependents
             USING ERRCODE = '2BP01', HINT = 'Drop or change them first.';
+    END IF;
+
+    SELECT string_agg(oid::regclass::text, ', ') INTO dependents FROM pg_class
+    WHERE relnamespace = 'pgslots'::regnamespace AND relkind IN ('r', 'p', 'm') AND relname !~ '^(_|schema_version$)';
+    IF dependents IS NOT NULL THEN
+        RAISE EXCEPTION 'cannot uninstall pgslots, because its schema holds tables of yours: %', dependents
+            USING ERRCODE = '2BP01', HINT = 'Move them with ALTER TABLE ... SET SCHEMA, or drop them.';
     END IF;
 
     FOREACH shortcut IN ARRAY shortcuts LOOP

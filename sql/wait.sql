@@ -13,6 +13,7 @@ BEGIN
         held := 'has already written';
     ELSE
         -- Drivers read the system catalogs (OIDs below 16384) behind their users' backs, so those reads are exempt.
+        -- So are predicate locks, which block nobody and outlast the transaction that took them.
         SELECT min(CASE WHEN l.locktype = 'advisory' THEN 'holds an advisory lock'
                         ELSE 'holds a lock on ' || l.relation::regclass::text END)
                    FILTER (WHERE l.pid = pg_backend_pid()),
@@ -21,7 +22,8 @@ BEGIN
         FROM pg_lock_status() l
         WHERE CASE WHEN l.pid = pg_backend_pid()
                    THEN l.locktype = 'advisory'
-                        OR l.locktype = 'relation' AND (l.relation >= 16384 OR l.mode <> 'AccessShareLock')
+                        OR l.locktype = 'relation' AND l.mode <> 'SIReadLock'
+                           AND (l.relation >= 16384 OR l.mode <> 'AccessShareLock')
                    ELSE l.objid = (gate & 4294967295)::oid AND l.classid = (gate >> 32)::oid AND l.objsubid = 1
                         AND l.database = here AND l.mode = 'ExclusiveLock' END;
     END IF;

@@ -271,6 +271,17 @@ func TestATransactionWithLocksMayNotWait(t *testing.T) {
 	db.WaitIn(s, "BEGIN; SELECT count(*) FROM pg_type; SELECT slot_acquire()")
 }
 
+func TestAnEarlierTransactionsPredicateLocksDoNotForbidWaiting(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
+	db.Connect(role).Exec("BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT slot_acquire()")
+	s := db.Connect(role).Exec("BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT FROM ledger; COMMIT")
+	h.Expect(db.Admin, 1, "SELECT count(*) FROM pg_locks WHERE pid = $1 AND mode = 'SIReadLock'", s.PID)
+	db.WaitIn(s, h.Acquire)
+}
+
 func TestTheCallersSettingsAreKept(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)

@@ -246,7 +246,7 @@ func TestAReservedSlotGivesAFreshSnapshot(t *testing.T) {
 	role := db.LimitedRole(1)
 	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
 	holder := db.Hold(role).Exec("INSERT INTO ledger VALUES (1)")
-	waiter := db.WaitIn(db.Connect(role), `BEGIN; SELECT pgslots.prepare_wait(); SELECT pgslots.slot_reserve(); COMMIT AND CHAIN;
+	waiter := db.WaitIn(db.Connect(role), `BEGIN; SELECT pgslots.prepare_wait(); SELECT pgslots.slot_reserve(), pgslots.slot_reserve(); COMMIT AND CHAIN;
 		SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT pgslots.slot_adopt()`)
 	holder.Exec("COMMIT")
 	s := waiter.Admitted()

@@ -94,6 +94,11 @@ func TestLimitsSurviveCopiesWithinAServer(t *testing.T) {
 	h.Equal(t, "held back once the rows are in", heldBack(early, "kept"), true)
 	expectConfigured(t, structure)
 
+	untriggered := create("untriggered")
+	migrate(t, untriggered)
+	h.Psql(t, untriggered, dump(t, source.DSN(), "--data-only", "--disable-triggers"))
+	expectConfigured(t, untriggered)
+
 	bare := create("bare")
 	h.Psql(t, bare, dump(t, source.DSN(), "--no-acl", "--no-owner"))
 	h.Connect(t, bare).Exec("GRANT USAGE ON SCHEMA pgslots TO PUBLIC; SET SESSION AUTHORIZATION kept").

@@ -192,6 +192,10 @@ func TestUninstallRemovesPgslotsAndNothingElse(t *testing.T) {
 		h.Contains(t, h.WantSQLState(t, "uninstall", uninstall(true), "2BP01").Message, "dashboard")
 		db.Admin.Exec("DROP VIEW dashboard")
 	}
+	db.Admin.Exec("CREATE TABLE pgslots.mine ()")
+	h.Contains(t, h.WantSQLState(t, "uninstall", uninstall(true), "2BP01").Message, "pgslots.mine")
+	db.Admin.Exec("DROP TABLE pgslots.mine")
+
 	role := db.LimitedRole(0)
 	first, second := db.Wait(role), db.Wait(role)
 	h.Equal(t, "refused while in use", errors.Is(uninstall(false), schema.ErrInUse), true)
