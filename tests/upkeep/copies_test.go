@@ -118,7 +118,7 @@ func TestLimitsSurvivePgUpgrade(t *testing.T) {
 	upgraded := *old
 	upgraded.Data = data
 	h.Check(t, upgraded.Init(t.Context()))
-	h.Check(t, old.Tool(t.Context(), "pg_upgrade", "--no-sync", "--username", "postgres", "--old-bindir", old.Binaries,
+	h.Check(t, old.Tool(t.Context(), "pg_upgrade", "--username", "postgres", "--old-bindir", old.Binaries,
 		"--new-bindir", old.Binaries, "--old-datadir", old.Data, "--new-datadir", data))
 	h.Check(t, upgraded.Start(t.Context()))
 	expectConfigured(t, upgraded.DSN())
