@@ -14,7 +14,7 @@ func TestAdministrationAndStatus(t *testing.T) {
 	db, ctx := h.NewDB(t), t.Context()
 	role := db.Role("reports")
 	db.Admin.Exec("ALTER DATABASE " + db.Name + " SET IntervalStyle = iso_8601; ALTER DATABASE " + db.Name + " SET DateStyle = German")
-	pool := h.Pool(t, route(t, db.DSN), 1)
+	pool := h.Pool(t, h.Route(t, db.DSN), 1)
 	status := func() pgslots.Status {
 		status, err := pgslots.ReadStatus(ctx, pool)
 		h.Check(t, err)
@@ -30,12 +30,12 @@ func TestAdministrationAndStatus(t *testing.T) {
 	h.Check(t, pgslots.UnbindRole(ctx, pool, role.Name))
 	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms [] []}]")
 
-	wantErr(t, pgslots.CreateQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1)}), pgslots.ErrExists)
-	wantErr(t, pgslots.AlterQueue(ctx, pool, "exports", pgslots.Settings{QueueTimeout: new(-time.Nanosecond)}), pgslots.ErrInvalid)
-	wantErr(t, pgslots.AlterQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1 << 30 * 2)}), pgslots.ErrInvalid)
+	h.ErrorIs(t, pgslots.CreateQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1)}), pgslots.ErrExists)
+	h.ErrorIs(t, pgslots.AlterQueue(ctx, pool, "exports", pgslots.Settings{QueueTimeout: new(-time.Nanosecond)}), pgslots.ErrInvalid)
+	h.ErrorIs(t, pgslots.AlterQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1 << 30 * 2)}), pgslots.ErrInvalid)
 	h.Check(t, pgslots.DropQueue(ctx, pool, "exports"))
-	wantErr(t, pgslots.DropQueue(ctx, pool, "exports"), pgslots.ErrNotFound)
-	wantErr(t, pgslots.SetEnabled(ctx, db.Connect(role).Conn, false), pgslots.ErrPermission)
+	h.ErrorIs(t, pgslots.DropQueue(ctx, pool, "exports"), pgslots.ErrNotFound)
+	h.ErrorIs(t, pgslots.SetEnabled(ctx, db.Connect(role).Conn, false), pgslots.ErrPermission)
 
 	h.Check(t, pgslots.SetRoleLimit(ctx, pool, role.Name, pgslots.Settings{ActiveLimit: new(1)}))
 	before := h.Value[time.Time](db.Admin, "SELECT clock_timestamp() - interval '1 ms'")
@@ -47,7 +47,7 @@ func TestAdministrationAndStatus(t *testing.T) {
 		{PID: waiter.PID, State: pgslots.TicketWaiting, Position: 1},
 	} {
 		want.Queue, want.Role, want.Weight, want.Query, want.Since = role.Name, role.Name, 1, h.Acquire, tickets[i].Since
-		h.Equal(t, "ticket", tickets[i], want)
+		h.Equal(t, "ticket", fmt.Sprintf("%+v", tickets[i]), fmt.Sprintf("%+v", want))
 	}
 	h.Equal(t, "times are set", tickets[1].Since.After(before) && tickets[0].IdleSince.After(before), true)
 

@@ -8,6 +8,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
 // DB is a pgx pool or connection.
@@ -39,7 +41,7 @@ func BeginFunc[D DB](ctx context.Context, db D, opts Options, fn func(pgx.Tx) er
 		return err
 	}
 	defer func() {
-		ctx, cancel := cleanupContext(ctx)
+		ctx, cancel := interrupt.CleanupContext(ctx)
 		defer cancel()
 		_ = tx.Rollback(ctx) // A rollback that fails closes the connection, which frees the slot too.
 	}()
@@ -64,7 +66,7 @@ func acquire(ctx context.Context, opts Options, cancel func(context.Context) err
 		return fmt.Errorf("%w: Options.Line and Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
 	return attempt(ctx, opts, true, func(ctx context.Context, r *request) error {
-		return gently(ctx, cancel, func(ctx context.Context) error { return exec(ctx, r.acquireSQL()) })
+		return interrupt.Gently(ctx, cancel, func(ctx context.Context) error { return exec(ctx, r.acquireSQL()) })
 	})
 }
 
@@ -80,7 +82,7 @@ func begin[D DB](ctx context.Context, db D, opts Options, mayWait bool) (pgx.Tx,
 			return fmt.Errorf("%w: the connection is in use or in a transaction; call Acquire for an open transaction", ErrInvalid)
 		}
 		s := &pgxSession{conn: conn, begin: "BEGIN " + modesSQL(r.TxOptions) + "; "}
-		err = gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, s) })
+		err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, s) })
 		if err != nil {
 			s.abandon(ctx, r.mayHoldReservation(err))
 			release()
@@ -142,7 +144,7 @@ func lastValue(results []*pgconn.Result) (string, error) {
 
 // abandon leaves the connection idle and holding nothing, or else closed.
 func (s *pgxSession) abandon(ctx context.Context, reserved bool) {
-	ctx, cancel := cleanupContext(ctx)
+	ctx, cancel := interrupt.CleanupContext(ctx)
 	defer cancel()
 	statements := "ROLLBACK"
 	if reserved {

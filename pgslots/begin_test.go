@@ -27,7 +27,7 @@ func TestBeginSharesTheLineWithSQLCallers(t *testing.T) {
 		}, pgslots.Options{})
 		f.AwaitCounts(1, 3)
 		_, err := c.tryBegin(t.Context(), pgslots.Options{})
-		wantErr(t, err, pgslots.ErrBusy)
+		h.ErrorIs(t, err, pgslots.ErrBusy)
 
 		holder.Exec("COMMIT")
 		h.Check(t, admitted(t, first).commit())
@@ -147,7 +147,7 @@ func TestTimeoutsAndRefusalsCostNoConnection(t *testing.T) {
 			} {
 				refusal.opts.TxOptions.IsoLevel = level
 				_, err := c.begin(t.Context(), refusal.opts)
-				wantErr(t, err, refusal.kind)
+				h.ErrorIs(t, err, refusal.kind)
 				h.WantSQLState(t, "the server's error", err, refusal.code)
 				h.Equal(t, "blames the context", errors.Is(err, context.DeadlineExceeded), false)
 			}
@@ -155,13 +155,13 @@ func TestTimeoutsAndRefusalsCostNoConnection(t *testing.T) {
 				ctx, cancel := context.WithTimeout(t.Context(), patience)
 				_, err := c.begin(ctx, at(level))
 				cancel()
-				wantErr(t, err, pgslots.ErrTimeout, context.DeadlineExceeded)
+				h.ErrorIs(t, err, pgslots.ErrTimeout, context.DeadlineExceeded)
 				if patience > 100*time.Millisecond {
 					h.WantSQLState(t, "the server timed the deadline", err, "55Q01")
 				}
 			}
 			_, err := c.tryBegin(t.Context(), at(level))
-			wantErr(t, err, pgslots.ErrBusy)
+			h.ErrorIs(t, err, pgslots.ErrBusy)
 		}
 		holder.Exec("COMMIT")
 		f.AwaitNoLocks()
@@ -179,7 +179,7 @@ func TestACancelledWaiterLeavesTheLine(t *testing.T) {
 			pending := start(ctx, c.begin, at(level))
 			f.AwaitCounts(1, 1)
 			cancel()
-			wantErr(t, h.Receive(t, "the cancel", pending).err, context.Canceled)
+			h.ErrorIs(t, h.Receive(t, "the cancel", pending).err, context.Canceled)
 			f.AwaitCounts(1, 0)
 		}
 	})
@@ -226,12 +226,12 @@ func TestAcquireRefusesWhatCouldDeadlock(t *testing.T) {
 	forBothDrivers(t, func(t *testing.T, f fixture) {
 		c := f.connect(1)
 		_, err := c.acquire(t.Context(), "SELECT slot_acquire()", pgslots.Options{Weight: 2})
-		wantErr(t, err, pgslots.ErrAlreadyAdmitted)
+		h.ErrorIs(t, err, pgslots.ErrAlreadyAdmitted)
 		f.Hold(f.role)
 		_, err = c.acquire(t.Context(), "SELECT pg_advisory_xact_lock(1)", pgslots.Options{})
-		wantErr(t, err, pgslots.ErrHoldsLocks)
+		h.ErrorIs(t, err, pgslots.ErrHoldsLocks)
 		_, err = c.acquire(t.Context(), "SELECT", at(pgx.Serializable))
-		wantErr(t, err, pgslots.ErrInvalid)
+		h.ErrorIs(t, err, pgslots.ErrInvalid)
 	})
 }
 
@@ -242,7 +242,7 @@ func TestBadOptionsNeverReachTheServer(t *testing.T) {
 			{Timeout: -1}, {Queue: "a\x00b"}, {Queue: "\xff"}, at("serializable; DROP TABLE x"), {TxOptions: pgx.TxOptions{BeginQuery: "BEGIN"}},
 		} {
 			_, err := c.begin(t.Context(), opts)
-			wantErr(t, err, pgslots.ErrInvalid)
+			h.ErrorIs(t, err, pgslots.ErrInvalid)
 		}
 		h.Equal(t, "connections opened", c.opened.Load(), 0)
 	})
@@ -254,7 +254,7 @@ func TestNotInstalledNamesTheCure(t *testing.T) {
 		c := f.connect(1)
 		for _, level := range bothForms {
 			_, err := c.begin(t.Context(), at(level))
-			wantErr(t, err, pgslots.ErrNotInstalled)
+			h.ErrorIs(t, err, pgslots.ErrNotInstalled)
 			h.Contains(t, err.Error(), "pgslots migrate")
 		}
 		h.Equal(t, "connections opened", c.opened.Load(), 1)
@@ -284,7 +284,7 @@ func TestTheHookReportsEachAttempt(t *testing.T) {
 			got += fmt.Sprintf("%s:%s:%d ", w.Outcome, w.Queue, w.Weight)
 		}
 		h.Equal(t, "outcomes", got, "admitted::1 busy::1 canceled::1 timeout::1 full::1 error:missing:1 ")
-		wantErr(t, waits[3].Err, timeoutErr)
+		h.ErrorIs(t, waits[3].Err, timeoutErr)
 		h.Equal(t, "the timeout's duration is there", waits[3].Duration >= 90*time.Millisecond, true)
 	})
 }

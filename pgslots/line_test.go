@@ -56,7 +56,7 @@ func parkedInLine() (parked int) {
 func TestALineKeepsItsOrderAndTakesTurnsWithOtherProcesses(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
-	c := pgxClient(t, route(t, role.DSN), 2)
+	c := pgxClient(t, h.Route(t, role.DSN), 2)
 	opts := pgslots.Options{Line: pgslots.NewLine(1)}
 	holder := db.Hold(role)
 	front := start(t.Context(), c.begin, opts)
@@ -70,11 +70,11 @@ func TestALineKeepsItsOrderAndTakesTurnsWithOtherProcesses(t *testing.T) {
 	}
 	outsider := db.Wait(role)
 	quit()
-	wantErr(t, h.Receive(t, "the cancel", behind[1]).err, context.Canceled)
+	h.ErrorIs(t, h.Receive(t, "the cancel", behind[1]).err, context.Canceled)
 	_, err := c.tryBegin(t.Context(), opts)
-	wantErr(t, err, pgslots.ErrBusy)
+	h.ErrorIs(t, err, pgslots.ErrBusy)
 	_, err = c.begin(t.Context(), pgslots.Options{Line: opts.Line, Timeout: time.Millisecond})
-	wantErr(t, err, pgslots.ErrTimeout)
+	h.ErrorIs(t, err, pgslots.ErrTimeout)
 
 	holder.Exec("COMMIT")
 	h.Check(t, admitted(t, front).commit())

@@ -3,36 +3,19 @@ package pgslots_test
 import (
 	"context"
 	"database/sql"
-	"errors"
-	"os"
 	"sync/atomic"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
-	"go.uber.org/goleak"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/pgtest"
 )
 
-func TestMain(m *testing.M) {
-	// A closed pool's health check sleeps out its last half second.
-	h.Main(m, func() error {
-		return goleak.Find(goleak.IgnoreAnyFunction("github.com/jackc/pgx/v5/pgxpool.(*Pool).triggerHealthCheck.func1"))
-	})
-}
-
-// route is how the library reaches the server: directly, or with PGSLOTS_TEST_PGBOUNCER set, through a pooler.
-func route(t *testing.T, dsn string) string {
-	t.Helper()
-	if os.Getenv("PGSLOTS_TEST_PGBOUNCER") == "" {
-		return dsn
-	}
-	return h.PgBouncer(t, dsn, "transaction", 12) + "&default_query_exec_mode=exec"
-}
+func TestMain(m *testing.M) { h.Main(m, h.NoGoroutineLeft) }
 
 // transaction is what the tests need of pgx.Tx and *sql.Tx alike.
 type transaction struct {
@@ -140,7 +123,7 @@ func forBothDrivers(t *testing.T, test func(*testing.T, fixture)) {
 			t.Parallel()
 			f := fixture{DB: h.NewDB(t)}
 			f.role = f.LimitedRole(1)
-			f.connect = func(size int32) client { return open(t, route(t, f.role.DSN), size) }
+			f.connect = func(size int32) client { return open(t, h.Route(t, f.role.DSN), size) }
 			test(t, f)
 		})
 	}
@@ -163,15 +146,6 @@ func admitted(t *testing.T, pending <-chan outcome) transaction {
 	result := h.Receive(t, "admission", pending)
 	h.Check(t, result.err)
 	return result.tx
-}
-
-func wantErr(t *testing.T, err error, kinds ...error) {
-	t.Helper()
-	for _, kind := range kinds {
-		if !errors.Is(err, kind) {
-			t.Fatalf("got %v, want %v", err, kind)
-		}
-	}
 }
 
 func at(level pgx.TxIsoLevel) pgslots.Options {

@@ -5,6 +5,8 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"fmt"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
 // BeginSQL is Begin for database/sql, with any PostgreSQL driver. It takes a round trip more, and another when
@@ -55,7 +57,7 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 		// Until admission the caller's deadline must not reach the transaction: database/sql would drop the connection.
 		lifetime, end := context.WithCancel(context.WithoutCancel(callers))
 		s := &sqlSession{modes: modesSQL(r.TxOptions)}
-		err = gently(ctx, nil, func(ctx context.Context) error {
+		err = interrupt.Gently(ctx, nil, func(ctx context.Context) error {
 			stop := context.AfterFunc(ctx, end)
 			s.tx, err = conn.BeginTx(lifetime, nil)
 			stop()
@@ -107,7 +109,7 @@ func (s *sqlSession) text(ctx context.Context, query string) (value string, err 
 
 // abandon returns the connection to the pool holding nothing, or else discards it.
 func (s *sqlSession) abandon(ctx context.Context, conn *sql.Conn, reserved bool, end context.CancelFunc) {
-	ctx, cancel := cleanupContext(ctx)
+	ctx, cancel := interrupt.CleanupContext(ctx)
 	defer cancel()
 	context.AfterFunc(ctx, end)
 	if s.tx != nil {

@@ -5,9 +5,10 @@ import (
 	"math"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
 // unreserveSQL stays inside a transaction throughout, so that a pooler cannot hand the lock to someone else.
@@ -29,7 +30,7 @@ func modesSQL(tx pgx.TxOptions) string {
 // trySQL gives an empty string when admitted, and otherwise the isolation level, which the server's default may have set.
 func (r *request) trySQL() string {
 	return fmt.Sprintf("SELECT CASE WHEN pgslots.slot_try_acquire(%s, (%d)::integer) THEN '' "+
-		"ELSE pg_catalog.current_setting('transaction_isolation') END", queueSQL(r.Queue), r.Weight)
+		"ELSE pg_catalog.current_setting('transaction_isolation') END", sqltext.Literal(r.Queue), r.Weight)
 }
 
 func (r *request) acquireSQL() string {
@@ -52,23 +53,5 @@ func (r *request) argumentsSQL() string {
 		r.serverDeadline = time.Now().Add(left)
 		timeout = fmt.Sprintf("'%d ms'", left.Milliseconds())
 	}
-	return fmt.Sprintf("%s, %s, (%d)::integer", queueSQL(r.Queue), timeout, r.Weight)
-}
-
-// queueSQL escapes all of a name's ASCII punctuation, so that no encoding or string setting can turn it into SQL.
-// Several statements in one message cannot have parameters.
-func queueSQL(name string) string {
-	if name == "" {
-		return "NULL"
-	}
-	var literal strings.Builder
-	literal.WriteString("E'")
-	for _, c := range name {
-		if c == '_' || c > unicode.MaxASCII || unicode.IsLetter(c) || unicode.IsDigit(c) {
-			literal.WriteRune(c)
-		} else {
-			fmt.Fprintf(&literal, `\x%02X`, c)
-		}
-	}
-	return literal.String() + "'"
+	return fmt.Sprintf("%s, %s, (%d)::integer", sqltext.Literal(r.Queue), timeout, r.Weight)
 }

@@ -49,6 +49,8 @@ type Ticket struct {
 	IdleSince       time.Time
 	ApplicationName string
 	Query           string
+	// Lanes are the process ids of other connections that work under this ticket, as those of a parallel load do.
+	Lanes []int
 }
 
 // TicketState says whether a ticket holds or waits.
@@ -77,7 +79,7 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	tickets, err := collect(ctx, db, scanTicket, `
 		SELECT queue, coalesce(pid, 0), coalesce(role, ''), state, coalesce(position, 0), weight,
 		       (extract(epoch FROM since) * 1e6)::bigint, (extract(epoch FROM idle_since) * 1e6)::bigint,
-		       coalesce(application_name, ''), coalesce(query, '')
+		       coalesce(application_name, ''), coalesce(query, ''), lanes
 		FROM pgslots.tickets`)
 	if err != nil {
 		return Status{}, err
@@ -93,7 +95,7 @@ func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
 
 func scanTicket(row pgx.CollectableRow) (t Ticket, err error) {
 	var since, idleSince *int64
-	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query)
+	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query, &t.Lanes)
 	if since != nil {
 		t.Since = time.UnixMicro(*since)
 	}

@@ -28,7 +28,7 @@ func (c countingConn) Write(p []byte) (int, error) {
 func TestAnUncontendedBeginIsOneRoundTrip(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
-	config := h.Config(t, route(t, db.LimitedRole(1).DSN))
+	config := h.Config(t, h.Route(t, db.LimitedRole(1).DSN))
 	var writes atomic.Int64
 	config.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, address)
@@ -46,7 +46,7 @@ func TestAnUncontendedBeginIsOneRoundTrip(t *testing.T) {
 		db.AwaitCounts(1, 0)
 
 		_, err = pgslots.Begin(t.Context(), conn, at(level))
-		wantErr(t, err, pgslots.ErrInvalid)
+		h.ErrorIs(t, err, pgslots.ErrInvalid)
 		h.Check(t, tx.Commit(t.Context()))
 		h.Equal(t, "messages in all", writes.Load(), 2)
 	}
@@ -55,7 +55,7 @@ func TestAnUncontendedBeginIsOneRoundTrip(t *testing.T) {
 func TestACancelKeepsAPgxConnection(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
-	conn, err := h.Pool(t, route(t, db.LimitedRole(0).DSN), 1).Acquire(t.Context())
+	conn, err := h.Pool(t, h.Route(t, db.LimitedRole(0).DSN), 1).Acquire(t.Context())
 	h.Check(t, err)
 	defer conn.Release()
 	for _, level := range bothForms {
@@ -63,7 +63,7 @@ func TestACancelKeepsAPgxConnection(t *testing.T) {
 		result := h.Go(func() error { _, err := pgslots.Begin(ctx, conn, at(level)); return err })
 		db.AwaitCounts(0, 1)
 		cancel()
-		wantErr(t, h.Receive(t, "the cancel", result), context.Canceled)
+		h.ErrorIs(t, h.Receive(t, "the cancel", result), context.Canceled)
 		h.Check(t, conn.Ping(t.Context()))
 	}
 }
@@ -72,7 +72,7 @@ func TestTheTransactionBehavesAsPgxsOwn(t *testing.T) {
 	t.Parallel()
 	db, ctx := h.NewDB(t), t.Context()
 	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
-	pool := h.Pool(t, route(t, db.LimitedRole(1).DSN), 1)
+	pool := h.Pool(t, h.Route(t, db.LimitedRole(1).DSN), 1)
 	begin := func(commitQuery string) pgx.Tx {
 		tx, err := pgslots.Begin(ctx, pool, pgslots.Options{TxOptions: pgx.TxOptions{CommitQuery: commitQuery}})
 		h.Check(t, err)
@@ -86,7 +86,7 @@ func TestTheTransactionBehavesAsPgxsOwn(t *testing.T) {
 	batch.Queue("INSERT INTO ledger VALUES (2)")
 	h.Check(t, tx.SendBatch(ctx, &batch).Close())
 	undone := errors.New("undone")
-	wantErr(t, pgx.BeginFunc(ctx, tx, func(savepoint pgx.Tx) error {
+	h.ErrorIs(t, pgx.BeginFunc(ctx, tx, func(savepoint pgx.Tx) error {
 		_, err := savepoint.Exec(ctx, "INSERT INTO ledger VALUES (40)")
 		return errors.Join(err, undone)
 	}), undone)
@@ -101,13 +101,13 @@ func TestTheTransactionBehavesAsPgxsOwn(t *testing.T) {
 	_, savepointErr := tx.Begin(ctx)
 	_, objectErr := objects.Create(ctx, 0)
 	for _, err := range []error{execErr, savepointErr, objectErr, tx.QueryRow(ctx, "SELECT").Scan(), tx.Commit(ctx), tx.Rollback(ctx)} {
-		wantErr(t, err, pgx.ErrTxClosed)
+		h.ErrorIs(t, err, pgx.ErrTxClosed)
 	}
 	h.Check(t, next.Commit(ctx))
 
 	failed := begin("")
 	_, _ = failed.Exec(ctx, "SELECT 1 / 0")
-	wantErr(t, failed.Commit(ctx), pgx.ErrTxCommitRollback)
+	h.ErrorIs(t, failed.Commit(ctx), pgx.ErrTxCommitRollback)
 	h.Expect(db.Admin, 7, "SELECT sum(n) FROM ledger")
 	h.Equal(t, "connections opened", pool.Stat().NewConnsCount(), 1)
 }
@@ -116,7 +116,7 @@ func TestBeginFuncCommitsOnlyOnSuccess(t *testing.T) {
 	t.Parallel()
 	db, ctx := h.NewDB(t), t.Context()
 	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
-	dsn := route(t, db.LimitedRole(1).DSN)
+	dsn := h.Route(t, db.LimitedRole(1).DSN)
 	pool, sqlDB := h.Pool(t, dsn, 1), stdlib.OpenDB(*h.Config(t, dsn))
 	defer func() { h.Check(t, sqlDB.Close()) }()
 	const insert = "INSERT INTO ledger VALUES (1)"
@@ -136,7 +136,7 @@ func TestBeginFuncCommitsOnlyOnSuccess(t *testing.T) {
 			})
 		},
 	} {
-		wantErr(t, run(func() error { return failure }), failure)
+		h.ErrorIs(t, run(func() error { return failure }), failure)
 		func() {
 			defer func() { h.Equal(t, "panicked", recover() != nil, true) }()
 			_ = run(func() error { panic(failure) })

@@ -33,7 +33,7 @@ GRANT SELECT ON pgslots.queues, pgslots.tickets, pgslots.schema_version,
 
 GRANT EXECUTE ON FUNCTION
     pgslots.slot_acquire, pgslots.slot_try_acquire, pgslots.prepare_wait,
-    pgslots.slot_reserve, pgslots.slot_adopt, pgslots.slot_unreserve, pgslots.is_enabled,
+    pgslots.slot_reserve, pgslots.slot_adopt, pgslots.slot_unreserve, pgslots.slot_widen, pgslots.slot_share, pgslots.is_enabled,
     -- What those and the views call with the caller's rights.
     pgslots._kinds, pgslots._key, pgslots._stamp, pgslots._nobody_holds, pgslots._nobody_waits,
     pgslots._config, pgslots._origin, pgslots._read_config, pgslots._refresh,

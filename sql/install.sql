@@ -7,6 +7,7 @@
 {{ template "wait.sql" . }}
 {{ template "acquire.sql" . }}
 {{ template "reserve.sql" . }}
+{{ template "lanes.sql" . }}
 {{ template "change.sql" . }}
 {{ template "queues.sql" . }}
 {{ template "roles.sql" . }}

@@ -24,8 +24,8 @@ END
 $$;
 
 -- Takes the whole weight or nothing. Returns the keys now held, no keys when no limit is in force, or NULL when
--- there is no room.
-CREATE OR REPLACE FUNCTION pgslots._take(queue_id integer, weight integer) RETURNS bigint[]
+-- there is no room. A holder that wants more passes the keys that it has.
+CREATE OR REPLACE FUNCTION pgslots._take(queue_id integer, weight integer, own bigint[] DEFAULT NULL) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
     rules        jsonb;
@@ -45,7 +45,7 @@ BEGIN
         BEGIN
             FOR slot IN start .. start + active_limit - 1 LOOP
                 key := pgslots._key('slot', queue_id, slot % active_limit + 1);
-                IF pg_try_advisory_xact_lock(key) THEN
+                IF (CASE WHEN key = ANY (own) THEN false ELSE pg_try_advisory_xact_lock(key) END) THEN
                     keys := array_append(keys, key);
                     EXIT WHEN cardinality(keys) = weight;
                 END IF;
@@ -59,7 +59,10 @@ BEGIN
             IF cardinality(keys) = weight + 2 AND pg_try_advisory_xact_lock_shared(keys[weight + 1])
                     AND pgslots._refresh() THEN
                 IF rules = pgslots._config() -> 'rules' -> queue_id::text
-                        AND (NOT rules ? 'higher_limits' OR pgslots._fits_beside_earlier_holders(queue_id, weight, rules))
+                        -- A holder from under another limit could not count its own slots: they probe as free.
+                        AND (own IS NULL OR keys[weight + 1] = ANY (own))
+                        AND (NOT rules ? 'higher_limits' OR pgslots._fits_beside_earlier_holders(
+                                 queue_id, weight + coalesce(cardinality(own) - 2, 0), rules))
                         AND pg_try_advisory_xact_lock_shared(keys[weight + 2]) THEN
                     RETURN keys;
                 END IF;

@@ -3,7 +3,7 @@
 -- A function, because a view that named the system views' columns could stop pg_upgrade.
 CREATE OR REPLACE FUNCTION pgslots._tickets()
 RETURNS TABLE (queue_id integer, pid integer, role text, state text, "position" integer, weight integer,
-               since timestamptz, idle boolean, idle_since timestamptz, application_name text, query text)
+               since timestamptz, idle boolean, idle_since timestamptz, application_name text, query text, lanes integer[])
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_column
 BEGIN
@@ -25,7 +25,7 @@ BEGIN
                count(DISTINCT d.number) FILTER (WHERE d.kind = 'slot')::integer AS slots,
                max(d.number) FILTER (WHERE d.kind = 'weight') AS asked,
                max(d.stamp) FILTER (WHERE d.kind = 'arrived') AS arrived,
-               max(d.stamp) FILTER (WHERE d.kind = 'admitted') AS admitted,
+               min(d.stamp) FILTER (WHERE d.kind = 'admitted') AS admitted,
                bool_or(d.granted) FILTER (WHERE d.kind = 'gate' AND d.mode = 'ExclusiveLock') AS is_head,
                max(d.waitstart) FILTER (WHERE d.kind = 'gate') AS blocked_since,
                array_agg(d.transactionid) FILTER (WHERE d.locktype = 'transactionid') AS prepared_xids
@@ -48,8 +48,11 @@ BEGIN
            CASE WHEN a.state IS NOT NULL THEN t.active AND a.state LIKE 'idle%' END,
            CASE WHEN t.active AND a.state LIKE 'idle%' THEN a.state_change END,
            a.application_name,
-           CASE WHEN a.backend_start IS NOT NULL THEN a.query END
-    FROM tickets t LEFT JOIN pg_stat_activity a ON a.pid = t.pid;
+           CASE WHEN a.backend_start IS NOT NULL THEN a.query END,
+           coalesce(l.pids, '{}')
+    FROM tickets t LEFT JOIN pg_stat_activity a ON a.pid = t.pid
+    LEFT JOIN (SELECT d.key & 4294967295 AS leader, array_agg(d.pid ORDER BY d.pid) AS pids
+               FROM decoded d WHERE d.kind = 'lane' GROUP BY 1) l ON l.leader = t.pid;
 END
 $$;
 
@@ -64,7 +67,7 @@ $$;
 
 CREATE OR REPLACE VIEW pgslots.tickets AS
 SELECT pgslots._queue_name(t.queue_id) AS queue, t.pid, t.role, t.state, t."position", t.weight, t.since,
-       t.idle, t.idle_since, t.application_name, t.query
+       t.idle, t.idle_since, t.application_name, t.query, t.lanes
 FROM pgslots._tickets() t
 WHERE pgslots._config() -> 'queues' ? t.queue_id::text
 ORDER BY 1, t.state, t."position", t.since, t.pid;

@@ -39,6 +39,7 @@ type ticketJSON struct {
 	IdleSince       *time.Time          `json:"idle_since"`
 	ApplicationName string              `json:"application_name"`
 	Query           *string             `json:"query"`
+	Lanes           []int               `json:"lanes"`
 }
 
 func printStatusJSON(w io.Writer, status pgslots.Status) error {
@@ -54,7 +55,7 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 		out.Tickets = append(out.Tickets, ticketJSON{
 			Queue: t.Queue, PID: nullIfZero(t.PID), Role: t.Role, State: t.State, Position: nullIfZero(t.Position), Weight: t.Weight,
 			Since: nullIfZero(t.Since.UTC()), IdleSince: nullIfZero(t.IdleSince.UTC()),
-			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query),
+			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query), Lanes: t.Lanes,
 		})
 	}
 	encoder := json.NewEncoder(w)

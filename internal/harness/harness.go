@@ -4,13 +4,17 @@ package harness
 
 import (
 	"context"
+	"errors"
+	"flag"
 	"fmt"
 	"os"
+	"strconv"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"go.uber.org/goleak"
 
 	"github.com/pgslots/pgslots/pgslots/pgtest"
 )
@@ -59,6 +63,31 @@ func Equal[V comparable](t T, what string, got, want V) {
 	t.Helper()
 	if got != want {
 		t.Fatalf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+// ErrorIs fails the test unless err matches all the kinds.
+func ErrorIs(t T, err error, kinds ...error) {
+	t.Helper()
+	for _, kind := range kinds {
+		if !errors.Is(err, kind) {
+			t.Fatalf("got %v, want %v", err, kind)
+		}
+	}
+}
+
+// NoGoroutineLeft is a check for Main.
+func NoGoroutineLeft() error {
+	// A closed pool's health check sleeps out its last half second.
+	return goleak.Find(goleak.IgnoreAnyFunction("github.com/jackc/pgx/v5/pgxpool.(*Pool).triggerHealthCheck.func1"))
+}
+
+// SeedProperties makes rapid repeatable and quick. -rapid.seed and -rapid.checks on the command line still win.
+func SeedProperties(checks int) {
+	for name, value := range map[string]string{"seed": "20", "checks": strconv.Itoa(checks), "steps": "40", "nofailfile": "true"} {
+		if err := flag.Set("rapid."+name, value); err != nil {
+			panic(err)
+		}
 	}
 }
 

@@ -11,6 +11,15 @@ import (
 	"github.com/pgslots/pgslots/internal/localpg"
 )
 
+// Route is how the library reaches dsn: directly, or with PGSLOTS_TEST_PGBOUNCER set, through a pooler.
+func Route(t T, dsn string) string {
+	t.Helper()
+	if os.Getenv("PGSLOTS_TEST_PGBOUNCER") == "" {
+		return dsn
+	}
+	return PgBouncer(t, dsn, "transaction", 12) + "&default_query_exec_mode=exec"
+}
+
 // PgBouncer starts a pooler in the given pool mode in front of dsn, and returns the connection string that goes
 // through it.
 func PgBouncer(t T, dsn, mode string, poolSize int) string {

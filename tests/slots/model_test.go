@@ -1,7 +1,6 @@
 package slots_test
 
 import (
-	"flag"
 	"fmt"
 	"maps"
 	"slices"
@@ -14,14 +13,7 @@ import (
 	"github.com/pgslots/pgslots/pgslots/pgtest"
 )
 
-func init() {
-	// Defaults only: -rapid.seed and -rapid.checks on the command line still win.
-	for name, value := range map[string]string{"rapid.seed": "20", "rapid.checks": "25", "rapid.steps": "40", "rapid.nofailfile": "true"} {
-		if err := flag.Set(name, value); err != nil {
-			panic(err)
-		}
-	}
-}
+func init() { h.SeedProperties(25) }
 
 type modelWaiter struct {
 	h.Waiter
