@@ -1,0 +1,196 @@
+package load
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// Kind is a type of entity in a graph, with the references that lead from it. Declare all of them before the first load;
+// it is then safe to share.
+type Kind[T any] struct {
+	name     string
+	newIndex func() func(row *T) (entity *T, isNew, hasID bool)
+	links    []link[T]
+}
+
+// link returns the query that follows one reference from newly reached entities, or nil if there is nothing to ask.
+type link[T any] func(w *walk, from []*T) *query
+
+// NewKind declares a kind whose entities are told apart by id.
+func NewKind[T any, K comparable](name string, id func(*T) *K) *Kind[T] {
+	return &Kind[T]{name: name, newIndex: func() func(*T) (*T, bool, bool) {
+		seen := map[K]*T{}
+		return func(row *T) (*T, bool, bool) {
+			key := id(row)
+			if key == nil {
+				return nil, false, false
+			}
+			if first, known := seen[*key]; known {
+				return first, false, true
+			}
+			seen[*key] = row
+			return row, true, true
+		}
+	}}
+}
+
+// LinkOne declares a reference to at most one entity, with the arguments of One. The plan gives the query only.
+func LinkOne[P, C any, K comparable](
+	from *Kind[P], name string, to *Kind[C], plan Plan[C], parentKey func(*P) *K, key func(*C) *K, set func(*P, *C),
+) {
+	addLink(from, name, to, plan, parentKey, key, true, func(parent *P, matches []*C) {
+		if len(matches) > 0 {
+			set(parent, matches[0])
+		}
+	})
+}
+
+// LinkMany declares a reference to any number of entities, with the arguments of Many.
+func LinkMany[P, C any, K comparable](
+	from *Kind[P], name string, to *Kind[C], plan Plan[C], parentKey func(*P) *K, key func(*C) *K, set func(*P, []*C),
+) {
+	addLink(from, name, to, plan, parentKey, key, false, set)
+}
+
+func addLink[P, C any, K comparable](
+	from *Kind[P], name string, to *Kind[C], plan Plan[C], parentKey func(*P) *K, key func(*C) *K, one bool, set func(*P, []*C),
+) {
+	// state is what one load knows of this link: each key is asked for once.
+	type state struct {
+		asked   keySet[K]
+		matches [][]*C
+	}
+	identity := new(int)
+	from.links = append(from.links, func(w *walk, parents []*P) *query {
+		s := stateOf(w, identity, func() *state { return &state{asked: keySet[K]{index: map[K]int{}}} })
+		known := len(s.asked.keys)
+		for _, parent := range parents {
+			group := s.asked.add(parentKey(parent))
+			w.attach = append(w.attach, func() {
+				if group < 0 || s.matches[group] == nil {
+					set(parent, []*C{})
+				} else {
+					set(parent, slices.Clip(s.matches[group]))
+				}
+			})
+		}
+		s.matches = append(s.matches, make([][]*C, len(s.asked.keys)-known)...)
+		if len(s.asked.keys) == known {
+			return nil
+		}
+		return to.reach(w, plan, from.name+"."+name, keyArguments(s.asked.keys[known:]), func(row, entity *C) error {
+			group, err := s.asked.find(key(row))
+			if err != nil {
+				return err
+			}
+			if s.matches[group] = append(s.matches[group], entity); one && len(s.matches[group]) > 1 {
+				return severalRows(s.asked.keys[group])
+			}
+			return nil
+		})
+	})
+}
+
+// walk is one graph load in progress.
+type walk struct {
+	tree
+	// states holds a value for each kind and link, of a type that only it knows.
+	states      map[any]any
+	entities    int
+	maxEntities int
+}
+
+func stateOf[S any, Owner comparable](w *walk, owner Owner, create func() *S) *S {
+	if _, known := w.states[owner]; !known {
+		w.states[owner] = create()
+	}
+	return w.states[owner].(*S)
+}
+
+type kindState[T any] struct {
+	intern func(*T) (entity *T, isNew, hasID bool)
+	all    []*T
+	// followed is how many of all have had their links followed.
+	followed int
+}
+
+// reach returns a query for entities of the kind. found is told each row, and the entity that stands for it.
+func (k *Kind[T]) reach(w *walk, plan Plan[T], path string, keys []any, found func(row, entity *T) error) *query {
+	s := stateOf(w, k, func() *kindState[T] { return &kindState[T]{intern: k.newIndex()} })
+	follow := func() (level []*query) {
+		fresh := s.all[s.followed:]
+		s.followed = len(s.all)
+		for _, link := range k.links {
+			if q := link(w, fresh); q != nil {
+				level = append(level, q)
+			}
+		}
+		return level
+	}
+	// A graph runs on one connection, so rows arrive in the order of their queries and need no lock.
+	return &query{path: path, sql: plan.sql, args: append(keys, plan.args...),
+		then: func() ([]*query, error) { return follow(), nil },
+		scan: func(scanned pgx.CollectableRow) error {
+			value, err := plan.scan(scanned)
+			if err != nil {
+				return err
+			}
+			row := &value
+			entity, isNew, hasID := s.intern(row)
+			switch {
+			case len(plan.relations) > 0:
+				return fmt.Errorf("%w: a graph's plans cannot have relations; use LinkOne and LinkMany", pgslots.ErrInvalid)
+			case !hasID:
+				return fmt.Errorf("a row of kind %s has a NULL id", k.name)
+			case isNew:
+				if s.all, w.entities = append(s.all, entity), w.entities+1; w.entities > w.maxEntities {
+					return fmt.Errorf("%w: the graph has more than MaxEntities, %d", ErrTooLarge, w.maxEntities)
+				}
+			}
+			return found(row, entity)
+		}}
+}
+
+// Entities is everything that a graph load reached.
+type Entities struct{ w *walk }
+
+// In returns the kind's entities, in the order in which they were reached.
+func (k *Kind[T]) In(entities Entities) []*T {
+	if entities.w != nil {
+		if s, reached := entities.w.states[k].(*kindState[T]); reached {
+			return s.all
+		}
+	}
+	return nil
+}
+
+// Graph loads the plan's rows as entities of the kind, and everything that their links lead to. Each entity exists once,
+// with the row of the query that reached it first. The load runs on one connection, breadth first and in the order in
+// which the links were declared, so that queries with an ORDER BY give the same result on every run.
+func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T], opts Options) (roots []*T, all Entities, err error) {
+	if opts, err = source.check(opts); err != nil {
+		return nil, Entities{}, err
+	}
+	w := &walk{states: map[any]any{}, maxEntities: opts.MaxEntities}
+	isRoot := map[*T]bool{}
+	root := kind.reach(w, plan, RootPath, nil, func(_, entity *T) error {
+		if !isRoot[entity] {
+			isRoot[entity], roots = true, append(roots, entity)
+		}
+		return nil
+	})
+	err = using(ctx, source, opts, demand{width: 1, held: true}, func(r runner) error {
+		return w.load(ctx, r, []*query{root})
+	})
+	if err != nil {
+		return nil, Entities{}, err
+	}
+	w.assemble()
+	w.attach = nil
+	return roots, Entities{w}, nil
+}

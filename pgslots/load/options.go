@@ -1,0 +1,83 @@
+package load
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/budget"
+)
+
+// Options tune a load. The zero value works.
+type Options struct {
+	// Lanes is the most connections that a pool gives to the load, up to 64. Zero means 4. The load never waits for
+	// more than one, and opens no more than its widest level can use.
+	Lanes int
+	// Queue, Timeout and OnWait are those of pgslots.Options, for the wait for the load's first slot.
+	Queue   string
+	Timeout time.Duration
+	OnWait  func(context.Context, pgslots.Wait)
+	// LockTimeout bounds a lane's wait for a table lock. DDL that waits for one lane can block another, a deadlock that
+	// PostgreSQL cannot see. Zero means 5 seconds; a shorter lock_timeout of the session's is kept.
+	LockTimeout time.Duration
+
+	// MaxBytes is what Stream may hold at once, at least 4 KiB. Zero means 64 MiB, or all of a smaller Budget.
+	MaxBytes int64
+	// Budget, if set, is where Stream reserves its MaxBytes, before it takes a slot or a connection.
+	Budget *budget.Budget
+	// MaxStall ends a Stream on a pool, and frees its snapshot and slots, when the consumer takes longer than this over
+	// one root. Zero sets no bound.
+	MaxStall time.Duration
+
+	// MaxEntities ends a Graph load that reaches more. Zero means 1,000,000.
+	MaxEntities int
+}
+
+func (o Options) withDefaults() (Options, error) {
+	defaultBytes := int64(64 << 20)
+	if o.Budget != nil {
+		defaultBytes = min(defaultBytes, o.Budget.Stats().Capacity)
+	}
+	o.Lanes, o.LockTimeout = cmp.Or(o.Lanes, 4), cmp.Or(o.LockTimeout, 5*time.Second)
+	o.MaxBytes, o.MaxEntities = cmp.Or(o.MaxBytes, defaultBytes), cmp.Or(o.MaxEntities, 1_000_000)
+	switch {
+	case o.Lanes < 1 || o.Lanes > 64:
+		return o, fmt.Errorf("%w: Lanes must be 1 to 64, not %d", pgslots.ErrInvalid, o.Lanes)
+	case o.MaxBytes < 4096:
+		return o, fmt.Errorf("%w: MaxBytes must be at least 4096, not %d", pgslots.ErrInvalid, o.MaxBytes)
+	case o.LockTimeout < time.Millisecond || o.LockTimeout.Milliseconds() > math.MaxInt32:
+		return o, fmt.Errorf("%w: LockTimeout must be 1 ms to 24 days, not %v", pgslots.ErrInvalid, o.LockTimeout)
+	case o.Timeout < 0 || o.MaxStall < 0 || o.MaxEntities < 0:
+		return o, fmt.Errorf("%w: Timeout, MaxStall and MaxEntities must not be negative", pgslots.ErrInvalid)
+	}
+	return o, nil
+}
+
+var (
+	// ErrSeveralRows means that a to-one relation found more than one row for a key.
+	ErrSeveralRows = errors.New("several rows for one key")
+	// ErrStrayRow means that a relation's query returned a row whose key was not among those passed to it.
+	ErrStrayRow = errors.New("a row's key is not one that was asked for")
+	// ErrTooLarge means that one root with its descendants does not fit MaxBytes, or that a graph outgrew MaxEntities.
+	ErrTooLarge = errors.New("too large")
+	// ErrStalled means that a Stream's consumer took longer than MaxStall.
+	ErrStalled = errors.New("load: the consumer stalled")
+)
+
+// RootPath is the Path of a plan's root query.
+const RootPath = "$root"
+
+// Error is the failure of one query of a load.
+type Error struct {
+	// Path is RootPath, or the names of the relations that lead to the query, such as "subtasks.assignee".
+	Path string
+	Err  error
+}
+
+func (e *Error) Error() string { return "load " + e.Path + ": " + e.Err.Error() }
+
+func (e *Error) Unwrap() error { return e.Err }

@@ -1,0 +1,141 @@
+package load
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"sync"
+	"time"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/budget"
+	"github.com/pgslots/pgslots/pgslots/sched"
+)
+
+// Stream is All for results of any size: it yields the roots one by one, loading them in pages that together stay within
+// Options.MaxBytes. The plan's queries must be able to stand as subqueries.
+//
+// The budget counts rows, from before they are read until the loop has moved past their page. A row is the length of its
+// values as text, plus 64. What the consumer keeps, and the growth of values as they are decoded, is not counted. A root
+// whose tree takes up to three quarters of the budget always fits.
+//
+// An error is the last thing yielded, and may follow roots that were each complete. However the loop ends, every
+// connection, slot and byte is back by then.
+func Stream[T any](ctx context.Context, source Source, plan Plan[T], opts Options) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		wanted := true
+		err := stream(ctx, source, plan, opts, func(root T) bool {
+			wanted = yield(root, nil)
+			return wanted
+		})
+		if err != nil && wanted {
+			var none T
+			yield(none, err)
+		}
+	}
+}
+
+func stream[T any](callers context.Context, source Source, plan Plan[T], opts Options, yield func(T) bool) (err error) {
+	if opts, err = source.check(opts); err != nil {
+		return err
+	}
+	if opts.MaxStall > 0 && !source.pooled {
+		return fmt.Errorf("%w: MaxStall needs a pool, whose connections the load may take away", pgslots.ErrInvalid)
+	}
+	pages, err := sched.New(sched.Config{Running: 1, Queued: 1, Budget: budget.New(opts.MaxBytes)})
+	if err != nil {
+		return err
+	}
+	// All at once and first: a load that held a slot while waiting for bytes could wait for one that wants its slot.
+	if opts.Budget != nil {
+		share, err := opts.Budget.Reserve(callers, opts.MaxBytes)
+		if err != nil {
+			return err
+		}
+		defer share.Release()
+	}
+	ctx, cancel := context.WithCancelCause(callers)
+	defer cancel(nil)
+	r, err := source.open(ctx, opts, demand{width: plan.widestLevel(), held: true, cursor: true})
+	if err != nil {
+		return err
+	}
+	p := newPager(plan, r, opts.MaxBytes)
+	declared := false
+	shutDown := sync.OnceValue(func() error {
+		cancel(nil)
+		pages.Close()
+		if declared && !source.pooled {
+			ctx, cancel := interrupt.CleanupContext(ctx)
+			defer cancel()
+			_ = p.closeCursor(ctx) // It fails only in a transaction that has failed, which takes the cursor with it.
+		}
+		return r.Close(ctx)
+	})
+	defer func() {
+		if closeErr := shutDown(); err == nil {
+			err = closeErr
+		} else if cause := context.Cause(ctx); errors.Is(cause, ErrStalled) || callers.Err() != nil {
+			err = cmp.Or(callers.Err(), cause) // Whatever else went wrong followed from this.
+		}
+	}()
+	if err := p.declare(ctx); err != nil {
+		return err
+	}
+	declared = true
+	if source.pooled {
+		// Also while the consumer is stuck.
+		defer context.AfterFunc(ctx, func() { _ = shutDown() })()
+	}
+	if opts.MaxStall > 0 {
+		yield = watchForStalls(opts.MaxStall, cancel, yield)
+	}
+	return deliver(ctx, pages, p, source.pooled, yield)
+}
+
+// deliver yields page after page. With readAhead it loads one while the consumer works through the one before.
+func deliver[T any](ctx context.Context, pages *sched.Scheduler, p *pager[T], readAhead bool, yield func(T) bool) error {
+	var task *sched.Task[page[T]]
+	var err error
+	submit := func(bytes int64) { task, err = sched.Submit(ctx, pages, bytes, p.next) }
+	for submit(p.maxBytes / 2); err == nil; {
+		current := task
+		// Not ctx: the connection is the page's until it has returned.
+		loaded, pageErr := current.Wait(context.WithoutCancel(ctx))
+		if pageErr != nil {
+			return pageErr
+		}
+		if loaded.needsAll {
+			current.Release()
+			submit(p.maxBytes)
+			continue
+		}
+		if readAhead && !loaded.last {
+			submit(p.maxBytes / 2)
+		}
+		for _, root := range loaded.roots {
+			if ctx.Err() != nil || !yield(root) {
+				return ctx.Err()
+			}
+		}
+		clear(loaded.roots)
+		current.Release()
+		if loaded.last {
+			return nil
+		}
+		if !readAhead {
+			submit(p.maxBytes / 2)
+		}
+	}
+	return err
+}
+
+func watchForStalls[T any](maxStall time.Duration, cancel context.CancelCauseFunc, yield func(T) bool) func(T) bool {
+	return func(root T) bool {
+		defer time.AfterFunc(maxStall, func() { cancel(fmt.Errorf("%w for more than %v", ErrStalled, maxStall)) }).Stop()
+		return yield(root)
+	}
+}
