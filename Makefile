@@ -2,7 +2,7 @@
 GOTESTFLAGS ?=
 GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer lint
+.PHONY: build demo test test-sql test-pgbouncer lint bench
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -15,15 +15,21 @@ test:
 
 # What depends on the server's version. PGSLOTS_PG_BIN picks the version.
 test-sql:
-	$(GOTEST) ./tests/slots ./tests/upkeep ./pgslots
+	$(GOTEST) ./tests/slots ./tests/upkeep ./pgslots/...
 
 # Needs pgbouncer.
 test-pgbouncer:
-	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots
+	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load
 
 # Needs golangci-lint, and the plpgsql_check extension on the server.
 lint:
 	go vet -tags plpgsqlcheck ./...
 	GOOS=windows go vet ./cmd/...
 	golangci-lint run
+	cd tests/bench && go vet && golangci-lint run
 	$(GOTEST) -tags plpgsqlcheck ./tests/plpgsql
+
+# BENCH picks benchmarks by name.
+BENCH ?= .
+bench:
+	scripts/with-postgres binaries go test -C tests/bench -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 30m

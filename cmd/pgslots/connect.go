@@ -10,6 +10,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
@@ -85,4 +86,17 @@ const unboundedWaiters = "01Q01"
 
 func warn(message string) {
 	fmt.Fprintln(os.Stderr, "warning:", display.Text(message))
+}
+
+func openPool(ctx context.Context, cmd *cli.Command, size int) (*pgxpool.Pool, error) {
+	connConfig, err := connectionConfig(cmd)
+	if err != nil {
+		return nil, err
+	}
+	config, err := pgxpool.ParseConfig(connConfig.ConnString())
+	if err != nil {
+		return nil, errors.New("the connection string has an invalid pool_ setting")
+	}
+	config.ConnConfig, config.MaxConns, config.MinConns = connConfig, int32(size), 0 //nolint:gosec // callers bound it
+	return pgxpool.NewWithConfig(ctx, config)
 }

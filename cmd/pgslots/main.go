@@ -50,7 +50,7 @@ func rootCommand() *cli.Command {
 			"Example:\n  pgslots migrate\n  pgslots limit reports 4 --max-waiting 50\n  pgslots status",
 		Flags: []cli.Flag{&cli.StringFlag{Name: "dsn", Usage: "connection `string`, as a URL or as key=value pairs"}},
 		Commands: []*cli.Command{
-			migrateCommand(), limitCommand(), queueCommand(), statusCommand(),
+			migrateCommand(), limitCommand(), queueCommand(), statusCommand(), loadCommand(),
 			switchCommand(false), switchCommand(true), uninstallCommand(), demoCommand(), versionCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},
@@ -65,5 +65,9 @@ func describe(err error) string {
 	if !fromServer || pgErr.Hint == "" || errors.Is(err, pgslots.ErrNotInstalled) {
 		return strings.TrimPrefix(err.Error(), "pgslots: ")
 	}
-	return fmt.Sprintf("%s (SQLSTATE %s)\nhint: %s", pgErr.Message, pgErr.Code, pgErr.Hint)
+	where, _, _ := strings.Cut(err.Error(), pgErr.Error())
+	if strings.HasPrefix(where, "pgslots: ") {
+		where = ""
+	}
+	return fmt.Sprintf("%s%s (SQLSTATE %s)\nhint: %s", where, pgErr.Message, pgErr.Code, pgErr.Hint)
 }

@@ -1,0 +1,184 @@
+// Package plan reads the plan files of "pgslots load", and turns them into loads that give JSON.
+package plan
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/pgslots/pgslots/pgslots/load"
+)
+
+const (
+	maxFileBytes = 1 << 20
+	maxDepth     = 16
+	maxQueries   = 256
+)
+
+// Node is one query of a plan.
+type Node struct {
+	name, path     string
+	line           int
+	query          string
+	parentKey, key []string
+	one            bool
+	children       []*Node
+
+	// The rest is filled in by Check. keySQL has the expressions for this node's key, then for each child's parent_key.
+	columns []column
+	keySQL  []string
+}
+
+func (n *Node) errorf(format string, args ...any) error {
+	return fmt.Errorf("line %d, %s: %w", n.line, n.path, fmt.Errorf(format, args...))
+}
+
+// Read parses a plan file.
+func Read(file io.Reader) (*Node, error) {
+	text, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(text) > maxFileBytes {
+		return nil, errors.New("a plan is at most 1 MiB; move long queries into views")
+	}
+	var root *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var document yaml.Node
+		switch err := decoder.Decode(&document); {
+		case errors.Is(err, io.EOF) && root == nil:
+			return nil, errors.New(`the plan is empty; it needs at least "query: SELECT ..."`)
+		case errors.Is(err, io.EOF):
+			return new(parser).node(root, "", load.RootPath, 0)
+		case err != nil:
+			return nil, fmt.Errorf("%w (a plan is YAML in UTF-8, indented with spaces; quote a query that contains \": \")", err)
+		case isNull(document.Content[0]):
+		case root != nil:
+			return nil, fmt.Errorf("line %d: a second plan; keep one to a file", document.Line)
+		default:
+			root = document.Content[0]
+		}
+	}
+}
+
+func isNull(value *yaml.Node) bool { return value.ShortTag() == "!!null" }
+
+// parser counts queries, since aliases can make a small file stand for a huge plan.
+type parser struct{ queries int }
+
+type entry struct {
+	key   string
+	value yaml.Node
+}
+
+// entries returns a mapping's pairs in the file's order, with merge keys applied.
+func entries(mapping *yaml.Node) ([]entry, error) {
+	var values map[string]yaml.Node
+	if err := mapping.Decode(&values); err != nil {
+		return nil, err
+	}
+	var pairs []entry
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		pairs = append(pairs, entry{key, values[key]})
+	}
+	slices.SortStableFunc(pairs, func(a, b entry) int {
+		return cmp.Or(a.value.Line-b.value.Line, a.value.Column-b.value.Column)
+	})
+	return pairs, nil
+}
+
+func (p *parser) node(value *yaml.Node, name, path string, depth int) (*Node, error) {
+	n := &Node{name: name, path: path, line: value.Line}
+	if p.queries++; p.queries > maxQueries {
+		return nil, n.errorf("a plan has at most %d queries; split it", maxQueries)
+	}
+	if depth > maxDepth {
+		return nil, n.errorf("children nest at most %d deep; flatten the plan with a join", maxDepth)
+	}
+	allowed := []string{"query", "children"}
+	if depth > 0 {
+		allowed = append(allowed, "parent_key", "key", "one")
+	}
+	pairs, err := entries(value)
+	if err != nil {
+		return nil, n.errorf("expected each of the keys %s at most once: %w", strings.Join(allowed, ", "), err)
+	}
+	seen := map[string]bool{}
+	for _, pair := range pairs {
+		key, at := strings.ToLower(pair.key), &Node{path: path, line: pair.value.Line}
+		if !slices.Contains(allowed, key) {
+			return nil, at.errorf("unknown key %q; here the keys are %s", pair.key, strings.Join(allowed, ", "))
+		}
+		if seen[key] {
+			return nil, at.errorf("%s is given twice; keep one", key)
+		}
+		seen[key] = true
+		if key == "children" {
+			if n.children, err = p.children(n, &pair.value, depth+1); err != nil {
+				return nil, err
+			}
+		} else if want := n.set(key, &pair.value); want != "" {
+			return nil, at.errorf("%s must be %s", key, want)
+		}
+	}
+	switch {
+	case n.query == "":
+		return nil, n.errorf("query is missing")
+	case depth > 0 && (len(n.parentKey) == 0 || len(n.parentKey) != len(n.key)):
+		return nil, n.errorf("parent_key and key must name as many columns each, and name %d and %d", len(n.parentKey), len(n.key))
+	}
+	return n, nil
+}
+
+// set returns what the value should have been, if it is wrong.
+func (n *Node) set(key string, value *yaml.Node) (want string) {
+	switch key {
+	case "query":
+		if value.Decode(&n.query) != nil {
+			return "text"
+		}
+		n.query = strings.TrimRight(n.query, "; \t\r\n")
+	case "one":
+		if value.Decode(&n.one) != nil {
+			return "true or false, without quotes"
+		}
+	default:
+		columns := &n.key
+		if key == "parent_key" {
+			columns = &n.parentKey
+		}
+		var column string
+		if value.Decode(&column) == nil && column != "" {
+			*columns = []string{column}
+		} else if value.Decode(columns) != nil {
+			return "a column's name, or a list of them"
+		}
+	}
+	return ""
+}
+
+func (p *parser) children(parent *Node, value *yaml.Node, depth int) (children []*Node, err error) {
+	pairs, err := entries(value)
+	if err != nil {
+		return nil, parent.errorf("children must map names, each once, to queries: %w", err)
+	}
+	for _, pair := range pairs {
+		path := pair.key
+		if depth > 1 {
+			path = parent.path + "." + pair.key
+		}
+		child, err := p.node(&pair.value, pair.key, path, depth)
+		if err != nil {
+			return nil, err
+		}
+		children = append(children, child)
+	}
+	return children, nil
+}

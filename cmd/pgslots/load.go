@@ -1,0 +1,155 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/schollz/progressbar/v3"
+	"github.com/urfave/cli/v3"
+	"golang.org/x/term"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/plan"
+	"github.com/pgslots/pgslots/pgslots/load"
+)
+
+func loadCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "load",
+		Usage:     "load a tree of queries on one snapshot, and print a line of JSON for each root row",
+		ArgsUsage: "PLAN",
+		Description: "PLAN is a YAML file, or - for standard input:\n\n" +
+			"  query: SELECT id, title FROM tasks ORDER BY id\n  children:\n    notes:\n" +
+			"      query: SELECT task_id, body FROM notes WHERE task_id = ANY($1)\n      parent_key: id\n      key: task_id\n\n" +
+			"Example:\n  pgslots load tasks.yaml --max-bytes 32MiB > tasks.ndjson",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "mode", Value: "snapshot", Usage: "snapshot, read-committed or connection"},
+			&cli.IntFlag{Name: "lanes", Value: 4, Usage: "the most connections to use"},
+			&cli.StringFlag{Name: "max-bytes", Value: "64MiB", Usage: "the `size` of rows to hold at once"},
+			&cli.StringFlag{Name: "queue", Usage: "take slots of this `queue` instead of the role's"},
+			&cli.StringFlag{Name: "max-stall", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},
+		},
+		Action: runLoad,
+	}
+}
+
+func runLoad(ctx context.Context, cmd *cli.Command) error {
+	opts := load.Options{Lanes: cmd.Int("lanes"), Queue: cmd.String("queue")}
+	maxBytes, err := humanize.ParseBytes(cmd.String("max-bytes"))
+	if err != nil || maxBytes < 4096 || maxBytes > math.MaxInt64 {
+		return usagef(cmd, "--max-bytes must be a size of at least 4KiB, such as 32MiB or 1GB")
+	}
+	opts.MaxBytes = int64(maxBytes)
+	if opts.Lanes < 1 || opts.Lanes > 64 {
+		return usagef(cmd, "--lanes must be 1 to 64")
+	}
+	source := load.Snapshot
+	switch strings.ReplaceAll(strings.ToLower(cmd.String("mode")), "_", "-") {
+	case "snapshot":
+	case "read-committed":
+		source = load.ReadCommitted
+	case "connection":
+		opts.Lanes = 1
+	default:
+		return usagef(cmd, "--mode must be snapshot, read-committed or connection")
+	}
+
+	root, err := readPlan(argument(cmd, 0))
+	if err != nil {
+		return err
+	}
+	pool, err := openPool(ctx, cmd, opts.Lanes)
+	if err != nil {
+		return err
+	}
+	defer pool.Close()
+	if err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+		stall, err := parseDuration(ctx, conn.Conn(), "--max-stall", flagValue(cmd, "max-stall"))
+		if err != nil {
+			return usagef(cmd, "%w", err)
+		}
+		if stall != nil {
+			opts.MaxStall = *stall
+		}
+		return root.Check(ctx, conn.Conn())
+	}); err != nil {
+		return err
+	}
+
+	// With SIGPIPE ignored a closed pipe is an error, after which the load is wound up properly.
+	signal.Ignore(syscall.SIGPIPE)
+	done := make(chan error, 1)
+	go func() { done <- printRows(ctx, source(pool), root, opts) }()
+	select {
+	case err = <-done:
+	case <-ctx.Done():
+		// The load lets go of the server by itself, but a write to a full pipe never returns.
+		select {
+		case <-done:
+		case <-time.After(time.Second):
+		}
+		err = ctx.Err()
+	}
+	if errors.Is(err, syscall.EPIPE) {
+		return nil
+	}
+	return err
+}
+
+func readPlan(path string) (*plan.Node, error) {
+	if path == "-" {
+		return plan.Read(os.Stdin)
+	}
+	file, err := os.Open(path) //nolint:gosec // the user names the file
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	return plan.Read(file)
+}
+
+func printRows(ctx context.Context, source load.Source, root *plan.Node, opts load.Options) (err error) {
+	var stdout io.Writer = os.Stdout
+	var bar *progressbar.ProgressBar
+	if term.IsTerminal(int(os.Stderr.Fd())) && !term.IsTerminal(int(os.Stdout.Fd())) {
+		bar = progressbar.DefaultBytes(-1, "starting")
+		stdout = io.MultiWriter(stdout, bar)
+	}
+	out := bufio.NewWriterSize(stdout, 64<<10)
+	write, roots, described := root.Writer(out), int64(0), time.Time{}
+	for row, loadErr := range load.Stream(ctx, source, root.Plan(), opts) {
+		if err = loadErr; err != nil {
+			break
+		}
+		write(row)
+		if err = out.WriteByte('\n'); err != nil {
+			break
+		}
+		if roots++; bar != nil && time.Since(described) > 100*time.Millisecond {
+			described = time.Now()
+			bar.Describe(humanize.Comma(roots) + " rows")
+		}
+	}
+	// Also after a failure, so that the output ends with a whole line.
+	if flushErr := out.Flush(); err == nil {
+		err = flushErr
+	}
+	if bar != nil {
+		bar.Describe(humanize.Comma(roots) + " rows")
+		_ = bar.Exit()
+	}
+	if err != nil && roots > 0 {
+		return fmt.Errorf("%w\nthe output is incomplete: it stops after %d rows", err, roots)
+	}
+	return err
+}

@@ -1,0 +1,160 @@
+package cli_test
+
+import (
+	"bufio"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+func planFile(t *testing.T, text string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "plan.yaml")
+	h.Check(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+func examplePlan(t *testing.T) string {
+	t.Helper()
+	text, err := os.ReadFile("../../examples/tasks.yaml")
+	h.Check(t, err)
+	return string(text)
+}
+
+func TestLoadPrintsTheTreeInEveryMode(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(h.TasksSQL(300))
+	role := db.LimitedRole(1)
+	file := planFile(t, examplePlan(t))
+	for _, flags := range []string{"", "--mode read-committed", "--mode connection", "--lanes 2 --max-bytes 8KiB", "--max-bytes 1gb --max-stall 1min"} {
+		out := h.Succeed(t, h.CLI(t, nil, append([]string{"load", file, "--dsn", role.DSN}, strings.Fields(flags)...)...))
+		h.Equal(t, "standard error", out.Stderr, "")
+		lines := strings.Split(strings.TrimSuffix(out.Stdout, "\n"), "\n")
+		h.Equal(t, flags, h.Value[bool](db.Admin, "SELECT $1::text::jsonb = ("+h.TasksJSON+")", "["+strings.Join(lines, ",")+"]"), true)
+	}
+}
+
+func TestPlansAsPeopleSaveThem(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(h.TasksSQL(8)).Exec("DROP SCHEMA pgslots CASCADE")
+	clean := examplePlan(t)
+	want := succeed(db, "load", planFile(t, clean)).Stdout
+	h.Contains(t, want, `{"id":5,"title":"task 5","assignee_id":null,"assignee":null,"notes":[{`, `"notes":[],"subtasks"`)
+	for name, text := range map[string]string{
+		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),
+		"letter case":  strings.NewReplacer("query:", "Query:", "key: id", "KEY: ID", "one: true", "one: Yes").Replace(clean),
+		"semicolons":   strings.NewReplacer("ORDER BY id\n", "ORDER BY id;\n", "DESC\n", "DESC -- newest first\n").Replace(clean),
+		"markers":      "---\n" + clean + "---\n",
+		"anchors": strings.Replace(clean[:strings.LastIndex(clean, "{")], "  assignee:\n", "  assignee: &user\n", 1) +
+			"{<<: *user, one: true}\n",
+	} {
+		h.Equal(t, name, succeed(db, "load", planFile(t, text)).Stdout, want)
+	}
+}
+
+func TestLoadKeepsValuesExactAndMatchesEqualKeys(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(`CREATE TYPE mood AS ENUM ('NULL'); CREATE TABLE things AS SELECT 9007199254740993 AS big, 1.50 AS price,
+		E'a "b" \\,{}' AS label, 'NULL'::mood AS mood, ''::text AS blank, E'{"x":\r\n1}'::json AS doc`)
+	out := succeed(db, "load", planFile(t, `
+query: SELECT * FROM things
+children:
+  by "price": {query: 'SELECT 1.5000 AS p WHERE 1.5 = ANY($1)', parent_key: price, key: p, one: true}
+  by_big: {query: 'SELECT big::numeric FROM things WHERE big = ANY($1)', parent_key: big, key: big}
+  by_three:
+    query: SELECT label::varchar, mood, blank FROM things WHERE (label, mood, blank) IN (SELECT * FROM unnest($1::text[], $2::mood[], $3::text[]))
+    parent_key: [label, mood, blank]
+    key: [label, mood, blank]
+`))
+	const texts = `"label":"a \"b\" \\,{}","mood":"NULL","blank":""`
+	h.Equal(t, "output", out.Stdout, `{"big":9007199254740993,"price":1.50,`+texts+`,"doc":{"x":  1},`+
+		`"by \"price\"":{"p":1.5000},"by_big":[{"big":9007199254740993}],"by_three":[{`+texts+"}]}\n")
+}
+
+func TestAWrongPlanGetsItsPath(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(h.TasksSQL(8))
+	clean := examplePlan(t)
+	changed := func(from, to string) string { return strings.Replace(clean, from, to, 1) }
+	const inner = "{query: 'SELECT id, name FROM users WHERE id = ANY($1)', parent_key: assignee_id, key: id, one: true}"
+	nested := func(from, to string) string { return changed(inner, strings.Replace(inner, from, to, 1)) }
+	var bomb strings.Builder
+	bomb.WriteString("query: q\nchildren:\n  n0: &n0 {query: q, key: k, parent_key: k}\n")
+	for i := range 14 {
+		fmt.Fprintf(&bomb, "  n%d: &n%[1]d {query: q, key: k, parent_key: k, children: {a: *n%d, b: *n%[2]d, c: *n%[2]d}}\n", i+1, i)
+	}
+	for text, says := range map[string][]string{
+		nested("one:", "uno:"):                  {"line 17, subtasks.assignee", `unknown key "uno"`},
+		nested("one: true", "one: perhaps"):     {"subtasks.assignee", "true or false"},
+		nested("key: id", "key: uid"):           {"subtasks.assignee", `key "uid"`, "id, name"},
+		nested("assignee_id", "owner_id"):       {"subtasks.assignee", `parent_key "owner_id"`, "query of subtasks"},
+		nested("key: id", "key: name"):          {"subtasks.assignee", "bigint", "text", "cannot match"},
+		nested("key: id", "key: [id, name]"):    {"subtasks.assignee", "as many columns"},
+		nested("users", "users, notes n (nid)"): {"subtasks.assignee", "several rows"},
+		nested("users", "missing"):              {"subtasks.assignee", `"missing" does not exist`},
+		nested("ANY($1)", "$1"):                 {"subtasks.assignee", "ANY($1)"},
+		nested(" WHERE id = ANY($1)", ""):       {"subtasks.assignee", "ANY($1)"},
+		nested("id, name", "id, name AS id"):    {"subtasks.assignee", "two columns"},
+		nested("name", "1 / (id - id)"):         {"subtasks.assignee", "division by zero"},
+		changed("  notes:", "  title:"):         {"title", "column of this name"},
+		changed("  notes:", "  assignee:"):      {"$root", "already defined"},
+		clean + "key: id\n":                     {"line 18, $root", `unknown key "key"`},
+		clean + "---\n" + clean:                 {"second plan"},
+		"children: {}":                          {"$root", "query is missing"},
+		"# nothing":                             {"empty"},
+		"query: DELETE FROM tasks":              {"$root", "SELECT"},
+		strings.Repeat("#", 2<<20):              {"1 MiB"},
+		bomb.String():                           {"at most 256 queries"},
+		"query: q\nchildren: &c {deep: {query: q, key: k, parent_key: k, children: *c}}": {"deep.deep", "at most 16 deep"},
+	} {
+		out := run(db, "load", planFile(t, text))
+		h.Contains(t, out.Stderr, says...)
+		h.Equal(t, "exit code and output", fmt.Sprint(out.Code, out.Stdout), "1")
+	}
+}
+
+func TestALoadThatFailsHalfwaySaysSo(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	out := run(db, "load", planFile(t, "query: SELECT 1 / (3000 - n) AS x FROM generate_series(1, 5000) n"), "--max-bytes", "64KiB")
+	h.Equal(t, "exit code", out.Code, 1)
+	h.Contains(t, out.Stderr, "$root", "division by zero", fmt.Sprintf("stops after %d rows", strings.Count(out.Stdout, "}\n")))
+}
+
+func TestAClosedPipeOrAnInterruptEndsALoadCleanly(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	file := planFile(t, "query: SELECT generate_series(1, 1000000000) AS n")
+	for _, interrupt := range []bool{false, true} {
+		cmd := h.CLI(t, nil, "load", file, "--dsn", role.DSN)
+		var stderr strings.Builder
+		cmd.Stderr = &stderr
+		stdout, err := cmd.StdoutPipe()
+		h.Check(t, err)
+		h.Check(t, cmd.Start())
+		line, err := bufio.NewReader(stdout).ReadString('\n')
+		h.Check(t, err)
+		h.Equal(t, "first line", line, "{\"n\":1}\n")
+		db.AwaitCounts(1, 0)
+
+		want := "0"
+		if interrupt {
+			want = "130pgslots: interrupted\n"
+			h.Check(t, cmd.Process.Signal(os.Interrupt))
+		} else {
+			h.Check(t, stdout.Close())
+		}
+		_ = cmd.Wait()
+		h.Equal(t, "exit code and message", fmt.Sprint(cmd.ProcessState.ExitCode(), stderr.String()), want)
+		h.Expect(db.Admin, 0, "SELECT active FROM pgslots.queues")
+	}
+}
