@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 
@@ -105,7 +106,9 @@ var buildCLI = sync.OnceValues(func() (path string, err error) {
 	if cliFolder, err = os.MkdirTemp("", "pgslots-cli-"); err != nil {
 		return "", err
 	}
-	install := exec.CommandContext(context.Background(), "go", "install", "github.com/pgslots/pgslots/cmd/pgslots")
+	_, thisFile, _, _ := runtime.Caller(0)
+	install := exec.CommandContext(context.Background(), "go", "install", "./cmd/pgslots")
+	install.Dir = filepath.Join(thisFile, "../../..")
 	install.Env = append(os.Environ(), "GOBIN="+cliFolder)
 	if output, err := install.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("go install: %w\n%s", err, output)

@@ -105,7 +105,7 @@ func (g *Group) waitToLead(ctx context.Context) error {
 		return err
 	}
 	err := g.waitForSlot(ctx, leader.conn)
-	begin, widenSQL := "", g.widenSQL
+	begin, widenSQL := []string(nil), g.widenSQL
 	delete(leader.conn.PgConn().CustomData(), uninstalledKey)
 	if errors.Is(err, pgslots.ErrNotInstalled) && g.opts.Queue == "" {
 		leader.conn.PgConn().CustomData()[uninstalledKey] = true
@@ -135,7 +135,7 @@ func (g *Group) waitForSlot(ctx context.Context, conn *pgx.Conn) error {
 		return err
 	}
 	// An import must come before any query, and keeps the snapshot even if its exporter ends during the wait.
-	tx, err := conn.BeginTx(ctx, pgx.TxOptions{BeginQuery: g.beginSQL(g.imported)})
+	tx, err := conn.BeginTx(ctx, pgx.TxOptions{BeginQuery: strings.Join(g.beginSQL(g.imported), "; ")})
 	if err != nil {
 		return fmt.Errorf("load: cannot join snapshot %q; its transaction must still be open, on this server: %w", g.imported, err)
 	}
@@ -149,10 +149,10 @@ func (g *Group) widenSQL() string {
 	return fmt.Sprintf("pgslots.slot_widen(%d)", len(g.lanes))
 }
 
-func (g *Group) beginSQL(snapshot string) string {
-	begin := "BEGIN ISOLATION LEVEL " + string(g.isolation) + " READ ONLY; "
+func (g *Group) beginSQL(snapshot string) []string {
+	begin := []string{"BEGIN ISOLATION LEVEL " + string(g.isolation) + " READ ONLY"}
 	if snapshot != "" {
-		begin += "SET TRANSACTION SNAPSHOT " + sqltext.Literal(snapshot) + "; "
+		begin = append(begin, "SET TRANSACTION SNAPSHOT "+sqltext.Literal(snapshot))
 	}
 	return begin
 }
@@ -163,16 +163,16 @@ func (g *Group) lockTimeoutSQL() string {
 		"THEN pg_catalog.set_config('lock_timeout', '%[1]d', true) END", g.opts.LockTimeout.Milliseconds())
 }
 
-func (g *Group) cursorSettingsSQL() string {
+func (g *Group) cursorSettingsSQL() []string {
 	if !g.demand.cursor {
-		return ""
+		return nil
 	}
 	// The wrapping that measures rows inflates the planner's estimates, and compiling would cost more than it saves.
-	return "SET LOCAL cursor_tuple_fraction = 1; SET LOCAL jit = off; "
+	return []string{"SET LOCAL cursor_tuple_fraction = 1", "SET LOCAL jit = off"}
 }
 
 // lead runs the leader's last message, in which weightSQL gives the lanes allowed: 0 for none yet, NULL for no limit.
-func (g *Group) lead(ctx context.Context, begin, weightSQL string) error {
+func (g *Group) lead(ctx context.Context, begin []string, weightSQL string) error {
 	columns := []string{weightSQL}
 	if len(g.lanes) > 1 || g.exported {
 		snapshotSQL := "NULL"
@@ -182,7 +182,7 @@ func (g *Group) lead(ctx context.Context, begin, weightSQL string) error {
 		columns = append(columns, "pg_catalog.pg_backend_pid()", snapshotSQL, serverSQL,
 			"pg_catalog.date_part('epoch', pg_catalog.current_setting('idle_in_transaction_session_timeout')::interval)", g.lockTimeoutSQL())
 	}
-	row, err := g.lanes[0].lastRow(ctx, begin+g.cursorSettingsSQL()+"SELECT "+strings.Join(columns, ", "))
+	row, err := g.lanes[0].ask(ctx, append(begin, g.cursorSettingsSQL()...), "SELECT ("+strings.Join(columns, ")::text, (")+")::text")
 	if err != nil {
 		return err
 	}
@@ -207,7 +207,8 @@ func (g *Group) joinLanes(ctx context.Context) {
 	if len(g.lanes) == 1 {
 		return
 	}
-	join := g.beginSQL(g.leader.snapshot) + g.cursorSettingsSQL() + "SELECT " + serverSQL + ", " + g.lockTimeoutSQL()
+	join := strings.Join(append(g.beginSQL(g.leader.snapshot), g.cursorSettingsSQL()...), "; ") +
+		"; SELECT " + serverSQL + ", " + g.lockTimeoutSQL()
 	if g.leader.ticket {
 		join += fmt.Sprintf(", pgslots.slot_share(%s, %s)", g.leader.pid, sqltext.Literal(g.opts.Queue))
 	}

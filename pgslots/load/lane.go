@@ -60,16 +60,22 @@ func keepLanes(ctx context.Context, lanes []*lane, step func(context.Context, *l
 	return kept
 }
 
-// lastRow sends statements as one message, and returns the text of the last one's row.
-func (l *lane) lastRow(ctx context.Context, statements string) (values []string, err error) {
-	err = interrupt.Gently(ctx, l.conn.PgConn().CancelRequest, func(ctx context.Context) error {
-		results, err := l.conn.PgConn().Exec(ctx, statements).ReadAll()
-		if err == nil {
-			for _, value := range results[len(results)-1].Rows[0] {
+// ask sends statements and then a query in one round trip, and returns the query's row as text, with "" for NULL.
+func (l *lane) ask(ctx context.Context, statements []string, query string) (values []string, err error) {
+	var batch pgx.Batch
+	for _, statement := range statements {
+		batch.Queue(statement)
+	}
+	batch.Queue(query).Query(func(rows pgx.Rows) error {
+		for rows.Next() {
+			for _, value := range rows.RawValues() {
 				values = append(values, string(value))
 			}
 		}
-		return err
+		return rows.Err()
+	})
+	err = interrupt.Gently(ctx, l.conn.PgConn().CancelRequest, func(ctx context.Context) error {
+		return l.conn.SendBatch(ctx, &batch).Close()
 	})
 	l.lastUsed = time.Now()
 	return values, err
@@ -80,7 +86,7 @@ func (l *lane) lastRow(ctx context.Context, statements string) (values []string,
 func (l *lane) stayAlive(ctx context.Context, idleTimeout time.Duration, done <-chan struct{}) error {
 	for idleTimeout > 0 {
 		if time.Since(l.lastUsed) >= idleTimeout/4 {
-			if _, err := l.lastRow(ctx, "SELECT"); err != nil {
+			if _, err := l.ask(ctx, nil, "SELECT"); err != nil {
 				return fmt.Errorf("load: a lane was lost: %w", err)
 			}
 		}

@@ -125,7 +125,7 @@ func severalRows[K comparable](key K) error {
 
 // query appends the plan's rows to *rows.
 func (p Plan[T]) query(path string, keys []any, rows *[]T) *query {
-	return &query{path: path, sql: p.sql, args: append(keys, p.args...), scan: func(row pgx.CollectableRow) error {
+	return &query{path: path, sql: p.sql, args: append(keys, p.args...), leaf: len(p.relations) == 0, scan: func(row pgx.CollectableRow) error {
 		value, err := p.scan(row)
 		*rows = append(*rows, value)
 		return err

@@ -18,6 +18,9 @@ func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) 
 	root := plan.query(RootPath, nil, &roots)
 	root.then = func() ([]*query, error) { return plan.startRelations("", roots, &t), nil }
 	err := using(ctx, source, opts, demand{width: plan.widestLevel()}, func(r runner) error {
+		if g, own := r.(*Group); own && g.Lanes() == 1 {
+			t.ending = &query{path: RootPath, sql: "ROLLBACK"}
+		}
 		return t.load(ctx, r, []*query{root})
 	})
 	if err != nil {
@@ -34,6 +37,8 @@ type query struct {
 	args []any
 	// scan takes each row, on the goroutine of the query's lane.
 	scan func(pgx.CollectableRow) error
+	// leaf says that no query can follow from this one.
+	leaf bool
 	// then runs once the whole level is in, and returns this query's share of the next.
 	then func() ([]*query, error)
 }
@@ -44,6 +49,8 @@ type tree struct {
 	attach []func()
 	// meter, if set, bounds the bytes that the queries may return.
 	meter *meter
+	// ending, if set, is pipelined behind the last level, which saves a round trip.
+	ending *query
 }
 
 func (t *tree) load(ctx context.Context, r runner, level []*query) error {
@@ -53,7 +60,11 @@ func (t *tree) load(ctx context.Context, r runner, level []*query) error {
 				t.meter.bound(q)
 			}
 		}
-		if err := r.run(ctx, level); err != nil {
+		sent := level
+		if t.ending != nil && !slices.ContainsFunc(level, func(q *query) bool { return !q.leaf }) {
+			sent = append(level, t.ending) //nolint:gocritic // level must stay without it
+		}
+		if err := r.run(ctx, sent); err != nil {
 			return err
 		}
 		var next []*query

@@ -3,7 +3,9 @@ package bench_test
 
 import (
 	"fmt"
+	"os"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -42,6 +44,16 @@ func compare(work, unit string, rounds int, ours, peer func() float64) {
 		ratios = append(ratios, a[round]/b[round])
 	}
 	fmt.Printf("| %s | %v against %v %s | %v |\n", work, a, b, unit, ratios)
+}
+
+// peakResident is a running process's peak RSS in MB. The figure that wait() gives would include its parent's.
+func peakResident(b *testing.B, pid int) (megabytes float64) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	h.Check(b, err)
+	_, rest, _ := strings.Cut(string(status), "VmHWM:")
+	_, err = fmt.Sscan(rest, &megabytes)
+	h.Check(b, err)
+	return megabytes * 1024 / 1e6
 }
 
 // milliseconds gives the mean time of a step, after one run to warm up.

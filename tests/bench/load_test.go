@@ -3,9 +3,9 @@ package bench_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
-	"syscall"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -129,6 +129,11 @@ func BenchmarkLoadOfTenRoots(b *testing.B) {
 		peer := milliseconds(500, byHand(b, conn))
 		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Conn(conn), tree, 10)), peer)
 		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Snapshot(pool), tree, 10)), peer)
+		compare("opening and closing 3 lanes with no query, role with "+c.name+", against the same", "ms", 9, milliseconds(500, func() {
+			group, err := load.OpenGroup(context.Background(), pool, load.Options{Lanes: 3})
+			h.Check(b, err)
+			h.Check(b, group.Close(context.Background()))
+		}), peer)
 	}
 }
 
@@ -155,13 +160,6 @@ func BenchmarkLoadAgainstGORM(b *testing.B) {
 	}), milliseconds(3, loading(b, load.Snapshot(h.Pool(b, role.DSN, 4)), tree, 10_000)))
 }
 
-type byteCounter int64
-
-func (c *byteCounter) Write(p []byte) (int, error) {
-	*c += byteCounter(len(p))
-	return len(p), nil
-}
-
 func BenchmarkLoadMemory(b *testing.B) {
 	db := h.NewDB(b)
 	// A root comes to 5 kB of JSON.
@@ -177,11 +175,16 @@ children:
 `, roots), 0o600))
 		return func() float64 {
 			cmd := h.CLI(b, nil, "load", file, "--dsn", db.DSN, "--max-bytes", "32MiB")
-			var written byteCounter
-			cmd.Stdout, cmd.Stderr = &written, os.Stderr
-			h.Check(b, cmd.Run())
-			h.Equal(b, "all was written", written > byteCounter(roots*5000), true)
-			return float64(cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024 / 1e6
+			output, err := cmd.StdoutPipe()
+			h.Check(b, err)
+			h.Check(b, cmd.Start())
+			// Short of the end, while the process is still there to be asked.
+			_, err = io.CopyN(io.Discard, output, int64(roots)*5200)
+			h.Check(b, err)
+			peak := peakResident(b, cmd.Process.Pid)
+			_, _ = io.Copy(io.Discard, output)
+			h.Check(b, cmd.Wait())
+			return peak
 		}
 	}
 	compare("peak RSS of `pgslots load --max-bytes 32MiB`, 1 GB against 100 MB", "MB", 3, peakMegabytes(200_000), peakMegabytes(20_000))
