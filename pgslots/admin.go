@@ -2,10 +2,11 @@ package pgslots
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
 // Querier is a pgx pool, connection or transaction. A change made through a transaction takes effect at its commit.
@@ -77,19 +78,7 @@ func SetEnabled(ctx context.Context, db Querier, enabled bool) error {
 
 func configure(ctx context.Context, db Querier, function, name string, s Settings) error {
 	return call(ctx, db, "SELECT pgslots."+function+"($1, $2, $3, $4, $5)",
-		name, s.ActiveLimit, intervalText(s.QueueTimeout), s.MaxWaiting, intervalText(s.IdleTimeout))
-}
-
-// intervalText rounds away from zero, since a timeout of zero would mean for ever.
-func intervalText(d *time.Duration) *string {
-	if d == nil {
-		return nil
-	}
-	microseconds := d.Microseconds()
-	if microseconds == 0 {
-		microseconds = int64(max(-1, min(*d, 1)))
-	}
-	return new(fmt.Sprintf("%d milliseconds %d microseconds", microseconds/1000, microseconds%1000))
+		name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout))
 }
 
 func call(ctx context.Context, db Querier, sql string, args ...any) error {
@@ -97,12 +86,7 @@ func call(ctx context.Context, db Querier, sql string, args ...any) error {
 	return err
 }
 
-// collect prepares nothing, so that it passes through any pooler.
 func collect[T any](ctx context.Context, db Querier, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {
-	rows, err := db.Query(ctx, sql, append([]any{pgx.QueryExecModeExec}, args...)...)
-	if err != nil {
-		return nil, classify(err)
-	}
-	values, err := pgx.CollectRows(rows, scan)
-	return values, classify(err)
+	values, err := pgcall.Collect(ctx, db, scan, sql, args...)
+	return values, errorsBySQLState.Classify(err)
 }

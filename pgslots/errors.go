@@ -2,7 +2,8 @@ package pgslots
 
 import (
 	"errors"
-	"fmt"
+
+	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
 var (
@@ -31,7 +32,7 @@ var (
 	ErrNotInstalled = errors.New(`pgslots: not installed in this database (install it with "pgslots migrate")`)
 )
 
-var errorsBySQLState = map[string]error{
+var errorsBySQLState = pgcall.Errors{
 	"55Q01": ErrTimeout,
 	"55Q02": ErrQueueFull,
 	"55Q03": ErrTooHeavy,
@@ -46,25 +47,4 @@ var errorsBySQLState = map[string]error{
 	"3F000": ErrNotInstalled, // no schema
 	"42883": ErrNotInstalled, // no function
 	"42P01": ErrNotInstalled, // no view
-}
-
-// serverError is what the errors of pgx and of lib/pq have in common.
-type serverError interface {
-	error
-	SQLState() string
-}
-
-// knownError returns the sentinel for an error from one of our own statements, or nil.
-func knownError(err error) error {
-	if fromServer, ok := errors.AsType[serverError](err); ok {
-		return errorsBySQLState[fromServer.SQLState()]
-	}
-	return nil
-}
-
-func classify(err error) error {
-	if known := knownError(err); known != nil {
-		return fmt.Errorf("%w: %w", known, err)
-	}
-	return err
 }

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
 // request is one attempt to take a slot, whatever the driver.
@@ -60,7 +62,7 @@ func (r *request) explain(callers, ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
-	err = classify(err)
+	err = errorsBySQLState.Classify(err)
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return alsoMatching(context.Canceled, err)
 	}
@@ -115,5 +117,5 @@ func (r *request) admit(ctx context.Context, s session) error {
 
 // mayHoldReservation reports whether err can have left a session lock. Our own refusals come before any is taken.
 func (r *request) mayHoldReservation(err error) bool {
-	return r.reserving && knownError(err) == nil
+	return r.reserving && errorsBySQLState[pgcall.SQLState(err)] == nil
 }

@@ -27,7 +27,8 @@ REVOKE ALL ON ALL TABLES IN SCHEMA pgslots FROM PUBLIC;
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgslots FROM PUBLIC;
 
 GRANT USAGE ON SCHEMA pgslots TO PUBLIC;
--- The tables say no more than the views, and a backup role must be able to read them.
+GRANT SELECT ON pgslots.batch_destinations, pgslots.batch_status, pgslots.batch_history, pgslots.batch_consumers TO PUBLIC;
+-- These tables say no more than the views, and an acquire reads them after a restore.
 GRANT SELECT ON pgslots.queues, pgslots.tickets, pgslots.schema_version,
     pgslots._settings, pgslots._queue, pgslots._queue_role TO PUBLIC;
 
@@ -42,5 +43,6 @@ GRANT EXECUTE ON FUNCTION
     pgslots._milliseconds, pgslots._caller_timeout, pgslots._restore_timeouts, pgslots._apply_idle_timeout,
     pgslots._fits_beside_earlier_holders, pgslots._take,
     pgslots._check_may_wait, pgslots._database_oid, pgslots._take_seat, pgslots._pass_gate, pgslots._poll, pgslots._wait,
-    pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._role_names
+    pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._role_names,
+    pgslots._batch_measure_backlogs, pgslots._batch_disconnected, pgslots._batch_own_registrations
 TO PUBLIC;

@@ -12,6 +12,15 @@
 {{ template "queues.sql" . }}
 {{ template "roles.sql" . }}
 {{ template "views.sql" . }}
+{{ template "batch/common.sql" . }}
+{{ template "batch/tracks.sql" . }}
+{{ template "batch/destinations.sql" . }}
+{{ template "batch/enqueue.sql" . }}
+{{ template "batch/settle.sql" . }}
+{{ template "batch/consumers.sql" . }}
+{{ template "batch/sweep.sql" . }}
+{{ template "batch/claim.sql" . }}
+{{ template "batch/views.sql" . }}
 {{ template "shortcuts.sql" . }}
 {{ template "grants.sql" . }}
 {{ template "verify.sql" . }}

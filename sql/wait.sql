@@ -13,7 +13,8 @@ BEGIN
         held := 'has already written';
     ELSE
         -- Drivers read the system catalogs (OIDs below 16384) behind their users' backs, so those reads are exempt.
-        -- So are predicate locks, which block nobody and outlast the transaction that took them.
+        -- So are predicate locks, which block nobody and outlast the transaction that took them,
+        -- and a batch consumer's lock, which nobody waits for.
         SELECT min(CASE WHEN l.locktype = 'advisory' THEN 'holds an advisory lock'
                         ELSE 'holds a lock on ' || l.relation::regclass::text END)
                    FILTER (WHERE l.pid = pg_backend_pid()),
@@ -21,7 +22,7 @@ BEGIN
         INTO held, waiting
         FROM pg_lock_status() l
         WHERE CASE WHEN l.pid = pg_backend_pid()
-                   THEN l.locktype = 'advisory'
+                   THEN l.locktype = 'advisory' AND l.classid::bigint >> 12 <> pgslots._key('consumer', 0, 0) >> 44
                         OR l.locktype = 'relation' AND l.mode <> 'SIReadLock'
                            AND (l.relation >= 16384 OR l.mode <> 'AccessShareLock')
                    ELSE l.objid = (gate & 4294967295)::oid AND l.classid = (gate >> 32)::oid AND l.objsubid = 1

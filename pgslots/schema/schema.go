@@ -21,8 +21,8 @@ import (
 // ErrNewer means that a later release of pgslots has upgraded the database, so this one will not touch it.
 var ErrNewer = errors.New("pgslots: the installed schema is newer than this release")
 
-// ErrInUse means that transactions hold slots or wait for them.
-var ErrInUse = errors.New("pgslots: transactions are holding or waiting for slots")
+// ErrInUse means that transactions hold slots or wait for them, or that the batch queue has messages.
+var ErrInUse = errors.New("pgslots: still in use")
 
 const versionTable = "pgslots.schema_version"
 
@@ -92,8 +92,8 @@ func Version(ctx context.Context, config *pgx.ConnConfig) (version int, err erro
 }
 
 // Uninstall removes pgslots with all its limits, and reports whether it was there. It changes nothing while other
-// objects depend on it. Without force it also refuses, with ErrInUse, while anyone holds or waits for a slot; with
-// force those waiters get an error.
+// objects depend on it. Without force it also refuses, with ErrInUse, while anyone holds or waits for a slot, or messages
+// are undelivered; with force those waiters get an error, and those messages are lost.
 func Uninstall(ctx context.Context, config *pgx.ConnConfig, force bool) (removed bool, err error) {
 	src, err := loadSource()
 	if err != nil {
@@ -110,17 +110,31 @@ func Uninstall(ctx context.Context, config *pgx.ConnConfig, force bool) (removed
 		if _, err := conn.Exec(ctx, src.begin); err != nil {
 			return err
 		}
-		var tickets int
-		if err := conn.QueryRow(ctx, "SELECT count(*) FROM pgslots._tickets()").Scan(&tickets); err != nil {
-			return err
-		}
-		if tickets > 0 && !force {
-			return fmt.Errorf("%w (%d of them), and their clients will fail once it is gone", ErrInUse, tickets)
+		if !force {
+			if err := checkUnused(ctx, conn); err != nil {
+				return err
+			}
 		}
 		_, err := conn.Exec(ctx, string(drop))
 		return err
 	})
 	return removed && err == nil, err
+}
+
+func checkUnused(ctx context.Context, conn *pgx.Conn) error {
+	var tickets, messages int
+	var hasBatches bool
+	err := conn.QueryRow(ctx, "SELECT count(*), to_regclass('pgslots.batch_status') IS NOT NULL FROM pgslots._tickets()").Scan(&tickets, &hasBatches)
+	if err == nil && hasBatches {
+		// The lock keeps producers out until the drop.
+		if _, err = conn.Exec(ctx, "LOCK pgslots._batch_message"); err == nil {
+			err = conn.QueryRow(ctx, "SELECT coalesce(sum(backlog + leased + dead_letters), 0)::bigint FROM pgslots.batch_status").Scan(&messages)
+		}
+	}
+	if err == nil && tickets+messages > 0 {
+		return fmt.Errorf("%w: %d transactions hold or wait for slots, and %d messages are undelivered", ErrInUse, tickets, messages)
+	}
+	return err
 }
 
 func isInstalled(ctx context.Context, conn *pgx.Conn) (found bool, err error) {
@@ -151,7 +165,7 @@ func inTransaction(ctx context.Context, config *pgx.ConnConfig, work func(*pgx.C
 		case "55Q90":
 			return fmt.Errorf("%w: %w", ErrNewer, pgErr)
 		case "55P03":
-			return fmt.Errorf("an open transaction has used pgslots' views or changed a limit; try again when it has ended: %w", pgErr)
+			return fmt.Errorf("an open transaction is using pgslots' tables or views; try again when it has ended: %w", pgErr)
 		}
 	}
 	return err

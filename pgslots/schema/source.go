@@ -14,7 +14,7 @@ import (
 )
 
 // Latest is the schema version that this release installs.
-const Latest = 1
+const Latest = 2
 
 // source is the embedded SQL with its templates filled in, in the order it runs.
 type source struct {

@@ -106,7 +106,7 @@ func TestLimitsSurviveCopiesWithinAServer(t *testing.T) {
 	migrate(t, bare)
 	expectConfigured(t, bare)
 
-	s.Exec("CREATE ROLE backup")
+	s.Exec("CREATE ROLE backup IN ROLE pg_read_all_data")
 	h.Contains(t, dump(t, source.DSN(), "--role=backup"), "COPY pgslots._queue_role")
 }
 

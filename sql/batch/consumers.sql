@@ -1,0 +1,88 @@
+-- Consumers. A registered one holds a session lock, and its session notes that in the setting pgslots.consumers.
+
+CREATE OR REPLACE FUNCTION pgslots._batch_own_registrations() RETURNS jsonb
+LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('pgslots.consumers', true), ''), '{}')::jsonb;
+
+-- The note matters because a session's own lock probes as free.
+CREATE OR REPLACE FUNCTION pgslots._batch_disconnected(consumer text, registration bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN registration IS NULL OR (pgslots._batch_own_registrations() -> consumer)::bigint = registration THEN false
+            ELSE pgslots._nobody_waits(pgslots._key('consumer', 0, registration)) END;
+
+-- Records that the consumer is alive. Most calls write nothing.
+CREATE OR REPLACE FUNCTION pgslots._batch_note_consumer(consumer text, accepted text[], lease interval)
+RETURNS pgslots._batch_consumer {{ template "batch_inner" }} AS $$
+DECLARE
+    known pgslots._batch_consumer;
+    noted pgslots._batch_consumer;
+BEGIN
+    SELECT * INTO known FROM pgslots._batch_consumer c WHERE c.role = pgslots._batch_caller() AND c.name = consumer;
+    noted := ROW(pgslots._batch_caller(), consumer,
+                 coalesce((pgslots._batch_own_registrations() -> consumer)::bigint,
+                          CASE WHEN NOT pgslots._batch_disconnected(consumer, known.registration) THEN known.registration END),
+                 coalesce(accepted, CASE WHEN known.registration IS NOT NULL THEN known.destinations END), clock_timestamp() + lease);
+    IF known.alive_until BETWEEN noted.alive_until - lease / 4 AND noted.alive_until
+            AND (known.registration, known.destinations) IS NOT DISTINCT FROM (noted.registration, noted.destinations) THEN
+        RETURN known;
+    END IF;
+    PERFORM pgslots._check_given('consumer', consumer),
+            pgslots._batch_require(octet_length(consumer) BETWEEN 1 AND 200, 'consumer', '1 to 200 bytes long'),
+            pgslots._batch_require(accepted <> '{}', 'destinations', 'NULL for all of them, or at least one');
+    PERFORM pgslots._batch_find(destination) FROM unnest(accepted) destination;
+    INSERT INTO pgslots._batch_consumer SELECT noted.* ON CONFLICT (role, name) DO UPDATE
+    SET registration = excluded.registration, destinations = excluded.destinations, alive_until = excluded.alive_until;
+    RETURN noted;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots.batch_register(consumer text, destinations text[] DEFAULT NULL) RETURNS text
+{{ template "batch_entry" }} AS $$
+DECLARE
+    registration bigint;
+BEGIN
+    PERFORM pgslots._check_given('consumer', consumer);
+    -- A new number, so that it never waits for an earlier life of this consumer that the server has not yet missed.
+    IF NOT pgslots._batch_own_registrations() ? consumer THEN
+        registration := nextval('pgslots._batch_registration');
+        PERFORM set_config('pgslots.consumers', (pgslots._batch_own_registrations() || jsonb_build_object(consumer, registration))::text, false);
+    END IF;
+    DELETE FROM pgslots._batch_consumer c WHERE c.role = pgslots._batch_caller() AND c.name = consumer;
+    PERFORM pgslots._batch_note_consumer(consumer, destinations, '30 s');
+    PERFORM pg_advisory_lock(pgslots._key('consumer', 0, registration));
+    RETURN consumer;
+END
+$$;
+
+-- Returns the number of messages handed back.
+CREATE OR REPLACE FUNCTION pgslots.batch_deregister(consumer text) RETURNS bigint {{ template "batch_entry" }} AS $$
+DECLARE
+    handed_back bigint;
+BEGIN
+    PERFORM pgslots._check_given('consumer', consumer);
+    SELECT coalesce(sum(pgslots.batch_release(held.id)), 0) INTO handed_back
+    FROM (SELECT l.id FROM pgslots._batch_lease l
+          WHERE l.role = pgslots._batch_caller() AND l.consumer = batch_deregister.consumer FOR UPDATE) held;
+    DELETE FROM pgslots._batch_consumer c WHERE c.role = pgslots._batch_caller() AND c.name = consumer;
+    PERFORM pg_advisory_unlock(pgslots._key('consumer', 0, (pgslots._batch_own_registrations() -> consumer)::bigint));
+    PERFORM set_config('pgslots.consumers', (pgslots._batch_own_registrations() - consumer)::text, false);
+    RETURN handed_back;
+END
+$$;
+
+-- Takes back the batches of the named consumer and of dead ones, a bounded number at a time. Their due times, which are
+-- before any real one, put them first and in that order.
+CREATE OR REPLACE FUNCTION pgslots._batch_recover_abandoned(claimant text) RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    abandoned record;
+BEGIN
+    FOR abandoned IN
+        SELECT l.id, l.consumer = claimant AND l.role = pgslots._batch_caller() AS own FROM pgslots._batch_lease l
+        WHERE l.consumer = claimant AND l.role = pgslots._batch_caller()
+           OR l.expires_at < clock_timestamp() OR pgslots._batch_disconnected(l.consumer, l.registration)
+        ORDER BY 2 DESC, l.id LIMIT 16 FOR UPDATE SKIP LOCKED
+    LOOP
+        PERFORM pgslots._batch_recover(abandoned.id, CASE WHEN abandoned.own THEN '-infinity' ELSE 'epoch' END::timestamptz);
+    END LOOP;
+END
+$$;

@@ -1,0 +1,89 @@
+package batches_test
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/schema"
+)
+
+const megabytesStored = "SELECT (pg_table_size('pgslots._batch_message_0') + pg_table_size('pgslots._batch_message_1')) / 1000000"
+
+func fillAndDrain(t *testing.T, s *h.Session) {
+	s.Exec("SELECT pgslots.batch_enqueue_many('d', array_fill(repeat('x', 200), '{10000}'))")
+	for range 10 {
+		h.Contains(t, take(s), "d count")
+	}
+	h.Equal(t, "stored", h.Value[int](s, megabytesStored) >= 2, true)
+}
+
+func TestClaimsAloneReclaimSpaceAroundASlowDestination(t *testing.T) {
+	t.Parallel()
+	db, s := queue(t, "")
+	put(setRules(s, "slow", "max_age => '1 day'"), "slow", 0, "straggler")
+	late := put(h.Connect(t, db.DSN).Exec("BEGIN"), "slow", 0, "late")
+	for round := range 2 {
+		fillAndDrain(t, s)
+		if round == 0 {
+			for range 5 {
+				s.Exec("SELECT pgslots.batch_sweep()")
+			}
+			late.Exec("COMMIT")
+		}
+		h.Await(t, "megabytes stored", 0, func() int { expectTakes(t, s); return h.Value[int](s, megabytesStored) })
+	}
+	expectTakes(t, setRules(s, "slow", "max_age => '0'"), "slow age: straggler late")
+}
+
+func TestReclaimingGivesWayAndKeepsWhatIsNeeded(t *testing.T) {
+	t.Parallel()
+	db, s := queue(t, "")
+	held := claim(put(s, "d", 100, "leased"), "'holder'")
+	fillAndDrain(t, s)
+	stillStored := func(why string) {
+		t.Helper()
+		for range 5 {
+			s.Exec("SELECT pgslots.batch_sweep()")
+		}
+		h.Equal(t, "stored while "+why, h.Value[int](s, megabytesStored) >= 2, true)
+	}
+	stillStored("a batch is leased")
+	dump := h.Connect(t, db.DSN).Exec("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+	s.Exec("SELECT pgslots.batch_release($1)", held.ID)
+	stillStored("a dump may be about to lock")
+	dump.Exec("LOCK pgslots._batch_message IN ACCESS SHARE MODE")
+	s.Exec("UPDATE pgslots._batch_rotation SET drained_at = drained_at - interval '2 min'")
+	stillStored("a dump reads")
+
+	dump.Exec("COMMIT; BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+	h.Await(t, "megabytes stored", 0, func() int {
+		s.Exec("UPDATE pgslots._batch_rotation SET drained_at = drained_at - interval '2 min'; SELECT pgslots.batch_sweep()")
+		return h.Value[int](s, megabytesStored)
+	})
+	expectTakes(t, s, "d retry: leased")
+}
+
+func TestMessagesSurviveADumpIntoANewServer(t *testing.T) {
+	t.Parallel()
+	db, s := queue(t, "max_count => 2, max_attempts => 1")
+	// The new server's transaction ids are far behind these.
+	s.Exec("DO $$ BEGIN FOR i IN 1 .. 2000 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$")
+	late := put(h.Connect(t, db.DSN).Exec("BEGIN"), "d", 0, "late")
+	expectTakes(t, put(s, "d", 0, "done1 done2"), "d count: done1 done2")
+	s.Exec("SELECT pgslots.batch_fail($1, 'bad')", claim(put(s, "d", 100, "dead"), "'c'").ID)
+	claim(put(s.Exec("SELECT pgslots.batch_register('holder')"), "d", 0, "leased1 leased2 pending1 pending2"), "'holder'")
+	late.Exec("COMMIT")
+	_, err := schema.Uninstall(t.Context(), h.Config(t, db.DSN), false)
+	h.Equal(t, "uninstall refuses", errors.Is(err, schema.ErrInUse), true)
+
+	dsn := h.Cluster(t).DSN()
+	h.Psql(t, dsn, h.Succeed(t, h.Tool(t, "pg_dump", "--no-owner", db.DSN)).Stdout)
+	restored := h.Connect(t, dsn)
+	h.Expect(restored, "3 2 1", counts)
+	expectTakes(t, put(restored, "d", 0, "new1 new2 new3"),
+		"d retry: leased1 leased2", "d count: late pending1", "d count: pending2 new1", "d count: new2 new3")
+	expectTakes(t, restored.Exec("SELECT pgslots.batch_replay('d')"), "d retry: dead")
+	h.Equal(t, "the source is untouched", strings.HasPrefix(h.Value[string](s, counts), "3 2"), true)
+}
