@@ -15,11 +15,11 @@ test:
 
 # What depends on the server's version. PGSLOTS_PG_BIN picks the version.
 test-sql:
-	$(GOTEST) ./tests/slots ./tests/upkeep ./pgslots/...
+	$(GOTEST) ./tests/slots ./tests/batches ./tests/upkeep ./pgslots/...
 
 # Needs pgbouncer.
 test-pgbouncer:
-	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load
+	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load ./pgslots/batch
 
 # Needs golangci-lint, and the plpgsql_check extension on the server.
 lint:

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"os/signal"
 	"strings"
@@ -45,11 +44,11 @@ func loadCommand() *cli.Command {
 
 func runLoad(ctx context.Context, cmd *cli.Command) error {
 	opts := load.Options{Lanes: cmd.Int("lanes"), Queue: cmd.String("queue")}
-	maxBytes, err := humanize.ParseBytes(cmd.String("max-bytes"))
-	if err != nil || maxBytes < 4096 || maxBytes > math.MaxInt64 {
+	maxBytes, err := parseSize("--max-bytes", new(cmd.String("max-bytes")))
+	if err != nil || *maxBytes < 4096 {
 		return usagef(cmd, "--max-bytes must be a size of at least 4KiB, such as 32MiB or 1GB")
 	}
-	opts.MaxBytes = int64(maxBytes)
+	opts.MaxBytes = *maxBytes
 	if opts.Lanes < 1 || opts.Lanes > 64 {
 		return usagef(cmd, "--lanes must be 1 to 64")
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
@@ -35,19 +36,19 @@ func queueCommand() *cli.Command {
 					return configure(ctx, cmd, conn, pgslots.AlterQueue, flagValue(cmd, "limit"))
 				}),
 			},
-			change("drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.",
+			change("queue drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.",
 				func(ctx context.Context, db pgslots.Querier, queue, _ string) error {
 					return pgslots.DropQueue(ctx, db, queue)
 				}),
-			change("bind", "QUEUE ROLE", "exports analysts", "make a queue the one that a role and its members use",
+			change("queue bind", "QUEUE ROLE", "exports analysts", "make a queue the one that a role and its members use",
 				"Queue %s now serves role %s.", pgslots.BindRole),
-			change("unbind", "ROLE", "analysts", "take a role off its queue", "Role %s has no queue of its own.",
+			change("queue unbind", "ROLE", "analysts", "take a role off its queue", "Role %s has no queue of its own.",
 				func(ctx context.Context, db pgslots.Querier, role, _ string) error {
 					return pgslots.UnbindRole(ctx, db, role)
 				}),
-			change("grant", "QUEUE ROLE", "exports web", "let a role, or public, name a queue",
+			change("queue grant", "QUEUE ROLE", "exports web", "let a role, or public, name a queue",
 				"Granted queue %s to %s.", pgslots.GrantQueue),
-			change("revoke", "QUEUE ROLE", "exports web", "undo a grant", "Revoked queue %s from %s.", pgslots.RevokeQueue),
+			change("queue revoke", "QUEUE ROLE", "exports web", "undo a grant", "Revoked queue %s from %s.", pgslots.RevokeQueue),
 			{
 				Name: "list", Usage: "list the queues with their settings and roles",
 				Description: "Example:\n  pgslots queue list",
@@ -64,10 +65,10 @@ func queueCommand() *cli.Command {
 }
 
 // change makes a command of a call that takes one or two names. done has a %s for each.
-func change(name, argsUsage, example, usage, done string, apply func(context.Context, pgslots.Querier, string, string) error) *cli.Command {
+func change(path, argsUsage, example, usage, done string, apply func(context.Context, pgslots.Querier, string, string) error) *cli.Command {
 	return &cli.Command{
-		Name: name, ArgsUsage: argsUsage, Usage: usage,
-		Description: "Example:\n  pgslots queue " + name + " " + example,
+		Name: path[strings.LastIndex(path, " ")+1:], ArgsUsage: argsUsage, Usage: usage,
+		Description: "Example:\n  pgslots " + path + " " + example,
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			first, second := argument(cmd, 0), argument(cmd, 1)
 			if err := apply(ctx, conn, first, second); err != nil {

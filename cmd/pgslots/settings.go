@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/urfave/cli/v3"
@@ -77,9 +79,20 @@ func parseCount(what string, text *string) (*int, error) {
 	}
 	count, err := strconv.ParseInt(strings.TrimSpace(*text), 10, 32)
 	if err != nil {
-		return nil, fmt.Errorf("%s must be a whole number up to 10000, or none", what)
+		return nil, fmt.Errorf("%s must be a whole number", what)
 	}
 	return new(int(count)), nil
+}
+
+func parseSize(what string, text *string) (*int64, error) {
+	if text == nil {
+		return nil, nil
+	}
+	size, err := humanize.ParseBytes(strings.TrimSpace(*text))
+	if err != nil || size > math.MaxInt64 {
+		return nil, fmt.Errorf("%s must be a size such as 32MiB or 1GB", what)
+	}
+	return new(int64(size)), nil
 }
 
 // parseDuration leaves the reading to PostgreSQL, so that whatever SQL takes as an interval works here too.
@@ -97,7 +110,7 @@ func parseDuration(ctx context.Context, conn *pgx.Conn, what string, text *strin
 	var nanoseconds int64
 	err := conn.QueryRow(ctx, "SELECT (extract(epoch FROM $1::interval) * 1e9)::bigint", *text).Scan(&nanoseconds)
 	if _, refused := errors.AsType[*pgconn.PgError](err); refused {
-		return nil, fmt.Errorf("%s must be a duration such as 30s or 5min, of at most 24 days, or none", what)
+		return nil, fmt.Errorf("%s must be a duration such as 30s or 5min", what)
 	}
 	return new(time.Duration(nanoseconds)), err
 }

@@ -58,9 +58,13 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query), Lanes: t.Lanes,
 		})
 	}
+	return printJSON(w, out)
+}
+
+func printJSON[T any](w io.Writer, value T) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
-	return encoder.Encode(out)
+	return encoder.Encode(value)
 }
 
 func nullIfZero[T comparable](value T) *T {

@@ -8,6 +8,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/dustin/go-humanize"
 	"github.com/rivo/uniseg"
 )
 
@@ -49,6 +50,9 @@ func Count(count int) string {
 	}
 	return strconv.Itoa(count)
 }
+
+// Bytes shows a size.
+func Bytes(size int64) string { return humanize.IBytes(uint64(max(size, 0))) }
 
 // Timeout shows a duration in a form that the flags take.
 func Timeout(d time.Duration) string {

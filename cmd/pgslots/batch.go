@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
+)
+
+func batchCommand() *cli.Command {
+	return &cli.Command{
+		Name:  "batch",
+		Usage: "turn many small writes into a few full ones",
+		Description: "Example:\n  pgslots batch set events\n  pgslots batch enqueue events < events.jsonl\n" +
+			"  pgslots batch work events --table events --until-empty",
+		Commands: []*cli.Command{
+			batchSetCommand(), batchEnqueueCommand(), batchWorkCommand(), batchStatusCommand(), batchDeadCommand(),
+			{
+				Name: "list", Usage: "list the destinations with their rules", Description: "Example:\n  pgslots batch list",
+				Action: connected(func(ctx context.Context, _ *cli.Command, conn *pgx.Conn) error {
+					return printDestinations(ctx, conn, "")
+				}),
+			},
+			change("batch drop", "DESTINATION", "events", "remove a destination that has no messages", "Dropped destination %s.",
+				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
+					return batch.DropDestination(ctx, db, name)
+				}),
+		},
+	}
+}
+
+func batchSetCommand() *cli.Command {
+	return &cli.Command{
+		Name: "set", ArgsUsage: "DESTINATION", Usage: "create a destination, or change its rules",
+		Description: "Rules that are left out stay as they are.\n\nExample:\n  pgslots batch set events --max-count 1000 --max-age 5s",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "max-count", Usage: "release at this `number` of messages (at first 500)"},
+			&cli.StringFlag{Name: "max-bytes", Usage: "release at this `size` of payload (at first 4MiB)"},
+			&cli.StringFlag{Name: "max-age", Usage: "release when a message has waited this `duration` (at first 1s)"},
+			&cli.StringFlag{Name: "urgent-priority", Usage: "release at once for this `priority` or a higher one (at first 1)"},
+			&cli.StringFlag{Name: "max-attempts", Usage: "make a dead letter after this `number` of failures alone (at first 5)"},
+			&cli.StringFlag{Name: "max-backlog", Usage: "refuse messages beyond this `number` (at first none)"},
+			&cli.StringFlag{Name: "retry-delay", Usage: "wait this `duration` after a first failure (at first 500ms)"},
+		},
+		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			var rules batch.Rules
+			var errs [8]error
+			rules.MaxCount, errs[0] = parseCount("--max-count", flagValue(cmd, "max-count"))
+			rules.MaxBytes, errs[1] = parseSize("--max-bytes", flagValue(cmd, "max-bytes"))
+			rules.MaxAge, errs[2] = parseDuration(ctx, conn, "--max-age", flagValue(cmd, "max-age"))
+			rules.UrgentPriority, errs[3] = parseCount("--urgent-priority", flagValue(cmd, "urgent-priority"))
+			rules.MaxAttempts, errs[4] = parseCount("--max-attempts", flagValue(cmd, "max-attempts"))
+			rules.MaxBacklog, errs[5] = parseCount("--max-backlog", flagValue(cmd, "max-backlog"))
+			rules.RetryDelay, errs[6] = parseDuration(ctx, conn, "--retry-delay", flagValue(cmd, "retry-delay"))
+			if isNone(cmd.String("max-age")) {
+				errs[7] = errors.New("--max-age cannot be none: give 0 to release at once, or a long duration")
+			}
+			if err := errors.Join(errs[:]...); err != nil {
+				return usagef(cmd, "%w", err)
+			}
+			if err := batch.SetDestination(ctx, conn, argument(cmd, 0), rules); err != nil {
+				return err
+			}
+			return printDestinations(ctx, conn, argument(cmd, 0))
+		}),
+	}
+}
+
+func printDestinations(ctx context.Context, conn *pgx.Conn, only string) error {
+	destinations, err := batch.Destinations(ctx, conn)
+	if err != nil {
+		return err
+	}
+	table := display.NewTable("DESTINATION", "MAX COUNT", "MAX BYTES", "MAX AGE", "URGENT PRIORITY", "MAX ATTEMPTS", "MAX BACKLOG", "RETRY DELAY")
+	for _, d := range destinations {
+		if only == "" || d.Name == only {
+			table.Add(d.Name, strconv.Itoa(d.MaxCount), display.Bytes(d.MaxBytes), d.MaxAge.String(), strconv.Itoa(d.UrgentPriority),
+				strconv.Itoa(d.MaxAttempts), display.Count(d.MaxBacklog), d.RetryDelay.String())
+		}
+	}
+	fmt.Print(table)
+	return nil
+}

@@ -1,0 +1,93 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
+)
+
+// deadLetterJSON is the format of "batch dead list --json". Fields may be added, and never renamed or removed.
+type deadLetterJSON struct {
+	MessageID  int64     `json:"message_id"`
+	Priority   int       `json:"priority"`
+	EnqueuedAt time.Time `json:"enqueued_at"`
+	DiedAt     time.Time `json:"died_at"`
+	Attempts   int       `json:"attempts"`
+	Error      string    `json:"error"`
+	Payload    string    `json:"payload"`
+}
+
+func batchDeadCommand() *cli.Command {
+	return &cli.Command{
+		Name: "dead", Usage: "list, replay or discard the messages that have used up their attempts",
+		Description: "Example:\n  pgslots batch dead list events\n  pgslots batch dead replay events",
+		Commands: []*cli.Command{
+			{
+				Name: "list", ArgsUsage: "DESTINATION", Usage: "show the first hundred dead letters with their errors",
+				Description: "Example:\n  pgslots batch dead list events --json",
+				Flags:       []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print all of them, whole, a line of JSON each"}},
+				Action:      connected(listDeadLetters),
+			},
+			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.Replay),
+			deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.Discard),
+		},
+	}
+}
+
+func listDeadLetters(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+	const page = 100
+	table := display.NewTable("ID", "DIED AT", "ATTEMPTS", "PAYLOAD", "ERROR")
+	for afterID := int64(0); ; {
+		letters, err := batch.DeadLetters(ctx, conn, argument(cmd, 0), afterID, page)
+		if err != nil {
+			return err
+		}
+		for _, d := range letters {
+			afterID = d.ID
+			if !cmd.Bool("json") {
+				table.Add(fmt.Sprint(d.ID), d.DiedAt.Format(time.DateTime), fmt.Sprint(d.Attempt), display.Excerpt(d.Payload, 40), display.Excerpt(d.Error, 160))
+			} else if err := json.NewEncoder(os.Stdout).Encode(
+				deadLetterJSON{d.ID, d.Priority, d.EnqueuedAt.UTC(), d.DiedAt.UTC(), d.Attempt, d.Error, d.Payload}); err != nil {
+				return err
+			}
+		}
+		if !cmd.Bool("json") {
+			fmt.Print(table)
+			if len(letters) == page {
+				fmt.Println("There may be more: --json prints them all.")
+			}
+			return nil
+		}
+		if len(letters) < page {
+			return nil
+		}
+	}
+}
+
+func deadLetterChange(name, usage, done string, apply func(context.Context, pgslots.Querier, string, []int64) (int64, error)) *cli.Command {
+	return &cli.Command{
+		Name: name, ArgsUsage: "DESTINATION", Usage: usage,
+		Description: "Example:\n  pgslots batch dead " + name + " events --id 17,18",
+		Flags:       []cli.Flag{&cli.Int64SliceFlag{Name: "id", Usage: "only these `messages`, instead of all"}},
+		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			var ids []int64
+			if cmd.IsSet("id") {
+				ids = append([]int64{}, cmd.Int64Slice("id")...)
+			}
+			count, err := apply(ctx, conn, argument(cmd, 0), ids)
+			if err == nil {
+				fmt.Printf("%s %d messages.\n", done, count)
+			}
+			return err
+		}),
+	}
+}

@@ -1,0 +1,157 @@
+package batch
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// Rules are a destination's settings. A nil field keeps its value, or for a new destination the default.
+type Rules struct {
+	// A batch is released by MaxCount messages, MaxBytes of payload, one message older than MaxAge, or one at
+	// UrgentPriority or above. It never exceeds the first two.
+	MaxCount       *int
+	MaxBytes       *int64
+	MaxAge         *time.Duration
+	UrgentPriority *int
+	// MaxAttempts is how often a message may fail alone, or by name, before it becomes a dead letter.
+	MaxAttempts *int
+	// MaxBacklog is how many messages may wait, or pgslots.Unlimited.
+	MaxBacklog *int
+	// RetryDelay is the wait after a message's first failure. It doubles with each further one.
+	RetryDelay *time.Duration
+}
+
+// SetDestination creates a destination or changes its rules, also for the messages already waiting.
+func SetDestination(ctx context.Context, db pgslots.Querier, name string, r Rules) error {
+	_, err := one[string](ctx, db, "SELECT pgslots.batch_set_destination($1, $2, $3, $4, $5, $6, $7, $8)", name,
+		r.MaxCount, r.MaxBytes, pgcall.Interval(r.MaxAge), r.UrgentPriority, r.MaxAttempts, r.MaxBacklog, pgcall.Interval(r.RetryDelay))
+	return err
+}
+
+// DropDestination removes a destination that has no messages.
+func DropDestination(ctx context.Context, db pgslots.Querier, name string) error {
+	_, err := one[string](ctx, db, "SELECT pgslots.batch_drop_destination($1)", name)
+	return err
+}
+
+// Destination is a row of the view pgslots.batch_destinations.
+type Destination struct {
+	Name           string
+	MaxCount       int
+	MaxBytes       int64
+	MaxAge         time.Duration
+	UrgentPriority int
+	MaxAttempts    int
+	MaxBacklog     int
+	RetryDelay     time.Duration
+}
+
+// Destinations lists the destinations by name.
+func Destinations(ctx context.Context, db pgslots.Querier) ([]Destination, error) {
+	return collect(ctx, db, func(row pgx.CollectableRow) (d Destination, err error) {
+		err = row.Scan(&d.Name, &d.MaxCount, &d.MaxBytes, (*int64)(&d.MaxAge), &d.UrgentPriority, &d.MaxAttempts, &d.MaxBacklog, (*int64)(&d.RetryDelay))
+		return d, err
+	}, `SELECT destination, max_count, max_bytes, (extract(epoch FROM max_age) * 1e9)::bigint, urgent_priority, max_attempts,
+	           max_backlog, (extract(epoch FROM retry_delay) * 1e9)::bigint FROM pgslots.batch_destinations`)
+}
+
+// Status is a row of the view pgslots.batch_status.
+type Status struct {
+	Destination string
+	// Backlog counts the messages that wait, of which Retrying have been out before. OldestAge and HighestPriority are zero
+	// when there are none.
+	Backlog, BacklogBytes, Retrying int64
+	OldestAge                       time.Duration
+	HighestPriority                 int
+	Leased, DeadLetters             int64
+	// Fewer consumers alive than registered means that some died without a word.
+	ConsumersRegistered, ConsumersAlive int
+	// The rest describes the last hundred batches or so, beside the rules that they should come close to.
+	RecentBatches                    int
+	RecentMeanCount, RecentMeanBytes float64
+	MaxCount                         int
+	MaxBytes                         int64
+	RecentReasons                    map[Reason]int
+}
+
+// ReadStatus reads every destination's state. It takes time in proportion to the backlogs.
+func ReadStatus(ctx context.Context, db pgslots.Querier) ([]Status, error) {
+	return collect(ctx, db, func(row pgx.CollectableRow) (s Status, err error) {
+		err = row.Scan(&s.Destination, &s.Backlog, &s.BacklogBytes, &s.Retrying, (*int64)(&s.OldestAge), &s.HighestPriority, &s.Leased,
+			&s.DeadLetters, &s.ConsumersRegistered, &s.ConsumersAlive, &s.RecentBatches, &s.RecentMeanCount, &s.RecentMeanBytes,
+			&s.MaxCount, &s.MaxBytes, &s.RecentReasons)
+		return s, err
+	}, `SELECT destination, backlog, backlog_bytes, retrying, coalesce(extract(epoch FROM oldest_age) * 1e9, 0)::bigint,
+	           coalesce(highest_priority, 0), leased, dead_letters, consumers_registered, consumers_alive, recent_batches,
+	           coalesce(recent_mean_count, 0), coalesce(recent_mean_bytes, 0), max_count, max_bytes, recent_reasons
+	    FROM pgslots.batch_status`)
+}
+
+// DeadLetter is a message that has used up its attempts. Its Attempt is the last one.
+type DeadLetter struct {
+	Message
+	DiedAt time.Time
+	Error  string
+}
+
+// DeadLetters returns up to limit of a destination's dead letters with ids above afterID, in order.
+func DeadLetters(ctx context.Context, db pgslots.Querier, destination string, afterID int64, limit int) ([]DeadLetter, error) {
+	if _, err := lookUp(ctx, db, []string{destination}); err != nil {
+		return nil, err
+	}
+	return collect(ctx, db, func(row pgx.CollectableRow) (d DeadLetter, err error) {
+		var enqueued, died int64
+		err = row.Scan(&d.ID, &d.Payload, &d.Attempt, &d.Priority, &enqueued, &died, &d.Error)
+		d.EnqueuedAt, d.DiedAt = time.UnixMicro(enqueued), time.UnixMicro(died)
+		return d, err
+	}, `SELECT message_id, payload, attempts, priority, (extract(epoch FROM enqueued_at) * 1e6)::bigint,
+	           (extract(epoch FROM died_at) * 1e6)::bigint, coalesce(error, '')
+	    FROM pgslots.batch_dead_letters WHERE destination = $1 AND message_id > $2 ORDER BY message_id LIMIT $3`, destination, afterID, limit)
+}
+
+// Replay gives dead letters a fresh set of attempts, and returns how many. A nil ids means all of the destination's.
+func Replay(ctx context.Context, db pgslots.Querier, destination string, ids []int64) (int64, error) {
+	return one[int64](ctx, db, "SELECT pgslots.batch_replay($1, $2)", destination, ids)
+}
+
+// Discard deletes dead letters for good, and returns how many. A nil ids means all of the destination's.
+func Discard(ctx context.Context, db pgslots.Querier, destination string, ids []int64) (int64, error) {
+	return one[int64](ctx, db, "SELECT pgslots.batch_discard($1, $2)", destination, ids)
+}
+
+// lookUp returns the largest MaxBytes of the destinations, all of which must exist.
+func lookUp(ctx context.Context, db pgslots.Querier, names []string) (int64, error) {
+	type found struct {
+		Missing  *string
+		MaxBytes *int64
+	}
+	rows, err := collect(ctx, db, pgx.RowToStructByPos[found], `
+		SELECT min(name) FILTER (WHERE d.destination IS NULL), max(d.max_bytes)
+		FROM unnest($1::text[]) name LEFT JOIN pgslots.batch_destinations d ON d.destination = name`, names)
+	if err != nil {
+		return 0, err
+	}
+	if missing := rows[0].Missing; missing != nil {
+		return 0, fmt.Errorf("%w: destination %q does not exist; names are exact", pgslots.ErrNotFound, *missing)
+	}
+	return *rows[0].MaxBytes, nil
+}
+
+func collect[T any](ctx context.Context, db pgslots.Querier, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {
+	values, err := pgcall.Collect(ctx, db, scan, sql, args...)
+	return values, errorsBySQLState.Classify(err)
+}
+
+func one[T any](ctx context.Context, db pgslots.Querier, sql string, args ...any) (value T, err error) {
+	values, err := collect(ctx, db, pgx.RowTo[T], sql, args...)
+	if err != nil {
+		return value, err
+	}
+	return values[0], nil
+}

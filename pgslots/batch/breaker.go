@@ -1,0 +1,84 @@
+package batch
+
+import (
+	"errors"
+	"log/slog"
+	"maps"
+	"time"
+
+	"github.com/sony/gobreaker/v2"
+)
+
+const (
+	failuresToOpen = 3
+	// mostRemembered bounds the ids that a breaker keeps.
+	mostRemembered = 100_000
+)
+
+var errOldNews = errors.New("these messages have failed before")
+
+// breaker is one worker's opinion of one destination's sink. An error of unknown cause speaks against the sink only when
+// it comes from messages that have not just failed; otherwise one bad message would look like an outage.
+type breaker struct {
+	*gobreaker.TwoStepCircuitBreaker[struct{}]
+	// failing are the messages that have failed since the sink last worked, and whether alone.
+	failing map[int64]bool
+	// suspects failed alone, and then the sink worked for others.
+	suspects map[int64]bool
+}
+
+func newBreaker(pause time.Duration, log *slog.Logger) *breaker {
+	return &breaker{
+		failing: map[int64]bool{}, suspects: map[int64]bool{},
+		TwoStepCircuitBreaker: gobreaker.NewTwoStepCircuitBreaker[struct{}](gobreaker.Settings{
+			Timeout:     pause,
+			ReadyToTrip: func(counts gobreaker.Counts) bool { return counts.ConsecutiveFailures >= failuresToOpen },
+			IsExcluded:  func(err error) bool { return errors.Is(err, errOldNews) },
+			OnStateChange: func(_ string, from, to gobreaker.State) {
+				if from == gobreaker.StateClosed {
+					log.Warn("the sink seems to be down; probing it until it works")
+				} else if to == gobreaker.StateClosed {
+					log.Info("the sink works again")
+				}
+			},
+		}),
+	}
+}
+
+func (b *breaker) record(batch Batch, v verdict) {
+	done, err := b.Allow()
+	if err != nil {
+		return
+	}
+	switch {
+	case v.error == nil || v.fault == messagesFault:
+		if len(b.suspects) > mostRemembered {
+			clear(b.suspects)
+		}
+		maps.DeleteFunc(b.failing, func(_ int64, alone bool) bool { return !alone })
+		maps.Copy(b.suspects, b.failing)
+		clear(b.failing)
+		done(nil)
+	case v.fault == unknownFault && !b.isNews(batch):
+		done(errOldNews)
+	default:
+		done(v.error)
+	}
+}
+
+// isNews reports whether a failed batch shows more than the failures before it did. The two halves of a batch that has
+// just failed are news when both fail, which one bad message cannot explain.
+func (b *breaker) isNews(batch Batch) bool {
+	news := false
+	alone := len(batch.Messages) == 1
+	for _, m := range batch.Messages {
+		_, failed := b.failing[m.ID]
+		news = news || !failed && !b.suspects[m.ID]
+	}
+	// Only the latest group counts as having failed, so that its sibling is news.
+	maps.DeleteFunc(b.failing, func(_ int64, alone bool) bool { return !alone })
+	for _, m := range batch.Messages {
+		b.failing[m.ID] = alone
+	}
+	return news
+}

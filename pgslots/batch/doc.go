@@ -1,0 +1,17 @@
+// Package batch turns many small writes into a few full ones. Producers enqueue messages inside their own transactions,
+// rules in the database decide when a destination has a batch, and workers get one batch at a time.
+//
+// # Producing
+//
+// [SetDestination] creates a destination with its rules. [Enqueue] and [EnqueueMany] add messages.
+//
+// # Consuming
+//
+// [Work] runs a handler for each destination: [ExactlyOnce] inside the transaction that acknowledges, [AtLeastOnce]
+// outside it, or the ready-made [Table].
+//
+// # Failing
+//
+// A handler's error says whose fault it was: [Reject] for the messages', [Unavailable] for the sink's. Messages that keep
+// failing become [DeadLetters], which [Replay] sends again.
+package batch

@@ -1,0 +1,96 @@
+package batch
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/budget"
+)
+
+// Config describes a set of workers. Only Handlers is required.
+type Config struct {
+	// Handlers has the sink for each destination. Other destinations are left to other workers.
+	Handlers map[string]Handler
+	// Workers is how many batches are handled at once. Zero means one.
+	Workers int
+	// Name starts each worker's consumer name, which is made unique. Empty means the host's name.
+	Name string
+	// Lease is how long a batch stays with a worker whose heartbeats have stopped. Zero means 30 seconds.
+	Lease time.Duration
+	// Timeout bounds the handling of one batch, and so a graceful stop. Zero means 5 minutes.
+	Timeout time.Duration
+	// PollInterval is how often an idle worker looks for a batch. An urgent message wakes it at once, except behind a
+	// transaction pooler. Zero means 100 ms.
+	PollInterval time.Duration
+	// Pause is how long a worker leaves a destination alone between probes, once three batches in a row have failed there
+	// with no sign that the messages are at fault. Zero means one second.
+	Pause time.Duration
+	// Budget, if set, is where a worker reserves the largest batch that it could get, before it claims. A smaller budget
+	// makes smaller batches, though a single message always goes.
+	Budget *budget.Budget
+	// Slots, if set, has each batch wait for a slot, and hold it while its handler runs.
+	Slots *pgslots.Options
+	// UntilEmpty makes Work return once nothing waits or is leased for its destinations.
+	UntilEmpty bool
+	// Logger reports failures and lost connections. Nil means slog.Default().
+	Logger *slog.Logger
+}
+
+// Work runs workers until ctx ends. They then finish the batches that they hold and deregister, and it returns nil. It
+// returns an error only if they cannot start; after that they reconnect for as long as it takes.
+//
+// Each worker takes a connection out of the pool for good, which the pool replaces. Handlers that need a transaction or
+// a slot use the pool in the ordinary way.
+func Work(ctx context.Context, pool *pgxpool.Pool, config Config) error {
+	config, err := config.withDefaults()
+	if err != nil {
+		return err
+	}
+	workers, running := errgroup.WithContext(ctx)
+	for range config.Workers {
+		w := &worker{Config: config, pool: pool, destinations: slices.Sorted(maps.Keys(config.Handlers)), breakers: map[string]*breaker{}}
+		w.Name += "-" + strings.ToLower(rand.Text()[:8])
+		w.Logger = w.Logger.With("consumer", w.Name)
+		for _, destination := range w.destinations {
+			w.breakers[destination] = newBreaker(config.Pause, w.Logger.With("destination", destination))
+		}
+		workers.Go(func() error { return w.run(running) })
+	}
+	return workers.Wait()
+}
+
+func (c Config) withDefaults() (Config, error) {
+	if len(c.Handlers) == 0 {
+		return c, fmt.Errorf("%w: Config.Handlers is empty", pgslots.ErrInvalid)
+	}
+	for destination, handler := range c.Handlers {
+		if handler.inside == nil && handler.outside == nil {
+			return c, fmt.Errorf("%w: the handler of %q is empty; make one with ExactlyOnce, AtLeastOnce or Table", pgslots.ErrInvalid, destination)
+		}
+	}
+	host, _ := os.Hostname()
+	c.Name, c.Workers, c.Logger = cmp.Or(c.Name, host, "worker"), cmp.Or(c.Workers, 1), cmp.Or(c.Logger, slog.Default())
+	c.Lease, c.Timeout = cmp.Or(c.Lease, 30*time.Second), cmp.Or(c.Timeout, 5*time.Minute)
+	c.PollInterval, c.Pause = cmp.Or(c.PollInterval, 100*time.Millisecond), cmp.Or(c.Pause, time.Second)
+	switch {
+	case c.Workers < 0 || min(c.Timeout, c.PollInterval, c.Pause) < 0:
+		return c, fmt.Errorf("%w: Config.Workers, Timeout, PollInterval and Pause must not be negative", pgslots.ErrInvalid)
+	case c.Lease < 100*time.Millisecond || c.Lease > 24*time.Hour:
+		return c, fmt.Errorf("%w: Config.Lease must be 100 ms to 24 hours, not %v", pgslots.ErrInvalid, c.Lease)
+	case c.Budget != nil && c.Budget.Stats().Capacity == 0:
+		return c, fmt.Errorf("%w: Config.Budget has no bytes", pgslots.ErrInvalid)
+	}
+	return c, nil
+}

@@ -1,0 +1,321 @@
+package batch_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
+	"github.com/pgslots/pgslots/pgslots/budget"
+)
+
+func TestMain(m *testing.M) { h.Main(m, h.NoGoroutineLeft) }
+
+// fixture has the destination "d", which releases at once, and the table "sink".
+type fixture struct {
+	*h.DB
+	t    *testing.T
+	pool *pgxpool.Pool
+}
+
+func setUp(t *testing.T, maxCount int) fixture {
+	t.Parallel()
+	f := fixture{DB: h.NewDB(t), t: t}
+	f.Admin.Exec("CREATE TABLE sink (n integer); ALTER DATABASE " + f.Name + " SET default_transaction_isolation = serializable")
+	f.pool = h.Pool(t, h.Route(t, f.DSN), 4)
+	h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{
+		MaxCount: &maxCount, MaxAge: new(time.Duration(0)), MaxAttempts: new(3), RetryDelay: new(5 * time.Millisecond),
+	}))
+	return f
+}
+
+func (f fixture) enqueue(count int) {
+	payloads := make([]string, count)
+	for i := range payloads {
+		payloads[i] = strconv.Itoa(i + 1)
+	}
+	h.Check(f.t, batch.EnqueueMany(f.t.Context(), f.pool, "d", payloads, 0))
+}
+
+// work returns the function that stops the workers and waits for them.
+func (f fixture) work(handler batch.Handler, config batch.Config) (stop func()) {
+	config.Handlers, config.Logger = map[string]batch.Handler{"d": handler}, slog.New(slog.DiscardHandler)
+	config.Pause = 20 * time.Millisecond
+	if config.PollInterval == 0 {
+		config.PollInterval = 5 * time.Millisecond
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	result := h.Go(func() error { return batch.Work(ctx, f.pool, config) })
+	stop = func() {
+		if ctx.Err() == nil {
+			cancel()
+			h.Check(f.t, h.Receive(f.t, "the stop", result))
+		}
+	}
+	f.t.Cleanup(stop)
+	return stop
+}
+
+func (f fixture) awaitCounts(backlog, leased, dead int) {
+	f.t.Helper()
+	h.AwaitValue(f.Admin, [3]int{backlog, leased, dead}, "SELECT ARRAY[backlog, leased, dead_letters] FROM pgslots.batch_status WHERE destination = 'd'")
+}
+
+func has(b batch.Batch, payload string) bool {
+	return slices.ContainsFunc(b.Messages, func(m batch.Message) bool { return m.Payload == payload })
+}
+
+// inserting writes a batch to the table and then asks verdict.
+func inserting(verdict func(batch.Batch) error) batch.Handler {
+	return batch.ExactlyOnce(func(ctx context.Context, tx pgx.Tx, b batch.Batch) error {
+		var payloads []string
+		for _, m := range b.Messages {
+			payloads = append(payloads, m.Payload)
+		}
+		if _, err := tx.Exec(ctx, "INSERT INTO sink SELECT unnest($1::text[])::integer", payloads); err != nil {
+			return err
+		}
+		return verdict(b)
+	})
+}
+
+const rowsWritten = "SELECT ARRAY[count(*), count(DISTINCT n)] FROM sink"
+
+func TestABadMessageEndsAsTheOneDeadLetter(t *testing.T) {
+	t.Parallel()
+	cause := errors.New("cannot digest \xff\x00")
+	for name, fail := range map[string]func(id int64) error{
+		"a plain error":   func(int64) error { return cause },
+		"a panic":         func(int64) error { panic(cause) },
+		"by name":         func(id int64) error { return fmt.Errorf("wrapped: %w", batch.Reject(cause, id)) },
+		"by a wrong name": func(id int64) error { return batch.Reject(cause, -id) },
+		"a slow error":    func(int64) error { time.Sleep(40 * time.Millisecond); return cause },
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := setUp(t, 500)
+			f.enqueue(500)
+			f.work(inserting(func(b batch.Batch) error {
+				if i := slices.IndexFunc(b.Messages, func(m batch.Message) bool { return m.Payload == "333" }); i >= 0 {
+					return fail(b.Messages[i].ID)
+				}
+				return nil
+			}), batch.Config{Workers: 2, Lease: time.Second})
+			f.awaitCounts(0, 0, 1)
+			h.Expect(f.Admin, [2]int{499, 499}, rowsWritten)
+			letters, err := batch.DeadLetters(t.Context(), f.pool, "d", 0, 10)
+			h.Check(t, err)
+			h.Contains(t, letters[0].Payload+letters[0].Error, "333", "cannot digest")
+		})
+	}
+}
+
+func TestManyBadMessagesDoNotHoldUpTheGoodOnes(t *testing.T) {
+	f := setUp(t, 100)
+	f.enqueue(100)
+	f.work(inserting(func(b batch.Batch) error {
+		if slices.ContainsFunc(b.Messages, func(m batch.Message) bool { return m.ID%5 == 0 }) {
+			return errors.New("no reason given")
+		}
+		return nil
+	}), batch.Config{})
+	h.AwaitValue(f.Admin, [2]int{80, 80}, rowsWritten)
+}
+
+func TestASinkThatIsDownMakesNoDeadLetters(t *testing.T) {
+	t.Parallel()
+	outage := errors.New("down")
+	for name, c := range map[string]struct {
+		err                error
+		messages, maxCount int
+	}{
+		"one batch, a plain error":     {outage, 40, 40},
+		"tiny batches, a plain error":  {outage, 40, 1},
+		"one message, said to be down": {batch.Unavailable(outage), 1, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := setUp(t, c.maxCount)
+			f.enqueue(c.messages)
+			var calls atomic.Int64
+			f.work(inserting(func(batch.Batch) error {
+				if calls.Add(1) < 100 {
+					return c.err
+				}
+				return nil
+			}), batch.Config{Workers: 2})
+			f.awaitCounts(0, 0, 0)
+			h.Expect(f.Admin, [2]int{c.messages, c.messages}, rowsWritten)
+		})
+	}
+}
+
+// gate is a handler that reports each batch, and waits to be told to finish it.
+type gate struct {
+	entered chan batch.Batch
+	finish  chan struct{}
+}
+
+func newGate() (gate, batch.Handler) {
+	g := gate{make(chan batch.Batch, 100), make(chan struct{})}
+	return g, batch.AtLeastOnce(func(ctx context.Context, b batch.Batch) error {
+		g.entered <- b
+		select {
+		case <-g.finish:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	})
+}
+
+func TestHeartbeatsKeepABatchAndAStopFinishesIt(t *testing.T) {
+	f := setUp(t, 2)
+	f.enqueue(4)
+	g, handler := newGate()
+	stop := f.work(handler, batch.Config{Lease: 900 * time.Millisecond})
+	b := h.Receive(t, "a batch", g.entered)
+	h.Equal(t, "batch", fmt.Sprint(b.Destination, b.Reason, b.Messages[1].Payload, b.Messages[1].Attempt, time.Since(b.Messages[1].EnqueuedAt) < time.Hour), "dcount21 true")
+	stopped := h.Go(func() bool { stop(); return true })
+	h.AwaitValue(f.Admin, true, "SELECT alive AND now() > (SELECT claimed_at FROM pgslots.batch_history) + interval '1.5 s' FROM pgslots.batch_consumers")
+	close(g.finish)
+	h.Receive(t, "the stop", stopped)
+	f.awaitCounts(2, 0, 0)
+	h.Expect(f.Admin, 0, "SELECT count(*) FROM pgslots.batch_consumers")
+}
+
+func TestAWorkerReconnectsAndALostBatchIsCancelled(t *testing.T) {
+	f := setUp(t, 2)
+	f.enqueue(2)
+	g, handler := newGate()
+	f.work(handler, batch.Config{Lease: 300 * time.Millisecond})
+	h.Receive(t, "a batch", g.entered)
+	f.Admin.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()")
+	// Behind a pooler the worker never notices, and its lease stays good.
+	f.Admin.Exec("SELECT pgslots.batch_release(batch_id) FROM pgslots.batch_consumers WHERE NOT tied_to_connection")
+	h.Equal(t, "the same messages", has(h.Receive(t, "the batch again", g.entered), "1"), true)
+	close(g.finish)
+	f.awaitCounts(0, 0, 0)
+}
+
+func TestAHandlerThatHangsTimesOut(t *testing.T) {
+	f := setUp(t, 1)
+	f.enqueue(1)
+	_, handler := newGate()
+	f.work(handler, batch.Config{Timeout: 10 * time.Millisecond})
+	f.awaitCounts(0, 0, 1)
+}
+
+func TestAnUrgentMessageWakesAnIdleWorker(t *testing.T) {
+	f := setUp(t, 100)
+	f.pool = h.Pool(t, f.DSN, 1)
+	g, handler := newGate()
+	close(g.finish)
+	f.work(handler, batch.Config{PollInterval: time.Hour})
+	h.AwaitValue(f.Admin, 1, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT' AND state = 'idle'")
+	id, err := batch.Enqueue(t.Context(), f.pool, "d", "now", 1)
+	h.Check(t, err)
+	b := h.Receive(t, "the batch", g.entered)
+	h.Equal(t, "batch", fmt.Sprint(b.Reason, b.Messages[0].ID), fmt.Sprint(batch.ReasonPriority, id))
+}
+
+func TestAWorkerTakesBytesThenABatchThenASlot(t *testing.T) {
+	f := setUp(t, 9)
+	f.enqueue(9)
+	f.Admin.Exec("SELECT pgslots.create_queue('writes', 0)")
+	bytes := budget.New(4)
+	held, err := bytes.TryReserve(1)
+	h.Check(t, err)
+	g, handler := newGate()
+	stop := f.work(handler, batch.Config{Budget: bytes, Slots: &pgslots.Options{Queue: "writes"}})
+	h.Await(t, "waiting for bytes", 1, func() int { return bytes.Stats().Waiting })
+	f.awaitCounts(9, 0, 0)
+
+	held.Release()
+	f.AwaitCounts(0, 1)
+	f.awaitCounts(5, 4, 0)
+	f.Admin.Exec("SELECT pgslots.alter_queue('writes', 1)")
+	h.Receive(t, "a batch", g.entered)
+	f.AwaitCounts(1, 0)
+	f.Admin.Exec("SELECT pgslots.alter_queue('writes', 0)")
+	close(g.finish)
+	f.awaitCounts(1, 4, 0)
+	stop()
+	f.awaitCounts(5, 0, 0)
+	h.Equal(t, "bytes held", bytes.Stats().Used, 0)
+}
+
+func TestMistakesAreReported(t *testing.T) {
+	f, ctx := setUp(t, 1), t.Context()
+	handler := batch.Table("sink")
+	h.ErrorIs(t, batch.Work(ctx, f.pool, batch.Config{}), pgslots.ErrInvalid)
+	h.ErrorIs(t, batch.Work(ctx, f.pool, batch.Config{Handlers: map[string]batch.Handler{"d": {}}}), pgslots.ErrInvalid)
+	h.ErrorIs(t, batch.Work(ctx, f.pool, batch.Config{Handlers: map[string]batch.Handler{"missing": handler}}), pgslots.ErrNotFound)
+	h.ErrorIs(t, batch.Work(ctx, h.Pool(t, f.Role("stranger").DSN, 1), batch.Config{Handlers: map[string]batch.Handler{"d": handler}}), pgslots.ErrPermission)
+
+	h.Check(t, batch.SetDestination(ctx, f.pool, "d", batch.Rules{MaxBytes: new(int64(2)), MaxBacklog: new(1)}))
+	h.Check(t, batch.EnqueueMany(ctx, f.pool, "d", nil, 0))
+	h.ErrorIs(t, batch.EnqueueMany(ctx, f.pool, "d", []string{"long"}, 0), batch.ErrTooLarge)
+	h.ErrorIs(t, batch.EnqueueMany(ctx, f.pool, "d", []string{"a", "b"}, 0), batch.ErrBacklogFull)
+	f.enqueue(1)
+	h.ErrorIs(t, batch.DropDestination(ctx, f.pool, "d"), batch.ErrNotEmpty)
+}
+
+func TestTheTableSinkWritesABatchInOneStatement(t *testing.T) {
+	f := setUp(t, 100)
+	f.Admin.Exec(`CREATE TABLE "Odd ""Name" (id integer GENERATED ALWAYS AS IDENTITY, big numeric, "Text" varchar(3) DEFAULT 'def', doc jsonb, tags integer[],
+		statement timestamptz DEFAULT statement_timestamp())`)
+	drain := func(payloads ...string) {
+		h.Check(t, batch.EnqueueMany(t.Context(), f.pool, "d", payloads, 0))
+		h.Check(t, batch.Work(t.Context(), f.pool, batch.Config{
+			Handlers: map[string]batch.Handler{"d": batch.Table(`"Odd ""Name"`)}, UntilEmpty: true, PollInterval: time.Millisecond, Logger: slog.New(slog.DiscardHandler),
+		}))
+	}
+	drain(`{"big": 9007199254740993.10, "doc": {"a": [1]}, "tags": [1, 2]}`, `{"text": "x"}`, `{"Text": null, "BIG": 1}`, `{}`)
+	h.Expect(f.Admin, `(,def,,) (,x,,) (1,,,) (9007199254740993.10,def,"{""a"": [1]}","{1,2}") 1`, `
+		SELECT string_agg(r, ' ' ORDER BY r COLLATE "C") || ' ' || count(DISTINCT statement) FROM "Odd ""Name", LATERAL (SELECT (big, "Text", doc, tags)::text AS r) r`)
+
+	drain(`{"big": 2}`, `{"big": 3}, {"big": 4}`, `[]`, `null`, `{"extra": 1}`, `{"id": 1}`, `{"big": "many"}`, `{"text": "long"}`, `{"big": 1, "BIG": 2}`)
+	h.Expect(f.Admin, 5, `SELECT count(*) FROM "Odd ""Name"`)
+	h.Contains(t, h.Value[string](f.Admin, "SELECT string_agg(payload || ' ' || error, E'\n') FROM pgslots.batch_dead_letters"),
+		"[] the payload is not a JSON object", `{"extra": 1} key "extra"`, `{"id": 1} key "id"`, `{"big": "many"} ERROR: invalid input`, "too long", "two keys")
+	f.awaitCounts(0, 0, 8)
+}
+
+func Example() {
+	ctx := context.Background()
+	must := func(err error) {
+		if err != nil {
+			panic(err)
+		}
+	}
+	db, err := h.Server.CreateDatabase(ctx)
+	must(err)
+	defer func() { must(db.Drop(ctx)) }()
+	pool, err := pgxpool.New(ctx, db.DSN)
+	must(err)
+	defer pool.Close()
+
+	must(batch.SetDestination(ctx, pool, "greetings", batch.Rules{MaxCount: new(2), MaxAge: new(50 * time.Millisecond)}))
+	must(pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+		return batch.EnqueueMany(ctx, tx, "greetings", []string{"hello", "hallo", "hola"}, 0)
+	}))
+	must(batch.Work(ctx, pool, batch.Config{UntilEmpty: true, Handlers: map[string]batch.Handler{
+		"greetings": batch.AtLeastOnce(func(_ context.Context, b batch.Batch) error {
+			fmt.Println(len(b.Messages), "by", b.Reason)
+			return nil
+		}),
+	}}))
+	// Output:
+	// 2 by count
+	// 1 by age
+}

@@ -1,0 +1,100 @@
+package cli_test
+
+import (
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+func enqueue(db *h.DB, input string) h.Output {
+	cmd := h.CLI(db.T, nil, "batch", "enqueue", "events", "--dsn", db.DSN)
+	cmd.Stdin = strings.NewReader(input)
+	return h.Run(db.T, cmd)
+}
+
+func TestFromJSONLinesToRowsAndThroughDeadLetters(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec("CREATE TABLE events (id serial, name text)")
+	h.Contains(t, succeed(db, "batch", "set", "events", "--max-age", "0", "--max-attempts", "1", "--max-bytes", "1KiB").Stdout, "events", "1.0 KiB")
+	h.Contains(t, enqueue(db, `{"name": "a"}`+"\n"+`{"name": "b", "size": 2}`).Stdout, "Enqueued 2")
+	h.Contains(t, succeed(db, "batch", "status", "--json").Stdout, `"backlog": 2`, `"consumers_alive": 0`)
+	h.Contains(t, run(db, "batch", "work", "events", "--table", "evnts").Stderr, `"evnts" does not exist`)
+	h.Contains(t, run(db, "batch", "work", "evnts", "--table", "events").Stderr, `destination "evnts"`)
+	h.Contains(t, run(db, "batch", "work", "events", "--table", "events", "--until-empty").Stderr, "1 messages became dead letters")
+	h.Contains(t, succeed(db, "batch", "dead", "list", "events").Stdout, `key "size"`)
+	h.Contains(t, succeed(db, "batch", "dead", "list", "events", "--json").Stdout, `"message_id":2`)
+
+	db.Admin.Exec("ALTER TABLE events ADD size integer")
+	h.Contains(t, succeed(db, "batch", "dead", "discard", "events", "--id", "1").Stdout, "Discarded 0")
+	h.Contains(t, succeed(db, "batch", "dead", "replay", "events").Stdout, "Replayed 1")
+	succeed(db, "batch", "work", "events", "--table", "events", "--until-empty")
+	h.Expect(db.Admin, "(1,a,) (2,b,2)", "SELECT string_agg(e::text, ' ' ORDER BY id) FROM events e")
+	h.Contains(t, succeed(db, "batch", "status").Stdout, "1 of 500", "age 1, retry 2")
+	succeed(db, "batch", "drop", "events")
+	h.Equal(t, "listed", strings.Contains(succeed(db, "batch", "list").Stdout, "events"), false)
+}
+
+func TestLinesAsPeopleSaveThem(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	succeed(db, "batch", "set", "events", "--max-age", "0", "--max-bytes", "20")
+	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String("é\r\nb\r\n")
+	h.Check(t, err)
+	for _, input := range []string{"é\nb\n", "é\nb", "\ufeffé\r\n\r\n  \r\nb\r\n", utf16} {
+		h.Equal(t, "error", enqueue(db, input).Stderr, "")
+		h.Expect(db.Admin, "é,b", `SELECT string_agg(payload, ',') FROM pgslots.batch_claim('c')`)
+		db.Admin.Exec("SELECT pgslots.batch_ack(max(batch_id)) FROM pgslots.batch_history")
+	}
+	for input, says := range map[string]string{
+		"a\n\xe9\n": "line 2 is not UTF-8", "a\n\n" + strings.Repeat("x", 21): "line 3 is longer", "a\n" + strings.Repeat("x", 5000) + "\n": "line 2 is longer",
+	} {
+		h.Contains(t, enqueue(db, input).Stderr, "nothing was enqueued", says)
+	}
+	h.Expect(db.Admin, 0, "SELECT backlog FROM pgslots.batch_status")
+}
+
+func TestKilledWorkersAndAServerCrashLoseAndDoubleNothing(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t)
+	dsn := cluster.DSN()
+	h.Succeed(t, h.CLI(t, nil, "migrate", "--dsn", dsn))
+	s := h.Connect(t, dsn).Exec(`CREATE TABLE events (n integer); SELECT pgslots.batch_set_destination('events', 50, max_age => '0');
+		SELECT pgslots.batch_enqueue_many('events', ARRAY(SELECT json_build_object('n', n)::text FROM generate_series(1, 40000) n))`)
+	start := func() *exec.Cmd {
+		cmd := h.CLI(t, nil, "batch", "work", "events", "--table", "events", "--dsn", dsn)
+		h.Check(t, cmd.Start())
+		return cmd
+	}
+	workers := []*exec.Cmd{start(), start()}
+	random := rand.New(rand.NewPCG(3, 4))
+	for round := range 20 {
+		rows := h.Value[int](s, "SELECT count(*) FROM events")
+		h.AwaitValue(s, true, "SELECT count(*) >= least($1::integer, 40000) FROM events", rows+50+random.IntN(500))
+		if round == 10 {
+			// Both have started, so both must reconnect.
+			h.AwaitValue(s, 2, "SELECT consumers_alive FROM pgslots.batch_status")
+			h.Check(t, cluster.Tool(t.Context(), "pg_ctl", "stop", "--pgdata", cluster.Data, "--mode", "immediate"))
+			h.Check(t, cluster.Start(t.Context()))
+			s = h.Connect(t, dsn)
+			continue
+		}
+		victim := random.IntN(len(workers))
+		h.Check(t, workers[victim].Process.Signal(os.Kill))
+		_ = workers[victim].Wait()
+		workers[victim] = start()
+	}
+	h.AwaitValue(s, "0 0 2", "SELECT concat_ws(' ', backlog + leased, dead_letters, consumers_alive) FROM pgslots.batch_status")
+	h.Expect(s, [2]int{40000, 40000}, "SELECT ARRAY[count(*), count(DISTINCT n)] FROM events")
+	for _, worker := range workers {
+		h.Check(t, worker.Process.Signal(syscall.SIGTERM))
+		h.Check(t, worker.Wait())
+	}
+}
