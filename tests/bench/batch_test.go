@@ -72,7 +72,7 @@ type riverJob struct{ Payload string }
 
 func (riverJob) Kind() string { return "job" }
 
-// riverPerSecond uses bulk inserts, many workers and a short fetch cooldown.
+// riverPerSecond uses bulk inserts, and the workers and fetch intervals that River picks for its own benchmark.
 func riverPerSecond(b *testing.B, messages int) float64 {
 	ctx := context.Background()
 	db := h.NewDB(b)
