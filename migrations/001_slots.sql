@@ -13,6 +13,9 @@ CREATE TABLE pgslots._queue (
     queue_timeout_ms integer NOT NULL DEFAULT 0 CHECK (queue_timeout_ms >= 0),
     max_waiting      integer NOT NULL DEFAULT -1 CHECK (max_waiting BETWEEN -1 AND 10000),
     idle_timeout_ms  integer NOT NULL DEFAULT 0 CHECK (idle_timeout_ms >= 0),
+    observe          boolean NOT NULL DEFAULT false,
+    -- What becomes of newcomers during a pause.
+    paused           text CHECK (paused IN ('wait', 'reject')),
     -- Never pruned: a holder admitted under any of them may live on, on a standby that we cannot see.
     former_limits    integer[] NOT NULL DEFAULT '{}'
 );

@@ -29,6 +29,8 @@ type Settings struct {
 	MaxWaiting *int
 	// IdleTimeout ends the session of a holder that stays idle in its transaction. Zero never does.
 	IdleTimeout *time.Duration
+	// Observe lets everyone through, and shows in the status who would have waited.
+	Observe *bool
 }
 
 // SetRoleLimit gives a role a queue named after it, or changes that queue. The name is exact and unquoted.
@@ -49,6 +51,17 @@ func AlterQueue(ctx context.Context, db Querier, queue string, settings Settings
 // DropQueue removes a queue and lets its waiters through.
 func DropQueue(ctx context.Context, db Querier, queue string) error {
 	return call(ctx, db, "SELECT pgslots.drop_queue($1)", queue)
+}
+
+// PauseQueue admits nobody until ResumeQueue, whatever the settings are or become. Holders carry on. Newcomers wait,
+// or with reject get ErrQueueFull at once.
+func PauseQueue(ctx context.Context, db Querier, queue string, reject bool) error {
+	return call(ctx, db, "SELECT pgslots.pause_queue($1, $2)", queue, reject)
+}
+
+// ResumeQueue ends a pause, if there is one.
+func ResumeQueue(ctx context.Context, db Querier, queue string) error {
+	return call(ctx, db, "SELECT pgslots.resume_queue($1)", queue)
 }
 
 // BindRole makes a queue the one that a role and its members use when they name none.
@@ -77,8 +90,8 @@ func SetEnabled(ctx context.Context, db Querier, enabled bool) error {
 }
 
 func configure(ctx context.Context, db Querier, function, name string, s Settings) error {
-	return call(ctx, db, "SELECT pgslots."+function+"($1, $2, $3, $4, $5)",
-		name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout))
+	return call(ctx, db, "SELECT pgslots."+function+"($1, $2, $3, $4, $5, $6)",
+		name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout), s.Observe)
 }
 
 func call(ctx context.Context, db Querier, sql string, args ...any) error {

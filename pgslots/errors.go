@@ -10,7 +10,7 @@ var (
 	// ErrTimeout means that the wait outlasted the queue's timeout, Options.Timeout or the context's deadline. In the
 	// last case the error also matches context.DeadlineExceeded.
 	ErrTimeout = errors.New("pgslots: timed out waiting for a slot")
-	// ErrQueueFull means that the queue already has max_waiting waiters.
+	// ErrQueueFull means that the queue already has max_waiting waiters, or is paused and rejects newcomers.
 	ErrQueueFull = errors.New("pgslots: too many waiters")
 	// ErrBusy means that a try form found no free slot, or others waiting.
 	ErrBusy = errors.New("pgslots: no slot is free")

@@ -14,6 +14,10 @@ type Status struct {
 	Queues  []Queue
 	// Tickets are by queue: holders, oldest first, then waiters in order.
 	Tickets []Ticket
+	// Bypassers are those that pg_stat_activity shows to the reader, by queue and oldest first.
+	Bypassers []Bypasser
+	// Time is the server's clock, against which to take ages.
+	Time time.Time
 }
 
 // Queue is a row of the view pgslots.queues.
@@ -29,6 +33,14 @@ type Queue struct {
 	// Roles use the queue when they name none. GrantedTo may name it.
 	Roles     []string
 	GrantedTo []string
+	// OwnRole is the role whose own queue this is, if any.
+	OwnRole string
+	// Observe says that nobody waits. WouldWait is how many of those running are beyond the limit.
+	Observe   bool
+	WouldWait int
+	// Paused says that nobody is admitted, and Rejecting that newcomers do not wait either.
+	Paused    bool
+	Rejecting bool
 }
 
 // Ticket is a row of the view pgslots.tickets. Since, IdleSince and Query are zero where pg_stat_activity hides that
@@ -51,6 +63,20 @@ type Ticket struct {
 	Query           string
 	// Lanes are the process ids of other connections that work under this ticket, as those of a parallel load do.
 	Lanes []int
+	// WouldWait marks those beyond the limit of an observed queue.
+	WouldWait bool
+}
+
+// Bypasser is a row of the view pgslots.bypassers: a transaction of a limited role that holds no slot.
+type Bypasser struct {
+	Queue string
+	PID   int
+	Role  string
+	// Since is when the transaction began.
+	Since           time.Time
+	Idle            bool
+	ApplicationName string
+	Query           string
 }
 
 // TicketState says whether a ticket holds or waits.
@@ -64,14 +90,11 @@ const (
 
 // ReadStatus reads the queues and tickets of the database that db is connected to.
 func ReadStatus(ctx context.Context, db Querier) (Status, error) {
-	enabled, err := collect(ctx, db, pgx.RowTo[bool], "SELECT pgslots.is_enabled()")
-	if err != nil {
-		return Status{}, err
-	}
 	// Durations and times travel as numbers, which no DateStyle or IntervalStyle can change.
 	queues, err := collect(ctx, db, scanQueue, `
 		SELECT queue, active_limit, active, waiting, (extract(epoch FROM queue_timeout) * 1e9)::bigint, max_waiting,
-		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to
+		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to, coalesce(own_role, ''),
+		       observe, would_wait, paused, rejecting
 		FROM pgslots.queues`)
 	if err != nil {
 		return Status{}, err
@@ -79,23 +102,50 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	tickets, err := collect(ctx, db, scanTicket, `
 		SELECT queue, coalesce(pid, 0), coalesce(role, ''), state, coalesce(position, 0), weight,
 		       (extract(epoch FROM since) * 1e6)::bigint, (extract(epoch FROM idle_since) * 1e6)::bigint,
-		       coalesce(application_name, ''), coalesce(query, ''), lanes
+		       coalesce(application_name, ''), coalesce(query, ''), lanes, would_wait
 		FROM pgslots.tickets`)
 	if err != nil {
 		return Status{}, err
 	}
-	return Status{Enabled: enabled[0], Queues: queues, Tickets: tickets}, nil
+	bypassers, err := collect(ctx, db, scanBypasser, `
+		SELECT queue, pid, coalesce(role, ''), (extract(epoch FROM since) * 1e6)::bigint, idle, application_name, query
+		FROM pgslots.bypassers`)
+	if err != nil {
+		return Status{}, err
+	}
+	overall, err := collect(ctx, db, scanOverall, "SELECT pgslots.is_enabled(), (extract(epoch FROM clock_timestamp()) * 1e6)::bigint")
+	if err != nil {
+		return Status{}, err
+	}
+	status := overall[0]
+	status.Queues, status.Tickets, status.Bypassers = queues, tickets, bypassers
+	return status, nil
+}
+
+func scanOverall(row pgx.CollectableRow) (s Status, err error) {
+	var now int64
+	err = row.Scan(&s.Enabled, &now)
+	s.Time = time.UnixMicro(now)
+	return s, err
+}
+
+func scanBypasser(row pgx.CollectableRow) (b Bypasser, err error) {
+	var since int64
+	err = row.Scan(&b.Queue, &b.PID, &b.Role, &since, &b.Idle, &b.ApplicationName, &b.Query)
+	b.Since = time.UnixMicro(since)
+	return b, err
 }
 
 func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
 	err = row.Scan(&q.Name, &q.ActiveLimit, &q.Active, &q.Waiting, (*int64)(&q.QueueTimeout), &q.MaxWaiting,
-		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo)
+		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo, &q.OwnRole, &q.Observe, &q.WouldWait, &q.Paused, &q.Rejecting)
 	return q, err
 }
 
 func scanTicket(row pgx.CollectableRow) (t Ticket, err error) {
 	var since, idleSince *int64
-	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query, &t.Lanes)
+	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query, &t.Lanes,
+		&t.WouldWait)
 	if since != nil {
 		t.Since = time.UnixMicro(*since)
 	}

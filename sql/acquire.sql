@@ -1,5 +1,5 @@
 -- Admission. The transaction-local setting pgslots.admission records it as {role, queue asked for, queue id, keys},
--- and is undone by the same rollback that frees the locks.
+-- and is undone by the same rollback that frees the locks. The keys are the slots, and then two others.
 
 -- Whether the admission that the transaction already has answers this call too.
 CREATE OR REPLACE FUNCTION pgslots._already_admitted(queue text, weight integer) RETURNS boolean
@@ -32,7 +32,8 @@ $$;
 
 -- Returns the milliseconds waited, or NULL when there is no room and the caller may not wait. It pins search_path
 -- for the functions that it calls.
-CREATE OR REPLACE FUNCTION pgslots._admit(queue text, timeout interval, weight integer, may_wait boolean)
+CREATE OR REPLACE FUNCTION pgslots._admit(queue text, timeout interval, weight integer, may_wait boolean,
+                                          for_session boolean DEFAULT false)
 RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     caller_timeout double precision;
@@ -61,7 +62,7 @@ BEGIN
         END IF;
 
         queue_id := CASE WHEN queue IS NOT NULL THEN pgslots._named_queue(queue)
-                         WHEN pgslots._config() -> 'rules' <> '{}' THEN coalesce(
+                         WHEN pgslots._config() -> 'rules' <> '{}' OR pgslots._config() -> 'observed' <> '{}' THEN coalesce(
                              (pgslots._config() -> 'roles' -> to_regrole(quote_ident(current_user))::oid::text)::integer,
                              pgslots._inherited_queue()) END;
         IF queue_id IS NOT NULL THEN
@@ -74,7 +75,10 @@ BEGIN
                 END IF;
                 EXIT admit WHEN NOT may_wait;
                 arrived := clock_timestamp();
-                keys := pgslots._wait(queue_id, weight, arrived, caller_timeout);
+                keys := pgslots._wait(queue_id, weight, arrived, caller_timeout, for_session);
+            END IF;
+            IF pgslots._config() -> 'observed' <> '{}' AND keys = '{}' THEN
+                keys := pgslots._observe(queue_id, weight);
             END IF;
             IF pgslots._config() -> 'rules' -> queue_id::text ? 'idle_timeout_ms' THEN
                 PERFORM pgslots._apply_idle_timeout(queue_id);

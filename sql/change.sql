@@ -93,7 +93,7 @@ DECLARE
     queue pgslots._queue;
 BEGIN
     SELECT * INTO queue FROM pgslots._queue q WHERE q.id = target_id;
-    IF queue.active_limit >= 0 AND queue.max_waiting < 0 AND (
+    IF coalesce(queue.paused = 'wait', queue.active_limit >= 0 AND NOT queue.observe) AND queue.max_waiting < 0 AND (
         WITH RECURSIVE users AS (
             SELECT m.role::oid AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id
             UNION

@@ -21,24 +21,25 @@ BEGIN
                array_agg(m.role::oid::bigint) FILTER (WHERE m.relation = 'granted') AS granted
         FROM pgslots._queue_role m WHERE m.valid GROUP BY m.queue_id
     ), queues AS (
-        SELECT q.id, q.name, q.active_limit,
-               jsonb_build_object('name', q.name, 'owner', m.owner,
-                   'bound', coalesce(m.bound, '{}')::text, 'granted', coalesce(m.granted, '{}')::text) AS identity,
-               jsonb_strip_nulls(jsonb_build_object('limit', q.active_limit, 'max_waiting', q.max_waiting,
+        SELECT q.id, q.name,
+               s.enabled AND (q.paused IS NOT NULL OR q.active_limit >= 0 AND NOT q.observe) AS enforced,
+               s.enabled AND q.paused IS NULL AND q.observe AS observed,
+               to_jsonb(q) - '{id,made_for_role,former_limits}'::text[] || jsonb_build_object('owner', m.owner,
+                   'bound', coalesce(m.bound, '{}')::text, 'granted', coalesce(m.granted, '{}')::text) AS settings,
+               jsonb_strip_nulls(jsonb_build_object('paused', q.paused,
+                   'limit', CASE WHEN q.paused IS NULL THEN q.active_limit ELSE 0 END, 'max_waiting', q.max_waiting,
                    'queue_timeout_ms', q.queue_timeout_ms, 'idle_timeout_ms', nullif(q.idle_timeout_ms, 0),
                    'higher_limits', (SELECT array_agg(l ORDER BY l DESC)::text FROM unnest(q.former_limits) l
                                      WHERE l > q.active_limit))) AS rules
-        FROM pgslots._queue q LEFT JOIN members m ON m.queue_id = q.id
+        FROM settings s, pgslots._queue q LEFT JOIN members m ON m.queue_id = q.id
     )
     SELECT jsonb_build_object(
         'enabled', s.enabled,
-        'queues', (SELECT coalesce(jsonb_object_agg(q.id, q.identity), '{}') FROM queues q),
+        'queues', (SELECT coalesce(jsonb_object_agg(q.id, q.settings), '{}') FROM queues q),
         'names', (SELECT coalesce(jsonb_object_agg(q.name, q.id), '{}') FROM queues q),
-        -- A queue is in exactly one of these two: a caller that finds no 'rules' goes straight through.
-        'rules', (SELECT coalesce(jsonb_object_agg(q.id, q.rules), '{}') FROM queues q
-                  WHERE s.enabled AND q.active_limit >= 0),
-        'unenforced', (SELECT coalesce(jsonb_object_agg(q.id, q.rules), '{}') FROM queues q
-                       WHERE NOT s.enabled OR q.active_limit < 0),
+        -- What is in force. A caller whose queue is in neither goes straight through.
+        'rules', (SELECT coalesce(jsonb_object_agg(q.id, q.rules), '{}') FROM queues q WHERE q.enforced),
+        'observed', (SELECT coalesce(jsonb_object_agg(q.id, true), '{}') FROM queues q WHERE q.observed),
         'roles', (SELECT coalesce(jsonb_object_agg(b, m.queue_id), '{}') FROM members m, unnest(m.bound) b),
         'bound', (SELECT coalesce(array_agg(b), '{}')::text FROM members m, unnest(m.bound) b))
     INTO config FROM settings s;

@@ -29,11 +29,11 @@ REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgslots FROM PUBLIC;
 GRANT USAGE ON SCHEMA pgslots TO PUBLIC;
 GRANT SELECT ON pgslots.batch_destinations, pgslots.batch_status, pgslots.batch_history, pgslots.batch_consumers TO PUBLIC;
 -- These tables say no more than the views, and an acquire reads them after a restore.
-GRANT SELECT ON pgslots.queues, pgslots.tickets, pgslots.schema_version,
+GRANT SELECT ON pgslots.queues, pgslots.tickets, pgslots.bypassers, pgslots.schema_version,
     pgslots._settings, pgslots._queue, pgslots._queue_role TO PUBLIC;
 
 GRANT EXECUTE ON FUNCTION
-    pgslots.slot_acquire, pgslots.slot_try_acquire, pgslots.prepare_wait,
+    pgslots.slot_acquire, pgslots.slot_try_acquire, pgslots.prepare_wait, pgslots.slot_hold, pgslots.slot_release,
     pgslots.slot_reserve, pgslots.slot_adopt, pgslots.slot_unreserve, pgslots.slot_widen, pgslots.slot_share, pgslots.is_enabled,
     -- What those and the views call with the caller's rights.
     pgslots._kinds, pgslots._key, pgslots._stamp, pgslots._nobody_holds, pgslots._nobody_waits,
@@ -41,8 +41,8 @@ GRANT EXECUTE ON FUNCTION
     pgslots._queue_name, pgslots._named_queue, pgslots._group_queue, pgslots._inherited_queue, pgslots._oids,
     pgslots._raise_no_queue, pgslots._check_range, pgslots._check_weight_fits,
     pgslots._milliseconds, pgslots._caller_timeout, pgslots._restore_timeouts, pgslots._apply_idle_timeout,
-    pgslots._fits_beside_earlier_holders, pgslots._take,
+    pgslots._fits_beside_earlier_holders, pgslots._take, pgslots._observe, pgslots._session_holds,
     pgslots._check_may_wait, pgslots._database_oid, pgslots._take_seat, pgslots._pass_gate, pgslots._poll, pgslots._wait,
-    pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._role_names,
+    pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._bypassers, pgslots._role_names,
     pgslots._batch_measure_backlogs, pgslots._batch_disconnected, pgslots._batch_own_registrations
 TO PUBLIC;

@@ -7,11 +7,13 @@
 {{ template "wait.sql" . }}
 {{ template "acquire.sql" . }}
 {{ template "reserve.sql" . }}
+{{ template "hold.sql" . }}
 {{ template "lanes.sql" . }}
 {{ template "change.sql" . }}
 {{ template "queues.sql" . }}
 {{ template "roles.sql" . }}
 {{ template "views.sql" . }}
+{{ template "bypassers.sql" . }}
 {{ template "batch/common.sql" . }}
 {{ template "batch/tracks.sql" . }}
 {{ template "batch/destinations.sql" . }}

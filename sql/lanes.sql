@@ -15,6 +15,13 @@ BEGIN
         RAISE EXCEPTION 'this transaction has not been admitted' USING ERRCODE = '55000', HINT = 'Call slot_acquire() first.';
     END IF;
     PERFORM pgslots._check_range('up_to', up_to, 1, 'Give the most weight that the work can use.');
+    IF admission[5] IS NOT NULL THEN
+        -- Behind the proxy, each further connection would queue for a slot of its own.
+        RETURN greatest(cardinality(keys) - 2, 1);
+    ELSIF cardinality(keys) = 2 THEN
+        PERFORM pgslots._observe(admission[3]::integer, up_to);
+        RETURN up_to;
+    END IF;
     WHILE cardinality(keys) - 2 < up_to AND pgslots._nobody_waits(pgslots._key('gate', admission[3]::integer, 0)) LOOP
         taken := pgslots._take(admission[3]::integer, 1, keys);
         EXIT WHEN taken[1] IS NULL;

@@ -38,7 +38,8 @@ $$;
 
 -- Applies the settings that are not NULL, and ends the change.
 CREATE OR REPLACE FUNCTION pgslots._configure(
-    queue_id integer, new_limit integer, new_queue_timeout interval, new_max_waiting integer, new_idle_timeout interval)
+    queue_id integer, new_limit integer DEFAULT NULL, new_queue_timeout interval DEFAULT NULL,
+    new_max_waiting integer DEFAULT NULL, new_idle_timeout interval DEFAULT NULL, new_observe boolean DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     queue text;
@@ -51,7 +52,8 @@ BEGIN
                              THEN q.former_limits || q.active_limit ELSE q.former_limits END,
         queue_timeout_ms = coalesce(pgslots._stored_timeout('queue_timeout', new_queue_timeout), q.queue_timeout_ms),
         max_waiting = coalesce(new_max_waiting, q.max_waiting),
-        idle_timeout_ms = coalesce(pgslots._stored_timeout('idle_timeout', new_idle_timeout), q.idle_timeout_ms)
+        idle_timeout_ms = coalesce(pgslots._stored_timeout('idle_timeout', new_idle_timeout), q.idle_timeout_ms),
+        observe = coalesce(new_observe, q.observe)
     WHERE q.id = queue_id
     RETURNING q.name INTO queue;
     PERFORM pgslots._publish();
@@ -61,21 +63,23 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots.create_queue(queue text, active_limit integer,
-    queue_timeout interval DEFAULT NULL, max_waiting integer DEFAULT NULL, idle_timeout interval DEFAULT NULL)
+    queue_timeout interval DEFAULT NULL, max_waiting integer DEFAULT NULL, idle_timeout interval DEFAULT NULL,
+    observe boolean DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pgslots._begin_change();
     RETURN pgslots._configure(pgslots._insert_queue(queue, false, active_limit),
-                              active_limit, queue_timeout, max_waiting, idle_timeout);
+                              active_limit, queue_timeout, max_waiting, idle_timeout, observe);
 END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots.alter_queue(queue text, active_limit integer DEFAULT NULL,
-    queue_timeout interval DEFAULT NULL, max_waiting integer DEFAULT NULL, idle_timeout interval DEFAULT NULL)
+    queue_timeout interval DEFAULT NULL, max_waiting integer DEFAULT NULL, idle_timeout interval DEFAULT NULL,
+    observe boolean DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pgslots._begin_change();
-    RETURN pgslots._configure(pgslots._queue_id(queue), active_limit, queue_timeout, max_waiting, idle_timeout);
+    RETURN pgslots._configure(pgslots._queue_id(queue), active_limit, queue_timeout, max_waiting, idle_timeout, observe);
 END
 $$;
 
@@ -87,6 +91,33 @@ BEGIN
     PERFORM pgslots._begin_change();
     queue_id := pgslots._queue_id(queue);
     DELETE FROM pgslots._queue q WHERE q.id = queue_id;
+    PERFORM pgslots._publish();
+    RETURN queue;
+END
+$$;
+
+-- The limit itself stays as it is, so that a resume, or a change made meanwhile, needs no memory of it.
+CREATE OR REPLACE FUNCTION pgslots.pause_queue(queue text, reject boolean DEFAULT false)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    queue_id integer;
+BEGIN
+    PERFORM pgslots._check_given('reject', reject);
+    PERFORM pgslots._begin_change();
+    queue_id := pgslots._queue_id(queue);
+    UPDATE pgslots._queue q SET paused = CASE WHEN reject THEN 'reject' ELSE 'wait' END WHERE q.id = queue_id;
+    RETURN pgslots._configure(queue_id);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots.resume_queue(queue text)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    queue_id integer;
+BEGIN
+    PERFORM pgslots._begin_change();
+    queue_id := pgslots._queue_id(queue);
+    UPDATE pgslots._queue q SET paused = NULL WHERE q.id = queue_id;
     PERFORM pgslots._publish();
     RETURN queue;
 END

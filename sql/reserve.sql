@@ -1,5 +1,10 @@
 -- Carrying an admission into the next transaction, whose snapshot then dates from after the wait.
 
+-- Under slot_hold() there is nothing to carry, and its locks are not ours to release.
+CREATE OR REPLACE FUNCTION pgslots._session_holds() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN (nullif(current_setting('pgslots.admission', true), '')::text[])[5] IS NOT NULL;
+
 CREATE OR REPLACE FUNCTION pgslots.slot_reserve(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
 RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -7,7 +12,7 @@ DECLARE
     admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false)::text[];
 BEGIN
     -- Session locks count, and slot_adopt() releases each once.
-    IF current_setting('pgslots.reserving', true) IS DISTINCT FROM 'on' THEN
+    IF admission[5] IS NULL AND current_setting('pgslots.reserving', true) IS DISTINCT FROM 'on' THEN
         PERFORM pg_advisory_lock_shared(key), set_config('pgslots.reserving', 'on', true) FROM unnest(admission[4]::bigint[]) key;
     END IF;
     RETURN waited;
@@ -19,6 +24,9 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     admission text[] := nullif(current_setting('pgslots.reserved', true), '')::text[];
 BEGIN
+    IF pgslots._session_holds() THEN
+        RETURN set_config('pgslots.reserved', '', false) = '';
+    END IF;
     -- A rollback can bring an old value of the setting back, so the locks have the last word.
     IF admission IS NULL OR EXISTS (
             SELECT FROM unnest(admission[4]::bigint[]) key
@@ -38,11 +46,15 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     released boolean := false;
 BEGIN
+    IF pgslots._session_holds() THEN
+        RETURN false;
+    END IF;
     -- A lock taken twice must be released twice.
     WHILE (SELECT bool_or(pg_advisory_unlock_shared((l.classid::bigint << 32) + l.objid::bigint))
            FROM pg_lock_status() l
            WHERE l.pid = pg_backend_pid() AND l.locktype = 'advisory' AND l.objsubid = 1 AND l.mode = 'ShareLock'
-             AND l.classid::bigint >> 16 = x'7073'::integer) LOOP
+             AND l.classid::bigint >> 16 = x'7073'::integer
+             AND l.classid::bigint >> 12 <> pgslots._key('consumer', 0, 0) >> 44) LOOP
         released := true;
     END LOOP;
     PERFORM set_config('pgslots.reserved', '', false), set_config('pgslots.reserving', '', true);

@@ -21,7 +21,8 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots.set_role_limit(role text, active_limit integer,
-    queue_timeout interval DEFAULT NULL, max_waiting integer DEFAULT NULL, idle_timeout interval DEFAULT NULL)
+    queue_timeout interval DEFAULT NULL, max_waiting integer DEFAULT NULL, idle_timeout interval DEFAULT NULL,
+    observe boolean DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     role_id   oid;
@@ -44,7 +45,7 @@ BEGIN
         target_id := coalesce(namesake.id, pgslots._insert_queue(role, true, active_limit));
         PERFORM pgslots._relate(role_id, target_id, 'owns');
     END IF;
-    RETURN pgslots._configure(target_id, active_limit, queue_timeout, max_waiting, idle_timeout);
+    RETURN pgslots._configure(target_id, active_limit, queue_timeout, max_waiting, idle_timeout, observe);
 END
 $$;
 
@@ -61,7 +62,7 @@ BEGIN
                 SELECT FROM pgslots._queue_role m WHERE m.queue_id = q.id AND m.relation = 'owns' AND m.role::oid <> role_id)
             THEN 'owns' ELSE 'bound' END)
     FROM pgslots._queue q WHERE q.id = target_id;
-    RETURN pgslots._configure(target_id, NULL, NULL, NULL, NULL);
+    RETURN pgslots._configure(target_id);
 END
 $$;
 
@@ -95,7 +96,7 @@ BEGIN
     PERFORM pgslots._begin_change();
     target_id := pgslots._queue_id(queue);
     PERFORM pgslots._relate(pgslots._grantee_id(role), target_id, 'granted');
-    RETURN pgslots._configure(target_id, NULL, NULL, NULL, NULL);
+    RETURN pgslots._configure(target_id);
 END
 $$;
 

@@ -77,3 +77,15 @@ BEGIN
     RETURN NULL;
 END
 $$;
+
+-- Shows the caller in the views of a queue that is only observed. It takes no slot.
+CREATE OR REPLACE FUNCTION pgslots._observe(queue_id integer, weight integer) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    keys bigint[] := ARRAY[pgslots._key('observed', queue_id, weight), pgslots._stamp('admitted')];
+BEGIN
+    RETURN CASE WHEN NOT pgslots._config() -> 'observed' ? queue_id::text THEN '{}'
+                WHEN pg_try_advisory_xact_lock_shared(keys[1]) AND pg_try_advisory_xact_lock_shared(keys[2]) THEN keys
+                ELSE '{}' END;
+END
+$$;

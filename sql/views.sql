@@ -3,7 +3,8 @@
 -- A function, because a view that named the system views' columns could stop pg_upgrade.
 CREATE OR REPLACE FUNCTION pgslots._tickets()
 RETURNS TABLE (queue_id integer, pid integer, role text, state text, "position" integer, weight integer,
-               since timestamptz, idle boolean, idle_since timestamptz, application_name text, query text, lanes integer[])
+               since timestamptz, idle boolean, idle_since timestamptz, application_name text, query text, lanes integer[],
+               would_wait boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 #variable_conflict use_column
 BEGIN
@@ -21,8 +22,10 @@ BEGIN
         FROM locks l
     ), sessions AS (
         SELECT d.pid,
-               max(d.queue_id) FILTER (WHERE d.kind IN ('gate', 'limit')) AS queue_id,
-               count(DISTINCT d.number) FILTER (WHERE d.kind = 'slot')::integer AS slots,
+               max(d.queue_id) FILTER (WHERE d.kind IN ('gate', 'limit', 'observed')) AS queue_id,
+               greatest(count(DISTINCT d.number) FILTER (WHERE d.kind = 'slot')::integer,
+                        max(d.number) FILTER (WHERE d.kind = 'observed')) AS slots,
+               bool_or(d.kind = 'observed') AS observed,
                max(d.number) FILTER (WHERE d.kind = 'weight') AS asked,
                max(d.stamp) FILTER (WHERE d.kind = 'arrived') AS arrived,
                min(d.stamp) FILTER (WHERE d.kind = 'admitted') AS admitted,
@@ -45,11 +48,13 @@ BEGIN
            -- backend_start is NULL exactly where pg_stat_activity hides a session's details from the reader.
            CASE WHEN a.backend_start IS NOT NULL OR pg_has_role('pg_read_all_stats', 'USAGE')
                 THEN coalesce(t.admitted, t.arrived) END,
-           CASE WHEN a.state IS NOT NULL THEN t.active AND a.state LIKE 'idle%' END,
-           CASE WHEN t.active AND a.state LIKE 'idle%' THEN a.state_change END,
+           CASE WHEN a.state IS NOT NULL THEN t.active AND a.state LIKE 'idle in transaction%' END,
+           CASE WHEN t.active AND a.state LIKE 'idle in transaction%' THEN a.state_change END,
            a.application_name,
            CASE WHEN a.backend_start IS NOT NULL THEN a.query END,
-           coalesce(l.pids, '{}')
+           coalesce(l.pids, '{}'),
+           coalesce(t.observed AND sum(t.slots) OVER (PARTITION BY t.queue_id ORDER BY t.admitted, t.pid)
+               > nullif((pgslots._config() -> 'queues' -> t.queue_id::text -> 'active_limit')::integer, -1), false)
     FROM tickets t LEFT JOIN pg_stat_activity a ON a.pid = t.pid
     LEFT JOIN (SELECT d.key & 4294967295 AS leader, array_agg(d.pid ORDER BY d.pid) AS pids
                FROM decoded d WHERE d.kind = 'lane' GROUP BY 1) l ON l.leader = t.pid;
@@ -67,32 +72,35 @@ $$;
 
 CREATE OR REPLACE VIEW pgslots.tickets AS
 SELECT pgslots._queue_name(t.queue_id) AS queue, t.pid, t.role, t.state, t."position", t.weight, t.since,
-       t.idle, t.idle_since, t.application_name, t.query, t.lanes
+       t.idle, t.idle_since, t.application_name, t.query, t.lanes, t.would_wait
 FROM pgslots._tickets() t
 WHERE pgslots._config() -> 'queues' ? t.queue_id::text
 ORDER BY 1, t.state, t."position", t.since, t.pid;
 
 CREATE OR REPLACE VIEW pgslots.queues AS
 SELECT pgslots._queue_name(q.key::integer) AS queue,
-       (r.rules -> 'limit')::integer AS active_limit,
+       (q.value -> 'active_limit')::integer AS active_limit,
        coalesce(t.active, 0) AS active,
        coalesce(t.waiting, 0) AS waiting,
        CASE WHEN t.hidden THEN NULL ELSE coalesce(t.idle, 0) END AS idle,
        CASE WHEN NOT t.hidden THEN t.waiting_since END AS waiting_since,
-       (r.rules -> 'queue_timeout_ms')::integer * interval '1 ms' AS queue_timeout,
-       (r.rules -> 'max_waiting')::integer AS max_waiting,
-       coalesce((r.rules -> 'idle_timeout_ms')::integer, 0) * interval '1 ms' AS idle_timeout,
+       (q.value -> 'queue_timeout_ms')::integer * interval '1 ms' AS queue_timeout,
+       (q.value -> 'max_waiting')::integer AS max_waiting,
+       (q.value -> 'idle_timeout_ms')::integer * interval '1 ms' AS idle_timeout,
        pgslots._role_names(q.value ->> 'bound') AS roles,
-       pgslots._role_names(q.value ->> 'granted') AS granted_to
+       pgslots._role_names(q.value ->> 'granted') AS granted_to,
+       (pgslots._role_names('{' || (q.value ->> 'owner') || '}'))[1] AS own_role,
+       (q.value -> 'observe')::boolean AS observe,
+       coalesce(t.would_wait, 0) AS would_wait,
+       q.value ->> 'paused' IS NOT NULL AS paused,
+       q.value ->> 'paused' IS NOT DISTINCT FROM 'reject' AS rejecting
 FROM jsonb_each(pgslots._config() -> 'queues') q
-CROSS JOIN LATERAL (
-    SELECT coalesce(pgslots._config() -> 'rules' -> q.key, pgslots._config() -> 'unenforced' -> q.key) AS rules
-) r
 LEFT JOIN (
     SELECT queue_id,
            sum(weight) FILTER (WHERE state = 'active')::integer AS active,
            count(*) FILTER (WHERE state = 'waiting')::integer AS waiting,
            count(*) FILTER (WHERE idle)::integer AS idle,
+           count(*) FILTER (WHERE would_wait)::integer AS would_wait,
            min(since) FILTER (WHERE state = 'waiting') AS waiting_since,
            bool_or(since IS NULL) AS hidden
     FROM pgslots._tickets() GROUP BY queue_id

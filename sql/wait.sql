@@ -1,7 +1,8 @@
 -- The line. README.md explains the gate, and how its holder keeps a slot while dropping it.
 
--- Refuses a transaction that could deadlock unseen, and otherwise returns how many wait already.
-CREATE OR REPLACE FUNCTION pgslots._check_may_wait(queue_id integer) RETURNS integer
+-- Refuses a transaction that could deadlock unseen, and otherwise returns how many wait already. A session that waits
+-- between its transactions keeps its advisory locks: if refused, it could not even run the statement that frees them.
+CREATE OR REPLACE FUNCTION pgslots._check_may_wait(queue_id integer, for_session boolean) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     gate    bigint := pgslots._key('gate', queue_id, 0);
@@ -22,7 +23,8 @@ BEGIN
         INTO held, waiting
         FROM pg_lock_status() l
         WHERE CASE WHEN l.pid = pg_backend_pid()
-                   THEN l.locktype = 'advisory' AND l.classid::bigint >> 12 <> pgslots._key('consumer', 0, 0) >> 44
+                   THEN l.locktype = 'advisory' AND NOT for_session
+                        AND l.classid::bigint >> 12 <> pgslots._key('consumer', 0, 0) >> 44
                         OR l.locktype = 'relation' AND l.mode <> 'SIReadLock'
                            AND (l.relation >= 16384 OR l.mode <> 'AccessShareLock')
                    ELSE l.objid = (gate & 4294967295)::oid AND l.classid = (gate >> 32)::oid AND l.objsubid = 1
@@ -116,14 +118,19 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._wait(queue_id integer, weight integer, arrived timestamptz, caller_timeout double precision)
+CREATE OR REPLACE FUNCTION pgslots._wait(queue_id integer, weight integer, arrived timestamptz, caller_timeout double precision,
+                                         for_session boolean)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
-    waiting     integer := pgslots._check_may_wait(queue_id);
+    waiting     integer := pgslots._check_may_wait(queue_id, for_session);
     max_waiting integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'max_waiting')::integer;
     keeper      refcursor;
     keys        bigint[];
 BEGIN
+    IF pgslots._config() -> 'rules' -> queue_id::text ->> 'paused' = 'reject' THEN
+        RAISE EXCEPTION 'queue "%" is paused, and lets nobody wait', pgslots._queue_name(queue_id)
+            USING ERRCODE = '55Q02', HINT = 'Try again after an administrator has resumed it.';
+    END IF;
     -- Locks taken while a cursor runs belong to the cursor, and outlive the subtransaction that fetched from it.
     OPEN keeper NO SCROLL FOR
         SELECT count(pg_advisory_xact_lock_shared(key))
@@ -131,6 +138,9 @@ BEGIN
     BEGIN
         IF max_waiting >= 0 THEN
             PERFORM pgslots._take_seat(queue_id, waiting, max_waiting);
+        END IF;
+        IF nullif(current_setting('pgslots.notify_position', true), '')::boolean THEN
+            RAISE NOTICE 'waiting for queue "%" at position %', pgslots._queue_name(queue_id), waiting + 1;
         END IF;
         PERFORM pg_try_advisory_xact_lock_shared(pgslots._key('weight', queue_id, weight)),
                 pg_try_advisory_xact_lock_shared(pgslots._stamp('arrived')),
