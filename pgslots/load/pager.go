@@ -54,11 +54,7 @@ func newPager[T any](plan Plan[T], r runner, maxBytes int64) *pager[T] {
 
 // statement is not left prepared, since no other load has this cursor.
 func (p *pager[T]) statement(ctx context.Context, sql string, args []any, scan func(pgx.CollectableRow) error) error {
-	mode := pgx.QueryExecModeExec
-	if len(args) > 0 {
-		mode = pgx.QueryExecModeDescribeExec
-	}
-	return p.runner.run(ctx, []*query{{path: RootPath, sql: sql, args: append([]any{mode}, args...), scan: scan}})
+	return p.runner.run(ctx, []*query{{path: RootPath, sql: sql, args: args, scan: scan, once: true}})
 }
 
 func (p *pager[T]) declare(ctx context.Context) error {

@@ -155,3 +155,22 @@ func TestAStreamReservesBytesBeforeASlotOrAConnection(t *testing.T) {
 	held.Release()
 	h.Equal(t, "roots", len(finished(t, pending)), 5000)
 }
+
+func TestAStreamDecodesRootsAndChildrenAlike(t *testing.T) {
+	t.Parallel()
+	type day struct {
+		At    time.Time
+		Match *day `db:"-"`
+	}
+	at := func(d *day) *time.Time { return &d.At }
+	plan := load.Query("SELECT now() AS at",
+		load.One("match", load.Query[day]("SELECT unnest($1::timestamptz[]) AS at"), at, at, func(d, match *day) { d.Match = match }))
+	// pgx reads a time in this style only in the binary format.
+	session := h.NewDB(t).Admin.Exec("SET datestyle = 'SQL, DMY'")
+	for _, run := range loaders[day]() {
+		got, err := run(t.Context(), load.Conn(session.Conn), plan, load.Options{})
+		h.Check(t, err)
+		h.Equal(t, "the match", got[0].Match.At, got[0].At)
+	}
+	h.Expect(session, 0, "SELECT count(*) FROM pg_prepared_statements WHERE statement LIKE 'FETCH%'")
+}

@@ -37,6 +37,8 @@ type query struct {
 	args []any
 	// scan takes each row, on the goroutine of the query's lane.
 	scan func(pgx.CollectableRow) error
+	// once says not to leave the statement prepared. It must be alone in its level.
+	once bool
 	// leaf says that no query can follow from this one.
 	leaf bool
 	// then runs once the whole level is in, and returns this query's share of the next.
@@ -116,10 +118,29 @@ type querier interface {
 	SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults
 }
 
+// unpreparedMode keeps the wire format of the connection's other queries, since pgx does not decode both alike.
+func (q *query) unpreparedMode(db querier) pgx.QueryExecMode {
+	if len(q.args) == 0 && q.scan == nil {
+		return pgx.QueryExecModeExec
+	}
+	conn, isConn := db.(*pgx.Conn)
+	if !isConn {
+		conn = db.(pgx.Tx).Conn()
+	}
+	if mode := conn.Config().DefaultQueryExecMode; mode == pgx.QueryExecModeExec || mode == pgx.QueryExecModeSimpleProtocol {
+		return mode
+	}
+	return pgx.QueryExecModeDescribeExec
+}
+
 // pipeline runs queries on one connection in one round trip.
 func pipeline(ctx context.Context, db querier, queries []*query) error {
 	if len(queries) == 1 {
-		return queries[0].read(db.Query(ctx, queries[0].sql, queries[0].args...))
+		q, args := queries[0], queries[0].args
+		if q.once {
+			args = append([]any{q.unpreparedMode(db)}, args...)
+		}
+		return q.read(db.Query(ctx, q.sql, args...))
 	}
 	var batch pgx.Batch
 	for _, q := range queries {
