@@ -99,7 +99,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		}
 		err = ctx.Err()
 	}
-	if errors.Is(err, syscall.EPIPE) {
+	if errors.Is(err, errOutputClosed) {
 		return nil
 	}
 	return err
@@ -117,8 +117,22 @@ func readPlan(path string) (*plan.Node, error) {
 	return plan.Read(file)
 }
 
+// errOutputClosed is not any EPIPE: a write to a server that has gone gives that too.
+var errOutputClosed = errors.New("the output was closed")
+
+// output is standard output.
+type output struct{}
+
+func (output) Write(p []byte) (int, error) {
+	n, err := os.Stdout.Write(p)
+	if errors.Is(err, syscall.EPIPE) {
+		err = errOutputClosed
+	}
+	return n, err
+}
+
 func printRows(ctx context.Context, source load.Source, root *plan.Node, opts load.Options) (err error) {
-	var stdout io.Writer = os.Stdout
+	var stdout io.Writer = output{}
 	var bar *progressbar.ProgressBar
 	if term.IsTerminal(int(os.Stderr.Fd())) && !term.IsTerminal(int(os.Stdout.Fd())) {
 		bar = progressbar.DefaultBytes(-1, "starting")

@@ -3,6 +3,7 @@ package cli_test
 import (
 	"bufio"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -10,6 +11,8 @@ import (
 
 	h "github.com/pgslots/pgslots/internal/harness"
 )
+
+const endlessPlan = "query: SELECT generate_series(1, 1000000000) AS n"
 
 func planFile(t *testing.T, text string) string {
 	t.Helper()
@@ -133,7 +136,7 @@ func TestAClosedPipeOrAnInterruptEndsALoadCleanly(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
-	file := planFile(t, "query: SELECT generate_series(1, 1000000000) AS n")
+	file := planFile(t, endlessPlan)
 	for _, interrupt := range []bool{false, true} {
 		cmd := h.CLI(t, nil, "load", file, "--dsn", role.DSN)
 		var stderr strings.Builder
@@ -157,4 +160,27 @@ func TestAClosedPipeOrAnInterruptEndsALoadCleanly(t *testing.T) {
 		h.Equal(t, "exit code and message", fmt.Sprint(cmd.ProcessState.ExitCode(), stderr.String()), want)
 		h.Expect(db.Admin, 0, "SELECT active FROM pgslots.queues")
 	}
+}
+
+// A Unix socket reports a lost server as EPIPE, like a closed pipe.
+func TestALostServerIsNoClosedPipe(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t)
+	h.Check(t, cluster.Stop(t.Context()))
+	h.Check(t, cluster.Tool(t.Context(), "pg_ctl", "start", "--pgdata", cluster.Data, "--log", filepath.Join(cluster.Dir, "server.log"),
+		"--options", "-h '' -p 5432 -k "+cluster.Dir))
+	dsn := "user=postgres port=5432 host=" + cluster.Dir
+	cmd := h.CLI(t, nil, "load", planFile(t, endlessPlan), "--max-bytes", "64KiB", "--dsn", dsn)
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	stdout, err := cmd.StdoutPipe()
+	h.Check(t, err)
+	h.Check(t, cmd.Start())
+	h.AwaitValue(h.Connect(t, dsn), 1, `SELECT count(pg_terminate_backend(pid, 10000)) FROM pg_stat_activity
+		WHERE state = 'idle in transaction' AND query LIKE 'FETCH%' AND state_change < now() - interval '200 ms'`)
+	_, err = io.Copy(io.Discard, stdout)
+	h.Check(t, err)
+	_ = cmd.Wait()
+	h.Equal(t, "exit code", cmd.ProcessState.ExitCode(), 1)
+	h.Contains(t, stderr.String(), "the output is incomplete")
 }
