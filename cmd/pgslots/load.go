@@ -72,13 +72,19 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		return err
 	}
 	defer pool.Close()
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	stdout := output{abort: abort}
 	if err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
 		stall, err := parseDuration(ctx, conn.Conn(), "--max-stall", flagValue(cmd, "max-stall"))
 		if err != nil {
 			return usagef(cmd, "%w", err)
 		}
 		if stall != nil {
-			opts.MaxStall = *stall
+			stdout.maxStall = *stall
+		}
+		if stdout.maxStall < 0 {
+			return usagef(cmd, "--max-stall must not be negative; leave it out to wait for ever")
 		}
 		return root.Check(ctx, conn.Conn())
 	}); err != nil {
@@ -88,7 +94,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 	// With SIGPIPE ignored a closed pipe is an error, after which the load is wound up properly.
 	signal.Ignore(syscall.SIGPIPE)
 	done := make(chan error, 1)
-	go func() { done <- printRows(ctx, source(pool), root, opts) }()
+	go func() { done <- printRows(ctx, stdout, source(pool), root, opts) }()
 	select {
 	case err = <-done:
 	case <-ctx.Done():
@@ -98,6 +104,9 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		case <-time.After(time.Second):
 		}
 		err = ctx.Err()
+	}
+	if cause := context.Cause(ctx); err != nil && errors.Is(cause, errOutputStalled) {
+		return cause
 	}
 	if errors.Is(err, errOutputClosed) {
 		return nil
@@ -120,10 +129,18 @@ func readPlan(path string) (*plan.Node, error) {
 // errOutputClosed is not any EPIPE: a write to a server that has gone gives that too.
 var errOutputClosed = errors.New("the output was closed")
 
-// output is standard output.
-type output struct{}
+var errOutputStalled = errors.New("the output is incomplete: it blocked for longer than --max-stall; raise that, or write to a file")
 
-func (output) Write(p []byte) (int, error) {
+// output is standard output. It watches for stalls itself, since load.Options.MaxStall reports only once a write returns.
+type output struct {
+	maxStall time.Duration
+	abort    context.CancelCauseFunc
+}
+
+func (o output) Write(p []byte) (int, error) {
+	if o.maxStall > 0 {
+		defer time.AfterFunc(o.maxStall, func() { o.abort(errOutputStalled) }).Stop()
+	}
 	n, err := os.Stdout.Write(p)
 	if errors.Is(err, syscall.EPIPE) {
 		err = errOutputClosed
@@ -131,8 +148,7 @@ func (output) Write(p []byte) (int, error) {
 	return n, err
 }
 
-func printRows(ctx context.Context, source load.Source, root *plan.Node, opts load.Options) (err error) {
-	var stdout io.Writer = output{}
+func printRows(ctx context.Context, stdout io.Writer, source load.Source, root *plan.Node, opts load.Options) (err error) {
 	var bar *progressbar.ProgressBar
 	if term.IsTerminal(int(os.Stderr.Fd())) && !term.IsTerminal(int(os.Stdout.Fd())) {
 		bar = progressbar.DefaultBytes(-1, "starting")

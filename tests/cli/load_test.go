@@ -184,3 +184,20 @@ func TestALostServerIsNoClosedPipe(t *testing.T) {
 	h.Equal(t, "exit code", cmd.ProcessState.ExitCode(), 1)
 	h.Contains(t, stderr.String(), "the output is incomplete")
 }
+
+func TestAStalledOutputEndsALoad(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	file := planFile(t, endlessPlan)
+	cmd := h.CLI(t, nil, "load", file, "--max-stall", "50ms", "--dsn", db.LimitedRole(1).DSN)
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	_, err := cmd.StdoutPipe()
+	h.Check(t, err)
+	_ = h.Receive(t, "the end of the load", h.Go(cmd.Run))
+	h.Equal(t, "exit code", cmd.ProcessState.ExitCode(), 1)
+	h.Contains(t, stderr.String(), "incomplete", "--max-stall")
+	h.Expect(db.Admin, 0, "SELECT active FROM pgslots.queues")
+
+	h.Contains(t, run(db, "load", file, "--max-stall=-1s").Stderr, "--max-stall must not be negative")
+}
