@@ -63,7 +63,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		return usagef(cmd, "--mode must be snapshot, read-committed or connection")
 	}
 
-	root, err := readPlan(argument(cmd, 0))
+	root, err := readPlan(ctx, argument(cmd, 0))
 	if err != nil {
 		return err
 	}
@@ -114,7 +114,24 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 	return err
 }
 
-func readPlan(path string) (*plan.Node, error) {
+// readPlan gives way to Ctrl-C, which does not end a read from a terminal or a pipe.
+func readPlan(ctx context.Context, path string) (*plan.Node, error) {
+	var root *plan.Node
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		root, err = readPlanFile(path)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return root, err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func readPlanFile(path string) (*plan.Node, error) {
 	if path == "-" {
 		return plan.Read(os.Stdin)
 	}

@@ -201,3 +201,17 @@ func TestAStalledOutputEndsALoad(t *testing.T) {
 
 	h.Contains(t, run(db, "load", file, "--max-stall=-1s").Stderr, "--max-stall must not be negative")
 }
+
+func TestAnInterruptEndsTheWaitForAPlan(t *testing.T) {
+	t.Parallel()
+	cmd := h.CLI(t, nil, "load", "-", "--dsn", h.NewDB(t).DSN)
+	stdin, err := cmd.StdinPipe()
+	h.Check(t, err)
+	h.Check(t, cmd.Start())
+	// More than a pipe holds, so the command is reading by the time this returns.
+	_, err = io.WriteString(stdin, strings.Repeat("#", 1<<20))
+	h.Check(t, err)
+	h.Check(t, cmd.Process.Signal(os.Interrupt))
+	_ = h.Receive(t, "the end of the command", h.Go(cmd.Wait))
+	h.Equal(t, "exit code", cmd.ProcessState.ExitCode(), 130)
+}
