@@ -81,6 +81,29 @@ children:
 		`"by \"price\"":{"p":1.5000},"by_big":[{"big":9007199254740993}],"by_three":[{`+texts+"}]}\n")
 }
 
+func TestKeysMatchAsTheServerComparesThem(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec("CREATE EXTENSION citext")
+	match := func(parents, child, array string) h.Output {
+		return h.Run(t, h.CLI(t, []string{"PGOPTIONS=-c datestyle=SQL,DMY -c timezone=Asia/Kolkata"}, "load", "--dsn", db.DSN, planFile(t, fmt.Sprintf(`
+query: SELECT unnest(ARRAY[%s]) AS k
+children:
+  c: {query: "SELECT k FROM (SELECT %s AS k) s WHERE k = ANY(%s)", parent_key: k, key: k, one: true}`, parents, child, array))))
+	}
+	for _, c := range []struct{ parents, child, want string }{
+		{"5000000000, -2147483648", "(-2147483648)::integer", `{"k":5000000000,"c":null} {"k":-2147483648,"c":{"k":-2147483648}}`},
+		{"1.5, 'NaN', 2.00", "2::bigint", `{"k":1.5,"c":null} {"k":"NaN","c":null} {"k":2.00,"c":{"k":2}}`},
+		{"'a', 'a '", "'a'::char(3)", `{"k":"a","c":{"k":"a  "}} {"k":"a ","c":{"k":"a  "}}`},
+		{"'Bob'::citext", "'BOB'::citext", `{"k":"Bob","c":{"k":"BOB"}}`},
+		{"to_timestamp(0)", "to_timestamp(0)", `{"k":"1970-01-01T05:30:00+05:30","c":{"k":"1970-01-01T05:30:00+05:30"}}`},
+	} {
+		out := match(c.parents, c.child, "$1")
+		h.Equal(t, c.parents, strings.ReplaceAll(out.Stdout, "\n", " ")+out.Stderr, c.want+" ")
+	}
+	h.Contains(t, match("'Bob'::citext", "'Bob'::citext", "$1::text[]").Stderr, "line 4, c", "$1::citext[]")
+}
+
 func TestAWrongPlanGetsItsPath(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)

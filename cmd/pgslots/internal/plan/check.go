@@ -3,6 +3,7 @@ package plan
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -26,6 +27,8 @@ var keyForms = map[string]struct{ family, sql string }{
 	"name":              {"text", "%s::text"},
 	"citext":            {"citext", "pg_catalog.lower(%s::text)"},
 	"interval":          {"interval", "pg_catalog.justify_interval(%s)::text"},
+	// Some DateStyles print a zone's abbreviation, which can read back as another zone.
+	"timestamp with time zone": {"timestamp with time zone", "(pg_catalog.to_json(%s) #>> '{}')"},
 }
 
 func (c column) family() string {
@@ -41,6 +44,22 @@ func (c column) keySQL() string {
 		sql = form.sql
 	}
 	return fmt.Sprintf(sql, pgx.Identifier{rowAlias, c.name}.Sanitize())
+}
+
+var integerMax = map[string]int64{"smallint": math.MaxInt16, "integer": math.MaxInt32, "bigint": math.MaxInt64}
+
+// parentKeySQL is keySQL for a key that the child's query will read as another type.
+func (c column) parentKeySQL(readAs string) string {
+	name := pgx.Identifier{rowAlias, c.name}.Sanitize()
+	switch most, integer := integerMax[readAs]; {
+	case c.typeName == readAs:
+	case integer && c.family() == "number" && c.typeName != "oid":
+		// A number that the type cannot hold matches nothing, and the server would refuse the whole array for it.
+		return fmt.Sprintf("CASE WHEN %s BETWEEN %d AND %d AND %[1]s %% 1 = 0 THEN %[4]s END", name, -most-1, most, c.keySQL())
+	case readAs == "character" && c.family() == "text":
+		return name + "::bpchar::text" // Trailing spaces do not count there.
+	}
+	return c.keySQL()
 }
 
 // Check has the server describe every query, without running any, and compares that with the plan.
@@ -72,7 +91,12 @@ func (n *Node) Check(ctx context.Context, conn *pgx.Conn) error {
 				return child.errorf("parent_key %q is %s and key %q is %s, which cannot match; cast one of them in its query",
 					c.name, c.typeName, childKey[i].name, childKey[i].typeName)
 			}
-			n.keySQL = append(n.keySQL, c.keySQL())
+			// These keys travel in lower case, and as text would silently miss the others.
+			if c.typeName == "citext" && child.parameters[i] == "text" {
+				return child.errorf("key %q is citext, but $%d is compared as text; write $%[2]d::citext[], with citext's schema in the search_path",
+					childKey[i].name, i+1)
+			}
+			n.keySQL = append(n.keySQL, c.parentKeySQL(child.parameters[i]))
 		}
 	}
 	return nil
@@ -102,9 +126,11 @@ func (n *Node) describe(ctx context.Context, conn *pgx.Conn) error {
 		return n.errorf("%w", err)
 	}
 	for i := range n.key {
-		if !strings.HasSuffix(names[i], "[]") {
+		element, isArray := strings.CutSuffix(names[i], "[]")
+		if !isArray {
 			return n.errorf("$%d receives all the keys as an array, but is used as %s; write = ANY($%[1]d)", i+1, names[i])
 		}
+		n.parameters = append(n.parameters, element)
 	}
 	for i, field := range description.Fields {
 		if slices.ContainsFunc(n.columns, func(c column) bool { return c.name == field.Name }) {

@@ -34,6 +34,8 @@ type Node struct {
 	// The rest is filled in by Check. keySQL has the expressions for this node's key, then for each child's parent_key.
 	columns []column
 	keySQL  []string
+	// parameters has the element type of each array that the query takes.
+	parameters []string
 }
 
 func (n *Node) errorf(format string, args ...any) error {
