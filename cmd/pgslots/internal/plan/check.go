@@ -116,6 +116,9 @@ func (n *Node) describe(ctx context.Context, conn *pgx.Conn) error {
 		return n.errorf("the query must take an array for each key column, as in WHERE %s = ANY($1); it has %d parameters for %d",
 			n.key[0], parameters, len(n.key))
 	}
+	if _, err := conn.PgConn().Prepare(ctx, "", n.selecting("1"), nil); err != nil {
+		return n.errorf("the query must be a SELECT that can stand as a subquery, with no comment after a semicolon: %w", err)
+	}
 	types := slices.Clone(description.ParamOIDs)
 	for _, field := range description.Fields {
 		types = append(types, field.DataTypeOID)

@@ -82,6 +82,17 @@ type entry struct {
 
 // entries returns a mapping's pairs in the file's order, with merge keys applied.
 func entries(mapping *yaml.Node) ([]entry, error) {
+	if mapping.Kind == yaml.AliasNode {
+		mapping = mapping.Alias
+	}
+	if mapping.Kind != yaml.MappingNode && !isNull(mapping) {
+		return nil, errors.New(`found a list or a bare value; write "name: value" pairs, without dashes`)
+	}
+	for i := 0; i < len(mapping.Content); i += 2 {
+		if key := mapping.Content[i]; isNull(key) { // Decode would drop it.
+			return nil, fmt.Errorf("YAML reads the name %q on line %d as null; put it in quotes", key.Value, key.Line)
+		}
+	}
 	var values map[string]yaml.Node
 	if err := mapping.Decode(&values); err != nil {
 		return nil, err
@@ -133,7 +144,9 @@ func (p *parser) node(value *yaml.Node, name, path string, depth int) (*Node, er
 	switch {
 	case n.query == "":
 		return nil, n.errorf("query is missing")
-	case depth > 0 && (len(n.parentKey) == 0 || len(n.parentKey) != len(n.key)):
+	case depth > 0 && (len(n.parentKey) == 0 || len(n.key) == 0):
+		return nil, n.errorf("a child needs parent_key, a column of its parent's query, and key, the column of its own that equals it")
+	case len(n.parentKey) != len(n.key):
 		return nil, n.errorf("parent_key and key must name as many columns each, and name %d and %d", len(n.parentKey), len(n.key))
 	}
 	return n, nil

@@ -70,10 +70,13 @@ func (n *Node) Plan() load.Plan[Row] {
 		}
 	}
 	outputs := append([]string{"pg_catalog.to_json(" + rowAlias + ".*)::text"}, n.keySQL...)
-	sql := fmt.Sprintf("SELECT %s FROM (\n%s\n) %s", strings.Join(outputs, ", "), n.query, rowAlias)
-	return load.Query(sql, relations...).WithScan(func(row pgx.CollectableRow) (Row, error) {
+	return load.Query(n.selecting(outputs...), relations...).WithScan(func(row pgx.CollectableRow) (Row, error) {
 		return scanRow(row.RawValues(), keyWidths), nil
 	})
+}
+
+func (n *Node) selecting(outputs ...string) string {
+	return fmt.Sprintf("SELECT %s FROM (\n%s\n) %s", strings.Join(outputs, ", "), n.query, rowAlias)
 }
 
 // scanRow reads raw values, which for text are the same in either wire format.
