@@ -36,7 +36,7 @@ func (key) Arrays(keys []key) []any {
 	literals := make([]strings.Builder, len(keys[0].columns()))
 	for _, k := range keys {
 		for i, text := range k.columns() {
-			literals[i].WriteString(`,"` + arrayEscaper.Replace(text) + `"`)
+			_, _ = literals[i].WriteString(`,"` + arrayEscaper.Replace(text) + `"`)
 		}
 	}
 	arrays := make([]any, len(literals))
