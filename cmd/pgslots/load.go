@@ -191,8 +191,8 @@ func printRows(ctx context.Context, stdout io.Writer, source load.Source, root *
 		err = flushErr
 	}
 	if bar != nil {
-		bar.Describe(humanize.Comma(roots) + " rows")
 		_ = bar.Exit()
+		fmt.Fprintln(os.Stderr, humanize.Comma(roots), "rows in all") // The bar is throttled, and stops short of this.
 	}
 	if err != nil && roots > 0 {
 		return fmt.Errorf("%w\nthe output is incomplete: it stops after %d rows", err, roots)

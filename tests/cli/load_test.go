@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -242,4 +243,14 @@ func TestAnInterruptEndsTheWaitForAPlan(t *testing.T) {
 	h.Check(t, cmd.Process.Signal(os.Interrupt))
 	_ = h.Receive(t, "the end of the command", h.Go(cmd.Wait))
 	h.Equal(t, "exit code", cmd.ProcessState.ExitCode(), 130)
+}
+
+func TestProgressEndsWithTheTrueCount(t *testing.T) {
+	t.Parallel()
+	if exec.CommandContext(t.Context(), "script", "--version").Run() != nil {
+		t.Skip("needs util-linux's script for a terminal")
+	}
+	env := []string{"CLI=" + h.CLI(t, nil).Path, "PLAN=" + planFile(t, "query: SELECT generate_series(1, 5000)"), "PGSLOTS_DSN=" + h.NewDB(t).DSN}
+	out := h.Succeed(t, h.Command(t, env, "script", "-qec", `"$CLI" load "$PLAN" > /dev/null`, os.DevNull))
+	h.Contains(t, out.Stdout, "5,000 rows in all")
 }
