@@ -50,7 +50,7 @@ func rootCommand() *cli.Command {
 			"Example:\n  pgslots migrate\n  pgslots limit reports 4 --max-waiting 50\n  pgslots status",
 		Flags: []cli.Flag{&cli.StringFlag{Name: "dsn", Usage: "connection `string`, as a URL or as key=value pairs"}},
 		Commands: []*cli.Command{
-			migrateCommand(), limitCommand(), queueCommand(), statusCommand(), loadCommand(), batchCommand(),
+			migrateCommand(), limitCommand(), queueCommand(), statusCommand(), loadCommand(), batchCommand(), proxyCommand(),
 			switchCommand(false), switchCommand(true), uninstallCommand(), demoCommand(), versionCommand(),
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -113,4 +114,15 @@ func parseDuration(ctx context.Context, conn *pgx.Conn, what string, text *strin
 		return nil, fmt.Errorf("%s must be a duration such as 30s or 5min", what)
 	}
 	return new(time.Duration(nanoseconds)), err
+}
+
+var spelledUnit = regexp.MustCompile(`\s*(ms|[smh])(ec(ond)?s?|in(ute)?s?|(ou)?rs?)?\s*`)
+
+// positiveDuration reads one of the program's own timings, for which there may be no server to ask.
+func positiveDuration(cmd *cli.Command, flag string) (time.Duration, error) {
+	d, err := time.ParseDuration(spelledUnit.ReplaceAllString(strings.ToLower(strings.TrimSpace(cmd.String(flag))), "$1"))
+	if err != nil || d <= 0 {
+		return 0, usagef(cmd, "--%s must be a duration above zero, with its unit, such as 500ms, 30s or 5min", flag)
+	}
+	return d, nil
 }

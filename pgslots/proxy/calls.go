@@ -1,0 +1,134 @@
+package proxy
+
+import (
+	"github.com/jackc/pgx/v5/pgproto3"
+)
+
+// ownStatement is named, because a simple query or an unnamed statement would destroy the client's unnamed one.
+const ownStatement = "pgslots proxy"
+
+// script runs statements in one implicit transaction. Its first Close removes what a failed script has left, and the
+// answer to it marks where the proxy's replies begin.
+func script(statements ...string) []byte {
+	closing := &pgproto3.Close{ObjectType: 'S', Name: ownStatement}
+	messages := []pgproto3.Message{closing}
+	for _, statement := range statements {
+		messages = append(messages, &pgproto3.Parse{Name: ownStatement, Query: statement},
+			&pgproto3.Bind{PreparedStatement: ownStatement}, &pgproto3.Execute{}, closing)
+	}
+	return encode(append(messages, &pgproto3.Sync{})...)
+}
+
+const (
+	prepareSQL = "SELECT pgslots.prepare_wait()"
+	holdSQL    = "SELECT pgslots.slot_hold()"
+	releaseSQL = "SELECT pgslots.slot_release()"
+)
+
+var (
+	probeScript         = script("SELECT pg_catalog.to_regnamespace('pgslots')")
+	holdScript          = script(prepareSQL, holdSQL)
+	notifyingHoldScript = script(prepareSQL+", pg_catalog.set_config('pgslots.notify_position', 'on', true)", holdSQL)
+	releaseScript       = script(releaseSQL)
+	releaseAgainScript  = script("SELECT pg_catalog.set_config('statement_timeout', '0', true)", releaseSQL)
+	tidyScript          = script()
+	failedBeginScript   = script("BEGIN", "SELECT 'this transaction was refused a slot'::pg_catalog.int4")
+	rollbackScript      = script("ROLLBACK")
+)
+
+// call is a script that has been sent. The server's goroutine fills it in, and then closes done.
+type call struct {
+	// releases counts the attempts so far, if this is a release. Nobody waits for its result.
+	releases int
+	// begun says that the server has answered all that the client sent before it.
+	begun bool
+	// gaveValue says that the last row was not NULL.
+	gaveValue bool
+	failure   *pgproto3.ErrorResponse
+	done      chan struct{}
+}
+
+// maxReleases allows for cancel requests that hit the release instead of the client's statement.
+const maxReleases = 10
+
+// start sends a script while the client's goroutine has the turn.
+func (s *session) start(script []byte) (*call, error) {
+	c := &call{done: make(chan struct{})}
+	s.mu.Lock()
+	s.call = c
+	s.mu.Unlock()
+	return c, s.server.send(script)
+}
+
+func (s *session) runScript(script []byte) (*call, error) {
+	c, err := s.start(script)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-c.done:
+		return c, nil
+	case <-s.ended:
+		return nil, errEnded
+	}
+}
+
+// takeReply consumes the server's next message if it answers the call. Others are the client's.
+func (s *session) takeReply(c *call, h header) (taken bool, err error) {
+	if h.kind == notification || h.kind == parameterStatus || !c.begun && h.kind != closeComplete && h.kind != errorResponse {
+		return false, nil
+	}
+	c.begun = true
+	body, whole, err := s.server.peekBody(0, h)
+	if err != nil {
+		return false, err
+	}
+	switch h.kind {
+	case dataRow:
+		var row pgproto3.DataRow
+		c.gaveValue = row.Decode(body) == nil && len(row.Values) > 0 && row.Values[0] != nil
+	case notice, errorResponse:
+		report := new(pgproto3.ErrorResponse)
+		if !whole || report.Decode(body) != nil {
+			report = &pgproto3.ErrorResponse{Severity: "ERROR", SeverityUnlocalized: "ERROR", Code: connectionFailure,
+				Message: "pgslots proxy: the server's answer is too long to read; its log has it"}
+		}
+		report.Where = "" // It would name statements that the client never sent.
+		switch {
+		case h.kind == errorResponse && report.SeverityUnlocalized == "ERROR":
+			c.failure = report
+		case h.kind == errorResponse:
+			err = s.client.send(encode(report))
+		case !whole:
+			return false, nil
+		default:
+			err = s.client.send(encode((*pgproto3.NoticeResponse)(report)))
+		}
+	case readyForQuery:
+		if err = s.client.send(nil); err == nil {
+			err = s.finish(c, body)
+		}
+	}
+	if err != nil {
+		return false, err
+	}
+	return true, s.server.skip(h)
+}
+
+func (s *session) finish(c *call, status []byte) error {
+	if len(status) != 1 {
+		return errEnded
+	}
+	if c.releases > 0 && c.failure != nil {
+		if c.releases == maxReleases {
+			return refuse(connectionFailure, "Connect again.", "cannot release the slot: %s", c.failure.Message)
+		}
+		c.releases, c.begun, c.failure = c.releases+1, false, nil
+		return s.server.send(releaseAgainScript)
+	}
+	s.mu.Lock()
+	s.call, s.exchange.status = nil, status[0]
+	s.mu.Unlock()
+	close(c.done)
+	return s.settle()
+}

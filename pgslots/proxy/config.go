@@ -1,0 +1,53 @@
+package proxy
+
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// Config says where the server is. Only Upstream is required.
+type Config struct {
+	// Upstream is the server's HOST:PORT.
+	Upstream string
+	// UpstreamSSLMode and UpstreamSSLRootCert mean what sslmode and sslrootcert do in libpq. The default is "prefer".
+	UpstreamSSLMode     string
+	UpstreamSSLRootCert string
+	// Certificate, if set, offers TLS to clients. RequireTLS refuses those who do not take it.
+	Certificate *tls.Certificate
+	RequireTLS  bool
+	// AllowTrust admits clients from other hosts whom the server lets in with no password. The server sees the proxy's
+	// address, so a trust rule meant for that host would otherwise open to everyone who reaches the proxy.
+	AllowTrust bool
+	// NotifyPosition sends a notice to a client that has to wait.
+	NotifyPosition bool
+	// MaxConnections bounds the clients. The default is 2,000.
+	MaxConnections int
+	// LoginTimeout bounds the time from connecting to being logged in. The default is 30 seconds.
+	LoginTimeout time.Duration
+	// ShutdownTimeout is how long transactions get to finish once the context has ended. The default is 30 seconds.
+	ShutdownTimeout time.Duration
+	// Logger defaults to slog's.
+	Logger *slog.Logger
+	// OnWait, if set, is called as each attempt to take a slot ends, on the client's goroutine.
+	OnWait func(database, role string, wait pgslots.Wait)
+}
+
+func (c Config) withDefaults() (Config, error) {
+	switch {
+	case c.MaxConnections < 0 || c.LoginTimeout < 0 || c.ShutdownTimeout < 0:
+		return c, errors.New("proxy: the connection limit and the timeouts must not be negative")
+	case c.RequireTLS && c.Certificate == nil:
+		return c, errors.New("proxy: requiring TLS of clients needs a certificate and its key")
+	}
+	c.UpstreamSSLMode = cmp.Or(c.UpstreamSSLMode, "prefer")
+	c.MaxConnections = cmp.Or(c.MaxConnections, 2000)
+	c.LoginTimeout = cmp.Or(c.LoginTimeout, 30*time.Second)
+	c.ShutdownTimeout = cmp.Or(c.ShutdownTimeout, 30*time.Second)
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+	return c, nil
+}

@@ -1,0 +1,76 @@
+package proxy
+
+// The transaction states of ReadyForQuery.
+const (
+	statusIdle   = 'I'
+	statusFailed = 'E'
+)
+
+// exchange follows the protocol far enough to know when the server is between transactions.
+//
+// At most one ReadyForQuery is owed at a time: what a client sends after a Sync or a Query waits for its answer. That
+// is what lets each transaction of a pipeline queue for itself.
+type exchange struct {
+	status byte
+	// awaited is the kind of the message whose ReadyForQuery is owed, or 0.
+	awaited byte
+	// open says that extended messages have been sent, and no Sync after them.
+	open bool
+	// doubtful says that the server is at work, and may or may not answer what would otherwise be awaited.
+	doubtful bool
+	// A COPY FROM is under way while the server has started more than the client has ended.
+	copiesStarted, copiesEnded, copiesEndedAtSync int
+}
+
+// rides reports whether a message belongs to something already under way, and so neither waits nor starts anything.
+func rides(kind byte) bool {
+	return kind == copyData || kind == copyDone || kind == copyFail || kind == flush || kind == password || kind == terminate
+}
+
+func (e *exchange) copying() bool { return e.copiesStarted > e.copiesEnded }
+
+func (e *exchange) mayForward() bool { return e.awaited == 0 || e.copying() }
+
+// quiet says that the server has answered everything.
+func (e *exchange) quiet() bool { return e.awaited == 0 && !e.open && !e.doubtful }
+
+func (e *exchange) idle() bool { return e.quiet() && e.status == statusIdle }
+
+func (e *exchange) sent(kind byte) {
+	if kind == copyDone || kind == copyFail {
+		e.copiesEnded++
+	}
+	if rides(kind) {
+		return
+	}
+	if e.quiet() {
+		e.copiesStarted, e.copiesEnded = 0, 0
+	}
+	switch {
+	case kind == syncPoint && e.copying():
+		// The server ignores it, unless the COPY has just failed.
+		e.open, e.doubtful = false, true
+	case kind == syncPoint:
+		e.open, e.awaited, e.copiesEndedAtSync = false, kind, e.copiesEnded
+	case kind != query && kind != functionCall:
+		e.open = true
+	case e.open:
+		// The server skips it if one of the extended messages has failed.
+		e.open, e.doubtful = false, true
+	default:
+		e.awaited = kind
+	}
+}
+
+func (e *exchange) copyStarted() {
+	e.copiesStarted++
+	if e.awaited == syncPoint && e.copiesStarted > e.copiesEndedAtSync {
+		e.awaited, e.doubtful = 0, true
+	}
+}
+
+func (e *exchange) failed() { e.copiesStarted = 0 }
+
+func (e *exchange) ready(status byte) {
+	e.status, e.awaited, e.doubtful = status, 0, false
+}

@@ -1,0 +1,96 @@
+package proxy
+
+import (
+	"bytes"
+	"encoding/binary"
+	"io"
+	"net"
+	"testing"
+	"testing/iotest"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+)
+
+// tape is a connection that plays bytes and records what is written.
+type tape struct {
+	net.Conn
+	input  io.Reader
+	output bytes.Buffer
+}
+
+func (t *tape) Read(p []byte) (int, error)  { return t.input.Read(p) }
+func (t *tape) Write(p []byte) (int, error) { return t.output.Write(p) }
+func (*tape) SetDeadline(time.Time) error   { return nil }
+
+func TestWhatStatementsIntend(t *testing.T) {
+	for want, texts := range map[intent][]string{
+		works: {
+			"SELECT 1", "beginning", "-- x\nSELECT", "/* /* */ */ select", "DISCARD ALL; SELECT 1", "DISCARD PLANS", "CREATE INDEX ON t (concurrently)",
+			"REFRESH MATERIALIZED VIEW CONCURRENTLY v", "REINDEX (CONCURRENTLY false) TABLE t", "REINDEX TABLE t; SELECT concurrently FROM u",
+			`REINDEX TABLE "concurrently"`, "ALTER TABLE t DETACH PARTITION p FINALIZE; SELECT 1", "$", "'", `"`,
+		},
+		exempt: {
+			"", " ;; ", "/* /* */ SELECT 1 */", "-- ping", "discard  all;", "Create\tUnique/**/Index\nConcurrently i ON t (a) WHERE b = 'x'",
+			"REINDEX (CONCURRENTLY) INDEX i", "REINDEX DATABASE CONCURRENTLY", `ALTER TABLE s."a b" DETACH PARTITION p CONCURRENTLY;`,
+		},
+		begins:        {"BEGIN", "begin;", "; BEGIN READ ONLY", "/* a */START TRANSACTION", "--\r\nbegin"},
+		ends:          {"ROLLBACK", "commit work;", "END; -- done"},
+		endsAndGoesOn: {"ROLLBACK AND CHAIN", "ABORT; BEGIN", "COMMIT;SELECT 1"},
+	} {
+		for _, text := range texts {
+			if got := classify([]byte(text), true); got != want {
+				t.Errorf("%q: got intent %d, want %d", text, got, want)
+			}
+		}
+	}
+	if got := classify([]byte("/* cut off"), false); got != works {
+		t.Errorf("the start of a long statement: got intent %d, want work", got)
+	}
+}
+
+// FuzzFraming relays any bytes, arriving in pieces: every whole message comes out unchanged, and nothing that was not sent.
+func FuzzFraming(f *testing.F) {
+	f.Add(encode(&pgproto3.Query{String: "BEGIN"}, &pgproto3.Terminate{}), 0)
+	f.Add(encode(&pgproto3.Parse{Query: "ROLLBACK"}, &pgproto3.Bind{}, &pgproto3.Execute{}, &pgproto3.Flush{}, &pgproto3.Sync{}), bufferSize-8)
+	f.Add([]byte{'P', 0, 0, 0, 4, 'B', 0, 0, 0, 4, 'Q', 255, 255, 255, 255}, 3*bufferSize)
+	f.Fuzz(func(t *testing.T, input []byte, padding int) {
+		input = append(encode(&pgproto3.Close{ObjectType: 'P', Name: string(make([]byte, max(padding, 0)%(4*bufferSize)))}), input...)
+		whole := 0
+		for len(input)-whole >= headerSize {
+			length := int(binary.BigEndian.Uint32(input[whole+1:]))
+			if length < 4 || whole+1+length > len(input) {
+				break
+			}
+			whole += 1 + length
+		}
+
+		sink := new(tape)
+		from, to, known := newWire(&tape{input: iotest.HalfReader(bytes.NewReader(input))}), newWire(sink), statements{}
+		_ = relay(from, func(h header) error {
+			_, _ = known.lookAhead(from)
+			return from.forward(h, to)
+		})
+		if output := sink.output.Bytes(); len(output) < whole || !bytes.HasPrefix(input, output) {
+			t.Fatalf("%d bytes of whole messages went in, and out came %q", whole, output)
+		}
+	})
+}
+
+// FuzzHello checks that a start-up packet that is accepted is passed on as it came, with nothing read beyond it.
+func FuzzHello(f *testing.F) {
+	startup := &pgproto3.StartupMessage{ProtocolVersion: 3<<16 + 2, Parameters: map[string]string{"user": "u"}}
+	f.Add(encode(&pgproto3.GSSEncRequest{}, &pgproto3.SSLRequest{}, startup, &pgproto3.Sync{}))
+	f.Add(encode(&pgproto3.CancelRequest{ProcessID: 1, SecretKey: make([]byte, 32)}))
+	f.Fuzz(func(t *testing.T, input []byte) {
+		reader := bytes.NewReader(input)
+		h := &hello{conn: &tape{input: reader}}
+		if h.read(t.Context(), nil) != nil {
+			return
+		}
+		read := input[:len(input)-reader.Len()]
+		if (h.packet == nil) == (h.cancelKey == "") || !bytes.HasSuffix(read, append(h.packet, h.cancelKey...)) || len(read) > maxStartupPacket+16 {
+			t.Fatalf("read %q as %+v", read, h)
+		}
+	})
+}

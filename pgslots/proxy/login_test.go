@@ -1,0 +1,131 @@
+package proxy_test
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/internal/localpg"
+	"github.com/pgslots/pgslots/pgslots/proxy"
+)
+
+// identity is a self-signed certificate for localhost, in files that the cluster can read.
+type identity struct {
+	certificate tls.Certificate
+	file        string
+}
+
+func newIdentity(t *testing.T, cluster *localpg.Cluster, name string) identity {
+	t.Helper()
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	h.Check(t, err)
+	template := &x509.Certificate{DNSNames: []string{"localhost"}, NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
+	template.Subject.CommonName = name
+	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	h.Check(t, err)
+	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
+	h.Check(t, err)
+	file, err := cluster.WriteFile(name+".crt", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})))
+	h.Check(t, err)
+	keyFile, err := cluster.WriteFile(name+".pem", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER})))
+	h.Check(t, err)
+	// The server takes only a key that is its own user's alone.
+	h.Check(t, cluster.Run(t.Context(), "install", "-m", "600", keyFile, name+".key"))
+	return identity{certificate: tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, file: file}
+}
+
+// restartWith replaces pg_hba.conf.
+func restartWith(t *testing.T, cluster *localpg.Cluster, rules string) {
+	t.Helper()
+	h.Check(t, os.WriteFile(filepath.Join(cluster.Data, "pg_hba.conf"), []byte(rules), 0o600))
+	h.Check(t, cluster.Stop(t.Context()))
+	h.Check(t, cluster.Start(t.Context()))
+}
+
+func TestTLSOnEitherSide(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t)
+	servers, others := newIdentity(t, cluster, "server"), newIdentity(t, cluster, "other")
+	// psql reports whether the proxy's connection to the server is encrypted, or its error.
+	try := func(config proxy.Config, settings string) string {
+		cmd := h.Tool(t, "psql", "-XAtc", "SELECT 'encrypted=' || ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()",
+			serve(t, cluster.DSN(), config).dsn(cluster.DSN())+" "+settings)
+		out := h.Run(t, cmd)
+		return out.Stdout + out.Stderr
+	}
+	h.Contains(t, try(proxy.Config{UpstreamSSLMode: "require"}, ""), "does not offer TLS")
+	h.Contains(t, try(proxy.Config{Certificate: &others.certificate}, "sslmode=verify-ca sslrootcert="+others.file), "encrypted=false")
+
+	h.Psql(t, cluster.DSN(), fmt.Sprintf(`ALTER SYSTEM SET ssl = on; ALTER SYSTEM SET ssl_cert_file = '%s/server.crt';
+		ALTER SYSTEM SET ssl_key_file = '%[1]s/server.key'; CREATE DATABASE tls_only; CREATE DATABASE plain_only;`, cluster.Dir))
+	restartWith(t, cluster, "host postgres all all scram-sha-256\nhostssl tls_only all all scram-sha-256\nhostnossl plain_only all all scram-sha-256\n")
+	byName := fmt.Sprintf("localhost:%d", cluster.Port)
+	for _, c := range []struct {
+		config         proxy.Config
+		settings, want string
+	}{
+		{proxy.Config{}, "", "encrypted=true"},
+		{proxy.Config{}, "dbname=plain_only", "encrypted=false"},
+		{proxy.Config{UpstreamSSLMode: "allow"}, "", "encrypted=false"},
+		{proxy.Config{UpstreamSSLMode: "allow"}, "dbname=tls_only", "encrypted=true"},
+		{proxy.Config{UpstreamSSLMode: "disable"}, "dbname=tls_only", "no pg_hba.conf entry"},
+		{proxy.Config{UpstreamSSLMode: "verify-ca", UpstreamSSLRootCert: servers.file}, "", "encrypted=true"},
+		{proxy.Config{UpstreamSSLMode: "verify-ca", UpstreamSSLRootCert: others.file}, "", "unknown authority"},
+		{proxy.Config{UpstreamSSLMode: "require", UpstreamSSLRootCert: others.file}, "", "unknown authority"},
+		{proxy.Config{UpstreamSSLMode: "verify-full", UpstreamSSLRootCert: servers.file}, "", "cannot validate certificate for 127.0.0.1"},
+		{proxy.Config{UpstreamSSLMode: "verify-full", UpstreamSSLRootCert: servers.file, Upstream: byName}, "", "encrypted=true"},
+		{proxy.Config{Certificate: &servers.certificate}, "sslmode=require channel_binding=require", "encrypted=true"},
+		{proxy.Config{Certificate: &others.certificate}, "sslmode=require", "Connect with channel_binding=disable"},
+		{proxy.Config{Certificate: &others.certificate}, "sslmode=require channel_binding=disable", "encrypted=true"},
+		{proxy.Config{Certificate: &others.certificate, RequireTLS: true}, "sslmode=disable", "requires TLS"},
+	} {
+		h.Contains(t, try(c.config, c.settings), c.want)
+	}
+
+	direct := serve(t, cluster.DSN(), proxy.Config{Certificate: &servers.certificate}).dsn(cluster.DSN()) + " sslmode=require sslnegotiation=direct"
+	client := h.Connect(t, direct)
+	sleeping := client.Start("SELECT pg_sleep(60)")
+	h.AwaitValue(h.Connect(t, cluster.DSN()), "SELECT pg_sleep(60)", "SELECT query FROM pg_stat_activity WHERE pid = $1", client.PID)
+	h.Check(t, client.Conn.PgConn().CancelRequest(t.Context()))
+	h.WantSQLState(t, "a cancel over TLS", h.Receive(t, "its end", sleeping), "57014")
+}
+
+// faraway makes its connections seem to come from another host.
+type (
+	faraway     struct{ net.Listener }
+	farawayConn struct{ net.Conn }
+)
+
+func (l faraway) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return farawayConn{conn}, err
+}
+
+func (farawayConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192, 0, 2, 1)} }
+
+func TestPasswordsPassAndTrustStaysOnThisHost(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t)
+	h.Psql(t, cluster.DSN(), "SET password_encryption = md5; CREATE USER hashed PASSWORD 'secret1'; CREATE USER clear PASSWORD 'secret1'; CREATE USER trusted;")
+	restartWith(t, cluster, "host all hashed all md5\nhost all clear all password\nhost all trusted all trust\n")
+	remote := serveOn(t, faraway{listen(t)}, cluster.DSN(), proxy.Config{})
+	for _, user := range []string{"hashed", "clear"} {
+		h.Check(t, loginError(t, remote.dsn(cluster.DSN())+" password=secret1 user="+user))
+		h.WantSQLState(t, "a wrong password", loginError(t, remote.dsn(cluster.DSN())+" password=secret2 user="+user), "28P01")
+	}
+	h.Contains(t, h.WantSQLState(t, "trust", loginError(t, remote.dsn(cluster.DSN())+" user=trusted"), "28000").Hint, "--allow-trust")
+	h.Equal(t, "a password in the log", strings.Contains(remote.log.String(), "secret"), false)
+	h.Check(t, loginError(t, serve(t, cluster.DSN(), proxy.Config{}).dsn(cluster.DSN())+" user=trusted"))
+	h.Check(t, loginError(t, serveOn(t, faraway{listen(t)}, cluster.DSN(), proxy.Config{AllowTrust: true}).dsn(cluster.DSN())+" user=trusted"))
+}

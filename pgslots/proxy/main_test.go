@@ -1,0 +1,153 @@
+package proxy_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/pgtest"
+	"github.com/pgslots/pgslots/pgslots/proxy"
+)
+
+func TestMain(m *testing.M) { h.Main(m, h.NoGoroutineLeft) }
+
+// running is a proxy in this process, where the race detector sees it.
+type running struct {
+	t       *testing.T
+	address string
+	log     h.Transcript
+	stop    context.CancelFunc
+	stopped chan struct{}
+}
+
+func listen(t *testing.T) net.Listener {
+	t.Helper()
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	h.Check(t, err)
+	return listener
+}
+
+func serve(t *testing.T, dsn string, config proxy.Config) *running {
+	t.Helper()
+	return serveOn(t, listen(t), dsn, config)
+}
+
+func serveOn(t *testing.T, listener net.Listener, dsn string, config proxy.Config) *running {
+	t.Helper()
+	ctx, stop := context.WithCancel(context.Background())
+	p := &running{t: t, address: listener.Addr().String(), stop: stop, stopped: make(chan struct{})}
+	if config.Upstream == "" {
+		config.Upstream = h.Address(t, dsn)
+	}
+	config.Logger = slog.New(slog.NewTextHandler(&p.log, nil))
+	go func() {
+		defer close(p.stopped)
+		if err := proxy.Serve(ctx, listener, config); err != nil {
+			t.Errorf("Serve: %v", err)
+		}
+	}()
+	t.Cleanup(func() {
+		stop()
+		h.Receive(t, "the proxy stopping", p.stopped)
+	})
+	return p
+}
+
+func (p *running) dsn(direct string) string { return h.Via(p.t, p.address, direct) }
+
+// scene is a database with a limited role behind a proxy.
+type scene struct {
+	*h.DB
+	*running
+	role pgtest.Role
+}
+
+func newScene(t *testing.T, limit int, config proxy.Config) scene {
+	t.Helper()
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(limit)
+	db.Admin.Exec("CREATE TABLE items (id integer PRIMARY KEY); ALTER TABLE items OWNER TO " + h.Ident(role.Name) +
+		"; GRANT CREATE ON SCHEMA public TO PUBLIC")
+	return scene{DB: db, running: serve(t, db.DSN, config), role: role}
+}
+
+func (s scene) client() *h.Session { return h.Connect(s.t, s.dsn(s.role.DSN)) }
+
+// raw is a logged-in connection on which a test sends the messages that it likes.
+type raw struct {
+	t *testing.T
+	net.Conn
+	frontend *pgproto3.Frontend
+}
+
+func connectRaw(t *testing.T, dsn string) *raw {
+	t.Helper()
+	session := h.Connect(t, dsn)
+	hijacked, err := session.Conn.PgConn().Hijack()
+	h.Check(t, err)
+	t.Cleanup(func() { _ = hijacked.Conn.Close() })
+	h.Check(t, hijacked.Conn.SetDeadline(time.Now().Add(h.Patience)))
+	return &raw{t: t, Conn: hijacked.Conn, frontend: hijacked.Frontend}
+}
+
+type messages = []pgproto3.FrontendMessage
+
+func simple(sql string) messages { return messages{&pgproto3.Query{String: sql}} }
+
+func extended(sql string) messages {
+	return messages{&pgproto3.Parse{Query: sql}, &pgproto3.Bind{}, &pgproto3.Execute{}}
+}
+
+var (
+	syncPoint = messages{&pgproto3.Sync{}}
+	flush     = messages{&pgproto3.Flush{}}
+)
+
+func (r *raw) send(groups ...messages) *raw {
+	r.t.Helper()
+	for _, group := range groups {
+		for _, message := range group {
+			r.frontend.Send(message)
+		}
+	}
+	h.Check(r.t, r.frontend.Flush())
+	return r
+}
+
+// until sums up the server's messages, to the first whose summary starts with last.
+func (r *raw) until(last string) string {
+	r.t.Helper()
+	var seen []string
+	for len(seen) == 0 || !strings.HasPrefix(seen[len(seen)-1], last) {
+		message, err := r.frontend.Receive()
+		if err != nil {
+			r.t.Fatalf("after %v: %v", seen, err)
+		}
+		summary := strings.TrimPrefix(fmt.Sprintf("%T", message), "*pgproto3.")
+		switch m := message.(type) {
+		case *pgproto3.ReadyForQuery:
+			summary = "Ready:" + string(m.TxStatus)
+		case *pgproto3.ErrorResponse:
+			summary = "Error:" + m.Code + m.Where
+		case *pgproto3.CommandComplete:
+			summary = string(m.CommandTag)
+		case *pgproto3.DataRow:
+			summary = fmt.Sprintf("%s", m.Values)
+		}
+		seen = append(seen, summary)
+	}
+	return strings.Join(seen, ", ")
+}
+
+func (r *raw) expect(want string) {
+	r.t.Helper()
+	h.Equal(r.t, "the answer", r.until("Ready"), want)
+}

@@ -1,0 +1,228 @@
+package proxy_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgproto3"
+	"golang.org/x/sync/errgroup"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/load"
+	"github.com/pgslots/pgslots/pgslots/proxy"
+)
+
+func TestTwoProxiesAndADirectCallerShareOneLine(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	other := serve(t, s.DSN, proxy.Config{})
+	holder := s.client().Exec("BEGIN")
+	var line []h.Waiter
+	for range 2 {
+		line = append(line, s.WaitIn(h.Connect(t, other.dsn(s.role.DSN)), "BEGIN"), s.Wait(s.role), s.WaitIn(s.client(), "BEGIN"))
+	}
+	for i, waiter := range line {
+		holder.Exec("SELECT 1")
+		s.AwaitCounts(1, len(line)-i)
+		holder.Exec("COMMIT")
+		holder = waiter.Admitted()
+	}
+	holder.Fails("22012", "SELECT 1/0")
+	s.AwaitCounts(1, 0)
+	holder.Exec("ROLLBACK")
+	s.AwaitNoLocks()
+}
+
+func TestPgxKeepsToTheLimitInEachQueryMode(t *testing.T) {
+	s := newScene(t, 2, proxy.Config{})
+	gauge := s.Gauge(2)
+	var clients errgroup.Group
+	for _, mode := range []string{"cache_statement", "cache_describe", "describe_exec", "exec", "simple_protocol"} {
+		conn := h.Connect(t, s.dsn(s.role.DSN)+" default_query_exec_mode="+mode).Conn
+		clients.Go(func() error {
+			for i := range 3 {
+				var sum int
+				if err := conn.QueryRow(t.Context(), "SELECT work() + $1", i).Scan(&sum); err != nil || sum != i+1 {
+					return fmt.Errorf("%s: got %d, %w", mode, sum, err)
+				}
+				if _, err := conn.Exec(t.Context(), "SELECT 1 / $1::integer", 0); !strings.Contains(fmt.Sprint(err), "22012") {
+					return fmt.Errorf("%s: dividing by zero gave %w", mode, err)
+				}
+				var batch pgx.Batch
+				batch.Queue("SELECT work()")
+				batch.Queue("SELECT work()")
+				if err := pgx.BeginFunc(t.Context(), conn, func(tx pgx.Tx) error { return tx.SendBatch(t.Context(), &batch).Close() }); err != nil {
+					return fmt.Errorf("%s: %w", mode, err)
+				}
+			}
+			return nil
+		})
+	}
+	h.Check(t, clients.Wait())
+	gauge.LimitHeld(45)
+	s.AwaitNoLocks()
+}
+
+func TestTheWaitIsOutsideTheStatementAndItsSnapshot(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	client := s.client().Exec("SET default_transaction_isolation = 'repeatable read'; SET statement_timeout = '500ms'")
+	holder := s.Hold(s.role).Exec("INSERT INTO items VALUES (1)")
+	waiter := s.WaitIn(client, `CREATE TABLE seen AS SELECT count(*), statement_timestamp() AS began, current_setting('statement_timeout') FROM items`)
+	s.StaysAtHead(waiter, 700*time.Millisecond)
+	freed := h.Value[time.Time](holder, "SELECT clock_timestamp()")
+	holder.Exec("COMMIT")
+	waiter.Admitted().Fails("57014", "SELECT pg_sleep(60)")
+	h.Expect(s.Admin, true, "SELECT count = 1 AND began > $1 AND current_setting = '500ms' FROM seen", freed)
+	client.Exec("RESET statement_timeout").Exec("VACUUM items")
+}
+
+func TestEachTransactionOfAPipelineQueuesForItself(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	s.Admin.Exec("BEGIN; LOCK items")
+	watcher := h.Connect(t, s.DSN)
+	client := connectRaw(t, s.dsn(s.role.DSN)).send(extended("INSERT INTO items VALUES (1)"), syncPoint, extended("INSERT INTO items VALUES (2)"), syncPoint)
+	h.AwaitValue(watcher, 1, "SELECT active FROM pgslots.queues")
+	between := s.Connect(s.role)
+	admitted := between.Start(h.Acquire)
+	h.AwaitValue(watcher, 1, "SELECT waiting FROM pgslots.queues")
+	s.Admin.Exec("COMMIT")
+	h.Check(t, h.Receive(t, "admission", admitted))
+	s.AwaitCounts(1, 1)
+	h.Expect(between, 1, "SELECT count(*) FROM items")
+	between.Exec("COMMIT")
+	client.expect("ParseComplete, BindComplete, INSERT 0 1, Ready:I")
+	client.expect("ParseComplete, BindComplete, INSERT 0 1, Ready:I")
+}
+
+func TestARefusalIsTheFailureOfTheClientsOwnStatement(t *testing.T) {
+	waits := make(chan pgslots.Wait, 100)
+	s := newScene(t, 0, proxy.Config{OnWait: func(_, _ string, wait pgslots.Wait) { waits <- wait }})
+	client := connectRaw(t, s.dsn(s.role.DSN))
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, queue_timeout => '1ms')", s.role.Name)
+	client.send(simple("INSERT INTO items VALUES (1)")).expect("Error:55Q01, Ready:I")
+	h.ErrorIs(t, (<-waits).Err, pgslots.ErrTimeout)
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	h.Equal(t, "before the Sync", client.send(extended("INSERT INTO items VALUES (1)"), flush).until("Error"), "Error:55Q02")
+	client.send(extended("INSERT INTO items VALUES (2)"), syncPoint).expect("Ready:I")
+	h.Equal(t, "outcome", (<-waits).Outcome, pgslots.OutcomeFull)
+	client.send(simple("SELECT '" + strings.Repeat("x", 100_000) + "'")).expect("Error:55Q02, Ready:I")
+
+	client.send(messages{&pgproto3.Parse{Name: "b", Query: "/* hi */ START TRANSACTION"}}, syncPoint).expect("ParseComplete, Ready:I")
+	for _, begin := range [][]messages{{simple("begin")}, {{&pgproto3.Bind{PreparedStatement: "b"}, &pgproto3.Execute{}}, extended("SELECT 1"), syncPoint}} {
+		client.send(begin...).expect("Error:55Q02, Ready:E")
+		client.send(simple("INSERT INTO items VALUES (3)")).expect("Error:25P02, Ready:E")
+		client.send(simple("ROLLBACK; INSERT INTO items VALUES (4)")).expect("Error:55Q02, Ready:E")
+		client.send(simple("COMMIT")).expect("ROLLBACK, Ready:I")
+	}
+
+	client.send(simple("BEGIN")).expect("Error:55Q02, Ready:E")
+	s.SetLimit(s.role, 1)
+	client.send(simple("ROLLBACK AND CHAIN")).expect("ROLLBACK, Ready:T")
+	s.AwaitCounts(1, 0)
+	client.send(simple("COMMIT; SELECT (SELECT count(*) FROM items), array_agg(name) FROM pg_prepared_statements")).
+		expect("COMMIT, RowDescription, [0 {b}], SELECT 1, Ready:I")
+	s.AwaitNoLocks()
+}
+
+func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeSimpleProtocol, pgx.QueryExecModeCacheStatement, pgx.QueryExecModeDescribeExec} {
+		client := s.client()
+		for _, sql := range []string{
+			"", "-- ping", ";", "CREATE UNIQUE INDEX CONCURRENTLY i ON items (id)", "reindex (verbose) table concurrently items",
+			"DROP INDEX CONCURRENTLY i", "DISCARD ALL",
+		} {
+			rows, _ := client.Conn.Query(t.Context(), sql, mode)
+			rows.Close()
+			h.Check(t, rows.Err())
+		}
+		client.Fails("55Q02", "-- ping\nSELECT 1")
+		client.Fails("55Q02", "DISCARD ALL; SELECT 1")
+	}
+}
+
+func TestANewLimitReachesOpenConnections(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	free := s.Role("free")
+	client := h.Connect(t, s.dsn(free.DSN)).Exec("BEGIN")
+	s.AwaitNoLocks()
+	client.Exec("COMMIT")
+	s.Admin.Exec("SELECT pgslots.bind_role($1, $2)", s.role.Name, free.Name)
+	h.Await(t, "the limit applying", true, func() bool { return client.Try("SELECT 1") != nil })
+
+	s.Admin.Exec("SELECT pgslots.unbind_role($1)", free.Name)
+	h.Connect(t, s.dsn(s.DSN)).Exec("SET ROLE "+h.Ident(s.role.Name)).Fails("55Q02", "SELECT 1")
+}
+
+func TestADatabaseWithoutPgslotsPassesThroughAndAnyOtherFailureDoesNot(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	before := s.client().Exec("SELECT 1")
+	s.AwaitNoLocks()
+	s.Admin.Exec("REVOKE EXECUTE ON FUNCTION pgslots.slot_hold FROM PUBLIC")
+	before.Fails("42501", "SELECT 1")
+	s.Admin.Exec("DROP SCHEMA pgslots CASCADE")
+	h.Expect(before, 1, "SELECT 1")
+	h.Expect(s.client(), 1, "SELECT 1")
+	h.Equal(t, "log lines", strings.Count(s.log.String(), "not installed"), 1)
+}
+
+func TestAClientThatAcquiresToo(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	pool := h.Pool(t, s.dsn(s.role.DSN), 4)
+	for _, isolation := range []pgx.TxIsoLevel{pgx.ReadCommitted, pgx.Serializable} {
+		h.Check(t, pgslots.BeginFunc(t.Context(), pool, pgslots.Options{TxOptions: pgx.TxOptions{IsoLevel: isolation}}, func(tx pgx.Tx) error {
+			_, err := tx.Exec(t.Context(), "SELECT slot_acquire()")
+			s.AwaitCounts(1, 0)
+			return err
+		}))
+		s.AwaitNoLocks()
+	}
+
+	// With spare slots a load would widen, and its lanes would queue behind their own leader.
+	s.SetLimit(s.role, 2)
+	group, err := load.OpenGroup(t.Context(), pool, load.Options{Lanes: 3})
+	h.Check(t, err)
+	h.Equal(t, "lanes", group.Lanes(), 1)
+	h.Check(t, group.Close(t.Context()))
+	s.AwaitNoLocks()
+}
+
+func TestAHoldersSessionStateIsItsOwn(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	client := s.client().Exec("SELECT pg_advisory_lock(7)")
+	holder := s.Hold(s.role)
+	waiter := s.WaitIn(client, "SELECT pg_advisory_unlock_all()")
+	holder.Exec("COMMIT")
+	waiter.Admitted().Exec("RESET ALL").Exec("DEALLOCATE ALL").Exec("DISCARD ALL").Exec("SELECT 1")
+	s.AwaitNoLocks()
+	h.Equal(t, "notices", len(client.Notices), 0)
+
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, idle_timeout => '50ms')", s.role.Name)
+	client.Exec("BEGIN")
+	s.Hold(s.role)
+	client.Fails("25P03", "SELECT 1")
+}
+
+func TestAWaiterGetsItsNotificationsAndIfAskedItsPosition(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{NotifyPosition: true})
+	client := s.client().Exec("LISTEN news")
+	s.Admin.Exec("NOTIFY news, 'idle'")
+	s.AwaitNoLocks()
+	holder, ahead := s.Hold(s.role), s.Wait(s.role)
+	waiter := s.WaitIn(client, "SELECT 1")
+	holder.Exec("NOTIFY news, 'waiting'; COMMIT")
+	ahead.Admitted().Exec("COMMIT")
+	waiter.Admitted()
+	for _, want := range []string{"idle", "waiting"} {
+		notification, err := client.Conn.WaitForNotification(t.Context())
+		h.Check(t, err)
+		h.Equal(t, "payload", notification.Payload, want)
+	}
+	h.Equal(t, "notices", len(client.Notices), 1)
+	h.Contains(t, client.Notices[0].Message, "position 2")
+}

@@ -1,0 +1,138 @@
+package proxy
+
+import (
+	"bufio"
+	"encoding/binary"
+	"io"
+	"math"
+	"net"
+	"sync"
+)
+
+const (
+	headerSize = 5
+	// bufferSize is the server's own, and as much of a message as the proxy ever looks at.
+	bufferSize = 8192
+)
+
+// The kinds of message that the proxy looks at. The two directions use the same letters.
+const (
+	bind         = 'B'
+	closeObject  = 'C'
+	copyData     = 'd'
+	copyDone     = 'c'
+	copyFail     = 'f'
+	describe     = 'D'
+	execute      = 'E'
+	flush        = 'H'
+	functionCall = 'F'
+	parse        = 'P'
+	password     = 'p'
+	query        = 'Q'
+	syncPoint    = 'S'
+	terminate    = 'X'
+
+	authentication  = 'R'
+	backendKey      = 'K'
+	closeComplete   = '3'
+	commandComplete = 'C'
+	copyInResponse  = 'G'
+	dataRow         = 'D'
+	errorResponse   = 'E'
+	notice          = 'N'
+	notification    = 'A'
+	parameterStatus = 'S'
+	readyForQuery   = 'Z'
+)
+
+type header struct {
+	kind byte
+	// size is that of the whole message, with this header.
+	size int
+}
+
+// wire is one side of a session. One goroutine reads; anyone may write whole messages.
+type wire struct {
+	conn    net.Conn
+	reader  *bufio.Reader
+	writing sync.Mutex
+	writer  *bufio.Writer
+	// torn says that a message was left half written, so that nothing may follow it.
+	torn bool
+}
+
+func newWire(conn net.Conn) *wire {
+	return &wire{conn: conn, reader: bufio.NewReaderSize(conn, bufferSize), writer: bufio.NewWriterSize(conn, bufferSize)}
+}
+
+// peekHeader waits for the header that starts offset bytes into what is unread.
+func (w *wire) peekHeader(offset int) (header, error) {
+	bytes, err := w.reader.Peek(offset + headerSize)
+	if err != nil {
+		return header{}, err
+	}
+	length := binary.BigEndian.Uint32(bytes[offset+1:])
+	if length < 4 || length >= math.MaxInt32 {
+		return header{}, refuse(protocolViolation, "Connect with a PostgreSQL client.", "a message cannot have a length of %d", length)
+	}
+	return header{kind: bytes[offset], size: int(length) + 1}, nil
+}
+
+// peekBody waits for as much of that message's body as the buffer holds. It is valid until the next read.
+func (w *wire) peekBody(offset int, h header) (body []byte, whole bool, err error) {
+	whole = h.size <= bufferSize-offset
+	bytes, err := w.reader.Peek(offset + min(h.size, bufferSize-offset))
+	if err != nil {
+		return nil, false, err
+	}
+	return bytes[offset+headerSize:], whole, nil
+}
+
+func (w *wire) hasMessage() bool {
+	if w.reader.Buffered() < headerSize {
+		return false
+	}
+	next, err := w.peekHeader(0)
+	return err == nil && next.size <= w.reader.Buffered()
+}
+
+func (w *wire) skip(h header) error {
+	_, err := w.reader.Discard(h.size)
+	return err
+}
+
+// forward streams the next message. What it writes is flushed unless another whole message is ready to follow.
+func (w *wire) forward(h header, to *wire) error {
+	to.writing.Lock()
+	defer to.writing.Unlock()
+	to.torn = true
+	for left := h.size; left > 0; {
+		if _, err := w.reader.Peek(1); err != nil {
+			return err
+		}
+		chunk, _ := w.reader.Peek(min(left, w.reader.Buffered()))
+		if _, err := to.writer.Write(chunk); err != nil {
+			return err
+		}
+		_, _ = w.reader.Discard(len(chunk))
+		left -= len(chunk)
+	}
+	to.torn = false
+	if w.hasMessage() {
+		return nil
+	}
+	return to.writer.Flush()
+}
+
+// send writes messages after those that were forwarded, and flushes. With none it only flushes.
+func (w *wire) send(messages []byte) error {
+	w.writing.Lock()
+	defer w.writing.Unlock()
+	if w.torn {
+		return io.ErrClosedPipe
+	}
+	if _, err := w.writer.Write(messages); err != nil {
+		return err
+	}
+	return w.writer.Flush()
+}

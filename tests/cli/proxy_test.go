@@ -1,0 +1,130 @@
+package cli_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+func writeFile(t *testing.T, name, content string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), name)
+	h.Check(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func TestPgbenchThroughTheProxyKeepsToTheLimit(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role, gauge := db.LimitedRole(2), db.Gauge(2)
+	dsn := h.Via(t, h.StartProxy(t, db.DSN).Address, role.DSN)
+	bench := func(dsn, protocol, script string) {
+		out := h.Succeed(t, h.Tool(t, "pgbench", "-n", "-c6", "-t3", "-M", protocol, "-f", writeFile(t, "script", script), dsn))
+		h.Contains(t, out.Stdout, "processed: 18/18")
+	}
+	for _, protocol := range []string{"simple", "extended", "prepared"} {
+		bench(dsn, protocol, "SELECT work();\nBEGIN;\nSELECT work();\nCOMMIT;")
+	}
+	bench(dsn, "prepared", "\\startpipeline\nBEGIN;\nSELECT work();\nCOMMIT;\nSELECT work();\n\\endpipeline")
+	gauge.LimitHeld(4 * 18 * 2)
+
+	bench(role.DSN, "simple", "SELECT work();")
+	h.Equal(t, "the gauge sees a direct connection exceed the limit", gauge.Excess() > 0, true)
+}
+
+func TestPsqlSeesNoDifference(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	dsn := h.Via(t, h.StartProxy(t, db.DSN).Address, role.DSN)
+	script := writeFile(t, "script.sql", `CREATE TEMP TABLE t (id integer PRIMARY KEY);
+COPY t FROM STDIN;
+1
+2
+\.
+INSERT INTO t VALUES (2);
+BEGIN; SAVEPOINT a; SELECT 1/0; ROLLBACK TO a; DECLARE c CURSOR WITH HOLD FOR TABLE t; COMMIT;
+FETCH ALL c; PREPARE p AS TABLE t; EXECUTE p; VACUUM t; COMMIT; SELEC;
+\copy t TO STDOUT
+SELECT name FROM pg_prepared_statements; SHOW statement_timeout;
+`)
+	direct := h.Succeed(t, h.Tool(t, "psql", "-Xf", script, role.DSN))
+	h.Contains(t, direct.Stderr, "duplicate key", "division by zero", "syntax error")
+	h.Equal(t, "output", h.Succeed(t, h.Tool(t, "psql", "-Xf", script, dsn)), direct)
+
+	db.Admin.Exec("CREATE TABLE kept (id integer); GRANT ALL ON kept TO PUBLIC").Exec("SELECT pgslots.pause_queue($1, true)", role.Name)
+	out := h.Run(t, h.Tool(t, "psql", "-X", "-c", "BEGIN", "-c", "INSERT INTO kept VALUES (1)", "-c", "ROLLBACK", dsn))
+	h.Contains(t, out.Stderr, "is paused", "current transaction is aborted")
+	h.Equal(t, "psql's answer", out.Stdout, "ROLLBACK\n")
+}
+
+func TestDumpAndRestoreThroughTheProxy(t *testing.T) {
+	t.Parallel()
+	source, target := h.NewDB(t), h.NewDB(t)
+	address := h.StartProxy(t, source.DSN).Address
+	source.Admin.Exec(`CREATE TABLE a AS SELECT i, md5(i::text) FROM generate_series(1, 20000) i; CREATE TABLE b AS TABLE a; CREATE INDEX ON a (i)`)
+	limit := func(db *h.DB, n int) {
+		db.Admin.Exec("SELECT pgslots.set_role_limit(current_user, $1, queue_timeout => '2s')", n)
+	}
+	dump := func(flags ...string) (string, h.Output) {
+		folder := filepath.Join(t.TempDir(), "dump")
+		return folder, h.Run(t, h.Tool(t, "pg_dump", append(flags, "-Fd", "-t", "a", "-t", "b", "-f", folder, h.Via(t, address, source.DSN))...))
+	}
+
+	limit(source, 1)
+	_, out := dump()
+	h.Equal(t, "a plain dump under a limit of 1", out, h.Output{})
+	_, out = dump("-j2")
+	h.Contains(t, out.Stderr, "timed out after")
+	limit(source, 3)
+	folder, out := dump("-j2")
+	h.Equal(t, "two jobs under a limit of 3", out, h.Output{})
+
+	target.Admin.Exec("SELECT pgslots.set_role_limit(current_user, 1)")
+	h.Succeed(t, h.Tool(t, "pg_restore", "-j2", "-d", h.Via(t, address, target.DSN), folder))
+	const digest = "SELECT md5(string_agg(a.md5 || b.md5, '' ORDER BY i)) FROM a JOIN b USING (i)"
+	h.Expect(target.Admin, h.Value[string](source.Admin, digest), digest)
+	source.AwaitNoLocks()
+}
+
+func TestATerminatedProxyFinishesAndAKilledOneLeavesNoSlot(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	proxy := h.StartProxy(t, db.DSN, "--shutdown-timeout", "5 Min")
+	idle, holder := h.Connect(t, h.Via(t, proxy.Address, db.DSN)), h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN")
+	h.Check(t, proxy.Signal(syscall.SIGTERM))
+	h.AwaitValue(db.Admin, 0, "SELECT count(*) FROM pg_stat_activity WHERE pid = $1", idle.PID)
+	holder.Exec("SELECT 1").Exec("COMMIT")
+	h.Equal(t, "exit code", proxy.ExitCode(), 0)
+
+	proxy = h.StartProxy(t, db.DSN)
+	h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN")
+	db.SetLimit(role, 0)
+	db.WaitIn(h.Connect(t, h.Via(t, proxy.Address, role.DSN)), "SELECT 1")
+	h.Check(t, proxy.Kill())
+	db.AwaitNoLocks()
+}
+
+func TestWrongProxyFlags(t *testing.T) {
+	t.Parallel()
+	upstream := h.Address(t, h.Server.DSN)
+	for want, flags := range map[string][]string{
+		"--upstream HOST:PORT": {},
+		"must be HOST:PORT":    {"--upstream", "postgres://u:hunter2@localhost:5432"},
+		"--listen must be":     {"--upstream", upstream, "--listen", "6432"},
+		"another --listen":     {"--upstream", upstream, "--listen", upstream},
+		"verify-full":          {"--upstream", upstream, "--upstream-sslmode", "on"},
+		"with its unit":        {"--upstream", upstream, "--login-timeout", "5"},
+		"needs a certificate":  {"--upstream", upstream, "--require-tls"},
+		"PEM files":            {"--upstream", upstream, "--tls-cert", "nowhere", "--tls-key", "nowhere"},
+	} {
+		out := h.Run(t, h.CLI(t, nil, append([]string{"proxy", "--listen", "127.0.0.1:0"}, flags...)...))
+		h.Contains(t, out.Stderr, want)
+		h.Equal(t, want+": failed, and kept the password", out.Code != 0 && !strings.Contains(out.Stderr, "hunter2"), true)
+	}
+}
