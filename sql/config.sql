@@ -64,6 +64,10 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._publish() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+    -- "pgslots apply" publishes with its last change only, since each costs as much as there are queues.
+    IF current_setting('pgslots.more_changes', true) = 'on' THEN
+        RETURN;
+    END IF;
     EXECUTE format(
         'CREATE OR REPLACE FUNCTION pgslots._config() RETURNS jsonb LANGUAGE plpgsql IMMUTABLE '
         'SET search_path = pg_catalog, pg_temp AS %L',

@@ -10,6 +10,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
@@ -52,13 +53,13 @@ func batchSetCommand() *cli.Command {
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			var rules batch.Rules
 			var errs [8]error
-			rules.MaxCount, errs[0] = parseCount("--max-count", flagValue(cmd, "max-count"))
-			rules.MaxBytes, errs[1] = parseSize("--max-bytes", flagValue(cmd, "max-bytes"))
-			rules.MaxAge, errs[2] = parseDuration(ctx, conn, "--max-age", flagValue(cmd, "max-age"))
-			rules.UrgentPriority, errs[3] = parseCount("--urgent-priority", flagValue(cmd, "urgent-priority"))
-			rules.MaxAttempts, errs[4] = parseCount("--max-attempts", flagValue(cmd, "max-attempts"))
-			rules.MaxBacklog, errs[5] = parseCount("--max-backlog", flagValue(cmd, "max-backlog"))
-			rules.RetryDelay, errs[6] = parseDuration(ctx, conn, "--retry-delay", flagValue(cmd, "retry-delay"))
+			rules.MaxCount, errs[0] = quantity.Count("--max-count", flagValue(cmd, "max-count"))
+			rules.MaxBytes, errs[1] = quantity.Size("--max-bytes", flagValue(cmd, "max-bytes"))
+			rules.MaxAge, errs[2] = quantity.Duration(ctx, conn, "--max-age", flagValue(cmd, "max-age"))
+			rules.UrgentPriority, errs[3] = quantity.Count("--urgent-priority", flagValue(cmd, "urgent-priority"))
+			rules.MaxAttempts, errs[4] = quantity.Count("--max-attempts", flagValue(cmd, "max-attempts"))
+			rules.MaxBacklog, errs[5] = quantity.Count("--max-backlog", flagValue(cmd, "max-backlog"))
+			rules.RetryDelay, errs[6] = quantity.Duration(ctx, conn, "--retry-delay", flagValue(cmd, "retry-delay"))
 			if isNone(cmd.String("max-age")) {
 				errs[7] = errors.New("--max-age cannot be none: give 0 to release at once, or a long duration")
 			}

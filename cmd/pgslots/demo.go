@@ -23,10 +23,14 @@ func demoCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.IntFlag{Name: "limit", Value: 1, Usage: "active reports allowed in the second run"},
 			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "clients that run reports"},
-			&cli.DurationFlag{Name: "duration", Value: 6 * time.Second, Usage: "length of each run"},
+			&cli.StringFlag{Name: "duration", Value: "6s", Usage: "the `duration` of each run"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) (err error) {
-			config := demo.Config{Limit: cmd.Int("limit"), Reporters: cmd.Int("reporters"), Duration: cmd.Duration("duration")}
+			duration, err := positiveDuration(cmd, "duration")
+			if err != nil {
+				return err
+			}
+			config := demo.Config{Limit: cmd.Int("limit"), Reporters: cmd.Int("reporters"), Duration: duration}
 			if config.Limit < 1 || config.Reporters < config.Limit || config.Reporters > 200 || config.Duration < 100*time.Millisecond {
 				return usagef(cmd, "the demo needs 1 <= --limit <= --reporters <= 200, and a --duration of at least 100ms")
 			}

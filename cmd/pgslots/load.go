@@ -19,6 +19,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/pgslots/pgslots/cmd/pgslots/internal/plan"
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots/load"
 )
 
@@ -44,7 +45,7 @@ func loadCommand() *cli.Command {
 
 func runLoad(ctx context.Context, cmd *cli.Command) error {
 	opts := load.Options{Lanes: cmd.Int("lanes"), Queue: cmd.String("queue")}
-	maxBytes, err := parseSize("--max-bytes", new(cmd.String("max-bytes")))
+	maxBytes, err := quantity.Size("--max-bytes", new(cmd.String("max-bytes")))
 	if err != nil || *maxBytes < 4096 {
 		return usagef(cmd, "--max-bytes must be a size of at least 4KiB, such as 32MiB or 1GB")
 	}
@@ -63,7 +64,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		return usagef(cmd, "--mode must be snapshot, read-committed or connection")
 	}
 
-	root, err := readPlan(ctx, argument(cmd, 0))
+	root, err := readFile(ctx, argument(cmd, 0), plan.Read)
 	if err != nil {
 		return err
 	}
@@ -76,7 +77,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 	defer abort(nil)
 	stdout := output{abort: abort}
 	if err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		stall, err := parseDuration(ctx, conn.Conn(), "--max-stall", flagValue(cmd, "max-stall"))
+		stall, err := quantity.Duration(ctx, conn.Conn(), "--max-stall", flagValue(cmd, "max-stall"))
 		if err != nil {
 			return usagef(cmd, "%w", err)
 		}
@@ -112,35 +113,6 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		return nil
 	}
 	return err
-}
-
-// readPlan gives way to Ctrl-C, which does not end a read from a terminal or a pipe.
-func readPlan(ctx context.Context, path string) (*plan.Node, error) {
-	var root *plan.Node
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		root, err = readPlanFile(path)
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return root, err
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
-func readPlanFile(path string) (*plan.Node, error) {
-	if path == "-" {
-		return plan.Read(os.Stdin)
-	}
-	file, err := os.Open(path) //nolint:gosec // the user names the file
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = file.Close() }()
-	return plan.Read(file)
 }
 
 // errOutputClosed is not any EPIPE: a write to a server that has gone gives that too.

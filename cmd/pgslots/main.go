@@ -23,6 +23,14 @@ const (
 	exitInterrupted = 130
 )
 
+// exitError sets the exit code. With no error in it, nothing is printed.
+type exitError struct {
+	error
+	code int
+}
+
+func (e exitError) Unwrap() error { return e.error }
+
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// The first signal starts the clean-up; a second one ends the process.
@@ -31,11 +39,18 @@ func main() {
 	if err == nil {
 		return
 	}
+	exit, hasCode := errors.AsType[exitError](err)
+	if hasCode && exit.error == nil {
+		os.Exit(exit.code)
+	}
 	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 		fmt.Fprintln(os.Stderr, "pgslots: interrupted")
 		os.Exit(exitInterrupted)
 	}
 	fmt.Fprintln(os.Stderr, "pgslots:", display.Lines(describe(err)))
+	if hasCode {
+		os.Exit(exit.code)
+	}
 	if _, ok := errors.AsType[usageError](err); ok {
 		os.Exit(exitUsage)
 	}
@@ -50,8 +65,15 @@ func rootCommand() *cli.Command {
 			"Example:\n  pgslots migrate\n  pgslots limit reports 4 --max-waiting 50\n  pgslots status",
 		Flags: []cli.Flag{&cli.StringFlag{Name: "dsn", Usage: "connection `string`, as a URL or as key=value pairs"}},
 		Commands: []*cli.Command{
-			migrateCommand(), limitCommand(), queueCommand(), statusCommand(), loadCommand(), batchCommand(), proxyCommand(),
-			switchCommand(false), switchCommand(true), uninstallCommand(), demoCommand(), versionCommand(),
+			migrateCommand(), limitCommand(), queueCommand(), applyCommand(), exportCommand(), adviseCommand(),
+			statusCommand(), topCommand(), doctorCommand(), metricsCommand(),
+			pauseCommand(), resumeCommand(), drainCommand(), evictCommand(), switchCommand(false), switchCommand(true),
+			proxyCommand(), runCommand(), loadCommand(), batchCommand(), uninstallCommand(), demoCommand(), versionCommand(),
+		},
+		EnableShellCompletion: true,
+		ConfigureShellCompletionCommand: func(cmd *cli.Command) {
+			cmd.Hidden, cmd.Usage = false, "print a completion script for bash, zsh, fish or pwsh"
+			cmd.Description = "Example:\n  source <(pgslots completion bash)"
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},
 	}

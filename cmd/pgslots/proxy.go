@@ -11,6 +11,8 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"github.com/pgslots/pgslots/internal/waitmetrics"
+	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
@@ -34,6 +36,7 @@ func proxyCommand() *cli.Command {
 			&cli.IntFlag{Name: "max-connections", Value: 2000, Usage: "refuse clients beyond this `number`"},
 			&cli.StringFlag{Name: "login-timeout", Value: "30s", Usage: "disconnect a client that has not logged in after this `duration`"},
 			&cli.StringFlag{Name: "shutdown-timeout", Value: "30s", Usage: "after SIGTERM, cancel what still runs after this `duration`"},
+			&cli.StringFlag{Name: "metrics-listen", Usage: "serve Prometheus metrics of waits on this `HOST:PORT`"},
 		},
 		Action: runProxy,
 	}
@@ -47,6 +50,19 @@ func runProxy(ctx context.Context, cmd *cli.Command) error {
 	listener, err := listen(ctx, cmd, "listen")
 	if err != nil {
 		return err
+	}
+	if cmd.IsSet("metrics-listen") {
+		metricsListener, err := listen(ctx, cmd, "metrics-listen")
+		if err != nil {
+			return err
+		}
+		waits := waitmetrics.New("pgslots_proxy", "database", "role")
+		config.OnWait = func(database, role string, wait pgslots.Wait) { waits.Record(wait, database, role) }
+		go func() {
+			if err := serveMetrics(ctx, metricsListener, config.Logger, waits); err != nil {
+				config.Logger.Error("cannot serve metrics", "error", err)
+			}
+		}()
 	}
 	return proxy.Serve(ctx, listener, config)
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -19,7 +20,7 @@ import (
 func statusCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "status",
-		Usage: "show the queues, who holds their slots and who waits",
+		Usage: "show the queues, who holds their slots, who waits and who bypasses them",
 		Description: "Times and queries of other roles' sessions need pg_read_all_stats.\n\n" +
 			"Example:\n  pgslots status\n  pgslots status --json | jq '.queues[].waiting'",
 		Flags: []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print one JSON object"}},
@@ -31,15 +32,7 @@ func statusCommand() *cli.Command {
 			if cmd.Bool("json") {
 				return printStatusJSON(os.Stdout, status)
 			}
-			// Ages go by the server's clock, which may not be ours.
-			var now float64
-			if err := conn.QueryRow(ctx, "SELECT date_part('epoch', clock_timestamp())").Scan(&now); err != nil {
-				return err
-			}
-			if err := printQueues(os.Stdout, status); err != nil {
-				return err
-			}
-			return printTickets(os.Stdout, status.Tickets, time.UnixMilli(int64(now*1000)))
+			return errors.Join(printQueues(os.Stdout, status), printTickets(os.Stdout, status.Tickets, status.Time), printBypassers(os.Stdout, status))
 		}),
 	}
 }
@@ -47,7 +40,11 @@ func statusCommand() *cli.Command {
 func printQueues(w io.Writer, status pgslots.Status) error {
 	table := display.NewTable("QUEUE", "LIMIT", "ACTIVE", "WAITING", "MAX WAITING", "QUEUE TIMEOUT", "IDLE TIMEOUT", "ROLES", "GRANTED TO")
 	for _, q := range status.Queues {
-		table.Add(q.Name, display.Count(q.ActiveLimit), strconv.Itoa(q.Active), strconv.Itoa(q.Waiting), display.Count(q.MaxWaiting),
+		limit := display.Count(q.ActiveLimit)
+		if mode := display.Mode(q); mode != "" {
+			limit += " (" + mode + ")"
+		}
+		table.Add(q.Name, limit, strconv.Itoa(q.Active), display.Waiting(q), display.Count(q.MaxWaiting),
 			display.Timeout(q.QueueTimeout), display.Timeout(q.IdleTimeout), strings.Join(q.Roles, ","), strings.Join(q.GrantedTo, ","))
 	}
 	text := table.String()
@@ -72,6 +69,9 @@ func printTickets(w io.Writer, tickets []pgslots.Ticket, now time.Time) error {
 		if t.State == pgslots.TicketWaiting {
 			state = fmt.Sprintf("waiting #%d", t.Position)
 		}
+		if t.WouldWait {
+			state = "would wait"
+		}
 		if t.PID == 0 {
 			state, pid = "prepared", ""
 		}
@@ -82,5 +82,17 @@ func printTickets(w io.Writer, tickets []pgslots.Ticket, now time.Time) error {
 			display.Excerpt(t.Query, 50))
 	}
 	_, err := io.WriteString(w, "\n"+table.String()+footer)
+	return err
+}
+
+func printBypassers(w io.Writer, status pgslots.Status) error {
+	if len(status.Bypassers) == 0 {
+		return nil
+	}
+	table := display.NewTable("QUEUE", "PID", "ROLE", "APPLICATION", "FOR", "QUERY")
+	for _, b := range status.Bypassers {
+		table.Add(b.Queue, strconv.Itoa(b.PID), b.Role, b.ApplicationName, display.Age(b.Since, status.Time), display.Excerpt(b.Query, 50))
+	}
+	_, err := io.WriteString(w, "\nBypassers, which run with no slot:\n"+table.String())
 	return err
 }

@@ -11,9 +11,10 @@ import (
 // These types are the format of "status --json". Fields may be added, and never renamed or removed.
 
 type statusJSON struct {
-	Enabled bool         `json:"enabled"`
-	Queues  []queueJSON  `json:"queues"`
-	Tickets []ticketJSON `json:"tickets"`
+	Enabled   bool           `json:"enabled"`
+	Queues    []queueJSON    `json:"queues"`
+	Tickets   []ticketJSON   `json:"tickets"`
+	Bypassers []bypasserJSON `json:"bypassers"`
 }
 
 type queueJSON struct {
@@ -26,6 +27,11 @@ type queueJSON struct {
 	IdleTimeoutMs  int64    `json:"idle_timeout_ms"`
 	Roles          []string `json:"roles"`
 	GrantedTo      []string `json:"granted_to"`
+	OwnRole        *string  `json:"own_role"`
+	Observe        bool     `json:"observe"`
+	WouldWait      int      `json:"would_wait"`
+	Paused         bool     `json:"paused"`
+	Rejecting      bool     `json:"rejecting"`
 }
 
 type ticketJSON struct {
@@ -40,23 +46,39 @@ type ticketJSON struct {
 	ApplicationName string              `json:"application_name"`
 	Query           *string             `json:"query"`
 	Lanes           []int               `json:"lanes"`
+	WouldWait       bool                `json:"would_wait"`
+}
+
+type bypasserJSON struct {
+	Queue           string    `json:"queue"`
+	PID             int       `json:"pid"`
+	Role            string    `json:"role"`
+	Since           time.Time `json:"since"`
+	Idle            bool      `json:"idle"`
+	ApplicationName string    `json:"application_name"`
+	Query           string    `json:"query"`
 }
 
 func printStatusJSON(w io.Writer, status pgslots.Status) error {
-	out := statusJSON{Enabled: status.Enabled, Queues: []queueJSON{}, Tickets: []ticketJSON{}}
+	out := statusJSON{Enabled: status.Enabled, Queues: []queueJSON{}, Tickets: []ticketJSON{}, Bypassers: []bypasserJSON{}}
 	for _, q := range status.Queues {
 		out.Queues = append(out.Queues, queueJSON{
 			Queue: q.Name, ActiveLimit: q.ActiveLimit, Active: q.Active, Waiting: q.Waiting,
 			QueueTimeoutMs: q.QueueTimeout.Milliseconds(), MaxWaiting: q.MaxWaiting, IdleTimeoutMs: q.IdleTimeout.Milliseconds(),
-			Roles: q.Roles, GrantedTo: q.GrantedTo,
+			Roles: q.Roles, GrantedTo: q.GrantedTo, OwnRole: nullIfZero(q.OwnRole),
+			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
 		})
 	}
 	for _, t := range status.Tickets {
 		out.Tickets = append(out.Tickets, ticketJSON{
 			Queue: t.Queue, PID: nullIfZero(t.PID), Role: t.Role, State: t.State, Position: nullIfZero(t.Position), Weight: t.Weight,
 			Since: nullIfZero(t.Since.UTC()), IdleSince: nullIfZero(t.IdleSince.UTC()),
-			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query), Lanes: t.Lanes,
+			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query), Lanes: t.Lanes, WouldWait: t.WouldWait,
 		})
+	}
+	for _, b := range status.Bypassers {
+		b.Since = b.Since.UTC()
+		out.Bypassers = append(out.Bypassers, bypasserJSON(b))
 	}
 	return printJSON(w, out)
 }

@@ -47,7 +47,8 @@ func applyUsageRules(cmd *cli.Command) {
 	cmd.HideHelpCommand = true // "help" is a valid role name.
 	action := cmd.Action
 	cmd.Action = func(ctx context.Context, cmd *cli.Command) error {
-		if want := len(strings.Fields(cmd.ArgsUsage)); cmd.NArg() != want {
+		most := len(strings.Fields(cmd.ArgsUsage))
+		if cmd.NArg() < most-strings.Count(cmd.ArgsUsage, "[") || cmd.NArg() > most && !strings.Contains(cmd.ArgsUsage, "...") {
 			return usagef(cmd, "expected \"%s\", but got %d arguments", strings.TrimSpace(cmd.FullName()+" "+cmd.ArgsUsage), cmd.NArg())
 		}
 		return action(ctx, cmd)

@@ -10,6 +10,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/rivo/uniseg"
+
+	"github.com/pgslots/pgslots/pgslots"
 )
 
 // Text spells out whatever a terminal would act on rather than show.
@@ -49,6 +51,27 @@ func Count(count int) string {
 		return "none"
 	}
 	return strconv.Itoa(count)
+}
+
+// Mode says why a queue does not enforce its limit, or nothing if it does.
+func Mode(q pgslots.Queue) string {
+	switch {
+	case q.Rejecting:
+		return "paused, rejecting"
+	case q.Paused:
+		return "paused"
+	case q.Observe:
+		return "observed"
+	}
+	return ""
+}
+
+// Waiting shows a queue's waiters, or how many it would have.
+func Waiting(q pgslots.Queue) string {
+	if q.Observe && !q.Paused {
+		return strconv.Itoa(q.WouldWait) + " would"
+	}
+	return strconv.Itoa(q.Waiting)
 }
 
 // Bytes shows a size.

@@ -2,24 +2,21 @@
 package plan
 
 import (
-	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/yamlfile"
 	"github.com/pgslots/pgslots/pgslots/load"
 )
 
 const (
-	maxFileBytes = 1 << 20
-	maxDepth     = 16
-	maxQueries   = 256
+	maxDepth   = 16
+	maxQueries = 256
 )
 
 // Node is one query of a plan.
@@ -44,68 +41,18 @@ func (n *Node) errorf(format string, args ...any) error {
 
 // Read parses a plan file.
 func Read(file io.Reader) (*Node, error) {
-	text, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+	root, err := yamlfile.Read(file, "plan", `quote a query that contains ": "`)
 	if err != nil {
 		return nil, err
 	}
-	if len(text) > maxFileBytes {
-		return nil, errors.New("a plan is at most 1 MiB; move long queries into views")
+	if root == nil {
+		return nil, errors.New(`the plan is empty; it needs at least "query: SELECT ..."`)
 	}
-	var root *yaml.Node
-	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
-		var document yaml.Node
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF) && root == nil:
-			return nil, errors.New(`the plan is empty; it needs at least "query: SELECT ..."`)
-		case errors.Is(err, io.EOF):
-			return new(parser).node(root, "", load.RootPath, 0)
-		case err != nil:
-			return nil, fmt.Errorf("%w (a plan is YAML in UTF-8, indented with spaces; quote a query that contains \": \")", err)
-		case isNull(document.Content[0]):
-		case root != nil:
-			return nil, fmt.Errorf("line %d: a second plan; keep one to a file", document.Line)
-		default:
-			root = document.Content[0]
-		}
-	}
+	return new(parser).node(root, "", load.RootPath, 0)
 }
-
-func isNull(value *yaml.Node) bool { return value.ShortTag() == "!!null" }
 
 // parser counts queries, since aliases can make a small file stand for a huge plan.
 type parser struct{ queries int }
-
-type entry struct {
-	key   string
-	value yaml.Node
-}
-
-// entries returns a mapping's pairs in the file's order, with merge keys applied.
-func entries(mapping *yaml.Node) ([]entry, error) {
-	if mapping.Kind == yaml.AliasNode {
-		mapping = mapping.Alias
-	}
-	if mapping.Kind != yaml.MappingNode && !isNull(mapping) {
-		return nil, errors.New(`found a list or a bare value; write "name: value" pairs, without dashes`)
-	}
-	for i := 0; i < len(mapping.Content); i += 2 {
-		if key := mapping.Content[i]; isNull(key) { // Decode would drop it.
-			return nil, fmt.Errorf("YAML reads the name %q on line %d as null; put it in quotes", key.Value, key.Line)
-		}
-	}
-	var values map[string]yaml.Node
-	if err := mapping.Decode(&values); err != nil {
-		return nil, err
-	}
-	var pairs []entry
-	for _, key := range slices.Sorted(maps.Keys(values)) {
-		pairs = append(pairs, entry{key, values[key]})
-	}
-	slices.SortStableFunc(pairs, func(a, b entry) int {
-		return cmp.Or(a.value.Line-b.value.Line, a.value.Column-b.value.Column)
-	})
-	return pairs, nil
-}
 
 func (p *parser) node(value *yaml.Node, name, path string, depth int) (*Node, error) {
 	n := &Node{name: name, path: path, line: value.Line}
@@ -119,25 +66,25 @@ func (p *parser) node(value *yaml.Node, name, path string, depth int) (*Node, er
 	if depth > 0 {
 		allowed = append(allowed, "parent_key", "key", "one")
 	}
-	pairs, err := entries(value)
+	pairs, err := yamlfile.Entries(value)
 	if err != nil {
 		return nil, n.errorf("expected each of the keys %s at most once: %w", strings.Join(allowed, ", "), err)
 	}
 	seen := map[string]bool{}
 	for _, pair := range pairs {
-		key, at := strings.ToLower(pair.key), &Node{path: path, line: pair.value.Line}
+		key, at := strings.ToLower(pair.Key), &Node{path: path, line: pair.Line}
 		if !slices.Contains(allowed, key) {
-			return nil, at.errorf("unknown key %q; here the keys are %s", pair.key, strings.Join(allowed, ", "))
+			return nil, at.errorf("unknown key %q; here the keys are %s", pair.Key, strings.Join(allowed, ", "))
 		}
 		if seen[key] {
 			return nil, at.errorf("%s is given twice; keep one", key)
 		}
 		seen[key] = true
 		if key == "children" {
-			if n.children, err = p.children(n, &pair.value, depth+1); err != nil {
+			if n.children, err = p.children(n, &pair.Value, depth+1); err != nil {
 				return nil, err
 			}
-		} else if want := n.set(key, &pair.value); want != "" {
+		} else if want := n.set(key, &pair.Value); want != "" {
 			return nil, at.errorf("%s must be %s", key, want)
 		}
 	}
@@ -180,16 +127,16 @@ func (n *Node) set(key string, value *yaml.Node) (want string) {
 }
 
 func (p *parser) children(parent *Node, value *yaml.Node, depth int) (children []*Node, err error) {
-	pairs, err := entries(value)
+	pairs, err := yamlfile.Entries(value)
 	if err != nil {
 		return nil, parent.errorf("children must map names, each once, to queries: %w", err)
 	}
 	for _, pair := range pairs {
-		path := pair.key
+		path := pair.Key
 		if depth > 1 {
-			path = parent.path + "." + pair.key
+			path = parent.path + "." + pair.Key
 		}
-		child, err := p.node(&pair.value, pair.key, path, depth)
+		child, err := p.node(&pair.Value, pair.Key, path, depth)
 		if err != nil {
 			return nil, err
 		}

@@ -1,0 +1,76 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// safeWaiters is how many waiters' deadlock checks a server takes without a stall.
+const safeWaiters = 256
+
+// worstCase is how many connections the queues can occupy, and which of them have no bound of their own.
+func (e *exam) worstCase() (holders, waiters int, unbounded []string) {
+	connections := map[string]int{}
+	for _, l := range e.logins {
+		if connections[l.queue] += l.connections; l.connections < 0 {
+			connections[l.queue] += e.server.maxConnections + 1
+		}
+	}
+	for _, q := range e.limiting() {
+		sessions := min(connections[q.Name], e.server.maxConnections)
+		holding := min(max(q.ActiveLimit, 0), sessions)
+		waiting := sessions - holding
+		if q.MaxWaiting != pgslots.Unlimited {
+			waiting = min(waiting, q.MaxWaiting)
+		} else if sessions == e.server.maxConnections {
+			unbounded = append(unbounded, q.Name)
+		}
+		holders, waiters = holders+holding, waiters+waiting
+	}
+	return min(holders, e.server.maxConnections), min(waiters, e.server.maxConnections), unbounded
+}
+
+func (e *exam) connections(context.Context) error {
+	holders, waiters, unbounded := e.worstCase()
+	const cure = "Set or lower --max-waiting on the queues, or a CONNECTION LIMIT on each role that logs in to use them."
+	switch usable := e.server.maxConnections - e.server.reservedConnections; {
+	case unbounded != nil:
+		e.report(Fault, cure, "nothing bounds the waiters of %s, so they can use all %d connections", some(unbounded), usable)
+	case holders+waiters >= usable && waiters > 0:
+		e.report(Fault, cure, "%d holders and %d waiters are allowed, and would use all %d connections", holders, waiters, usable)
+	}
+	return nil
+}
+
+func (e *exam) lockTable(context.Context) error {
+	holders, waiters, _ := e.worstCase()
+	entries := 2*holders + 4*waiters
+	for _, q := range e.limiting() {
+		entries += max(q.ActiveLimit, 0) // By weight, one holder can take them all.
+	}
+	// Tables and indexes need their share.
+	if s := e.server; entries > s.lockTable/2 {
+		e.report(faultIf(entries > s.lockTable),
+			fmt.Sprintf("Lower the limits, or raise max_locks_per_transaction to %d and restart.", 2*entries*s.locksPerTransaction/s.lockTable+1),
+			"full queues would take %d entries of a lock table made for %d", entries, s.lockTable)
+	}
+	return nil
+}
+
+func (e *exam) deadlockTimeout(context.Context) error {
+	if e.server.ownerSetsDeadlockTimeout {
+		return nil
+	}
+	cure := "Have a superuser own pgslots."
+	if e.server.version >= 15 {
+		cure = "As a superuser: GRANT SET ON PARAMETER deadlock_timeout TO " + pgx.Identifier{e.server.owner}.Sanitize() + "."
+	}
+	_, waiters, _ := e.worstCase()
+	e.report(faultIf(waiters > safeWaiters), fmt.Sprintf("%s Or allow at most %d waiters.", cure, safeWaiters),
+		"role %q may not raise deadlock_timeout, so each of up to %d waiters runs a deadlock check that stalls the server", e.server.owner, waiters)
+	return nil
+}

@@ -1,0 +1,131 @@
+// Package doctor looks for what makes pgslots unsafe or ineffective in a database.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/schema"
+)
+
+// Level is how bad a finding is.
+type Level int
+
+// A fault is doing harm, or lets a workload do it. A warning may be intended.
+const (
+	OK Level = iota
+	Warning
+	Fault
+)
+
+func (l Level) String() string { return [...]string{"ok", "warning", "fault"}[l] }
+
+// Finding is one thing that is wrong.
+type Finding struct {
+	Level         Level
+	Problem, Cure string
+}
+
+// Result is what one check found. Its name is part of the JSON output and of a metric.
+type Result struct {
+	Check    string
+	Findings []Finding
+}
+
+// Level is that of the worst finding.
+func (r Result) Level() (worst Level) {
+	for _, f := range r.Findings {
+		worst = max(worst, f.Level)
+	}
+	return worst
+}
+
+// exam is one run of the checks.
+type exam struct {
+	conn *pgx.Conn
+	// tooLong is when a waiter is old, and a holder idle.
+	tooLong time.Duration
+	status  pgslots.Status
+	server  server
+	logins  []login
+	found   []Finding
+}
+
+func (e *exam) report(level Level, cure, format string, args ...any) {
+	e.found = append(e.found, Finding{Level: level, Problem: fmt.Sprintf(format, args...), Cure: cure})
+}
+
+func faultIf(harmful bool) Level {
+	if harmful {
+		return Fault
+	}
+	return Warning
+}
+
+// Examine runs every check, or only the first if the schema is not this release's.
+func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Result, error) {
+	e := &exam{conn: conn, tooLong: tooLong}
+	if err := e.schemaVersion(ctx); err != nil {
+		return nil, err
+	}
+	results := []Result{{"schema_version", e.found}}
+	if e.found != nil {
+		return results, nil
+	}
+	var err error
+	if e.status, err = pgslots.ReadStatus(ctx, conn); err != nil {
+		return nil, err
+	}
+	if err = e.readFacts(ctx); err != nil {
+		return nil, err
+	}
+	for _, check := range []struct {
+		name string
+		run  func(context.Context) error
+	}{
+		{"in_force", e.inForce}, {"lock_table", e.lockTable}, {"deadlock_timeout", e.deadlockTimeout}, {"connections", e.connections},
+		{"foreign_locks", e.foreignLocks}, {"dropped_roles", e.droppedRoles}, {"other_databases", e.otherDatabases},
+		{"statement_timeout", e.statementTimeout}, {"visibility", e.visibility}, {"old_waiters", e.oldWaiters},
+		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
+	} {
+		e.found = nil
+		if err := check.run(ctx); err != nil {
+			return nil, fmt.Errorf("check %s: %w", check.name, err)
+		}
+		results = append(results, Result{check.name, e.found})
+	}
+	return results, nil
+}
+
+func (e *exam) schemaVersion(ctx context.Context) error {
+	version, err := schema.Version(ctx, e.conn.Config())
+	switch {
+	case err != nil:
+	case version == 0:
+		e.report(Fault, `Run "pgslots migrate".`, "pgslots is not installed in this database")
+	case version < schema.Latest:
+		e.report(Fault, `Run "pgslots migrate".`, "the schema has version %d, and this program %d", version, schema.Latest)
+	case version > schema.Latest:
+		e.report(Fault, "Use the release that upgraded it, or a later one.", "the schema has version %d, and this program only %d", version, schema.Latest)
+	}
+	return err
+}
+
+// some lists the first few names.
+func some[T any](names []T) string {
+	const most = 5
+	if len(names) > most {
+		return fmt.Sprintf("%v and %d more", names[:most], len(names)-most)
+	}
+	return fmt.Sprint(names)
+}
+
+// limiting are the queues that can make anyone wait.
+func (e *exam) limiting() []pgslots.Queue {
+	return slices.DeleteFunc(slices.Clone(e.status.Queues), func(q pgslots.Queue) bool { return !q.Paused && (q.ActiveLimit < 0 || q.Observe) })
+}

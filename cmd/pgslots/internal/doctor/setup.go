@@ -1,0 +1,101 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/pgslots/schema"
+)
+
+// visitsTimeout bounds the logins to the server's other databases.
+const visitsTimeout = 10 * time.Second
+
+func (e *exam) inForce(context.Context) error {
+	if !e.status.Enabled {
+		e.report(Warning, `Run "pgslots enable".`, "queuing is off in this database")
+	}
+	for _, q := range e.status.Queues {
+		if q.Paused {
+			e.report(Warning, `Run "pgslots resume" on it.`, "queue %q is paused", q.Name)
+		}
+	}
+	return nil
+}
+
+func (e *exam) visibility(context.Context) error {
+	if !e.server.seesAll {
+		e.report(Warning, "GRANT pg_read_all_stats to this role.", "other roles' old waiters, bypassers and idle holders are hidden from this one")
+	}
+	return nil
+}
+
+func (e *exam) droppedRoles(ctx context.Context) error {
+	rows, _ := e.conn.Query(ctx, `
+		SELECT q.name FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id
+		LEFT JOIN pg_roles r ON m.valid AND r.oid = m.role::oid
+		GROUP BY q.id HAVING (q.made_for_role OR count(m.id) > 0) AND count(*) FILTER (WHERE r.oid IS NOT NULL OR m.role::oid = 0) = 0
+		ORDER BY 1`)
+	queues, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	for _, queue := range queues {
+		e.report(Warning, `Run "pgslots queue drop" on it. A role that was created again has no limit until "pgslots limit".`,
+			"queue %q limits nobody: its role was dropped or unbound", queue)
+	}
+	return err
+}
+
+func (e *exam) otherDatabases(ctx context.Context) error {
+	limiting := map[string]bool{}
+	for _, q := range e.limiting() {
+		limiting[q.Name] = true
+	}
+	roles := []string{}
+	for _, l := range e.logins {
+		if l.bound && limiting[l.queue] {
+			roles = append(roles, l.role)
+		}
+	}
+	rows, _ := e.conn.Query(ctx, `
+		SELECT d.datname, array_agg(r.rolname::text ORDER BY r.rolname) FROM pg_database d, pg_roles r
+		WHERE r.rolname = ANY ($1) AND d.datallowconn AND d.datname <> current_database() AND has_database_privilege(r.oid, d.oid, 'CONNECT')
+		  AND NOT d.datistemplate
+		GROUP BY 1 ORDER BY 1`, roles)
+	type reachable struct {
+		Database string
+		Roles    []string
+	}
+	databases, err := pgx.CollectRows(rows, pgx.RowToStructByPos[reachable])
+
+	visits, cancel := context.WithTimeout(ctx, visitsTimeout)
+	defer cancel()
+	for _, d := range databases {
+		config := e.conn.Config()
+		config.Database = d.Database
+		cure := fmt.Sprintf("Install pgslots there too, or REVOKE CONNECT ON DATABASE %s FROM PUBLIC and from those roles, or close it in pg_hba.conf.",
+			pgx.Identifier{d.Database}.Sanitize())
+		if version, err := schema.Version(visits, config); err != nil {
+			e.report(Warning, cure, "limited roles %s may connect to database %q, where this role cannot look for pgslots", some(d.Roles), d.Database)
+		} else if version == 0 {
+			e.report(Warning, cure, "limited roles %s may connect to database %q, which has no pgslots", some(d.Roles), d.Database)
+		}
+	}
+	return err
+}
+
+func (e *exam) statementTimeout(context.Context) error {
+	timeouts := map[string]time.Duration{}
+	for _, q := range e.limiting() {
+		timeouts[q.Name] = q.QueueTimeout
+	}
+	for _, l := range e.logins {
+		if timeout, limiting := timeouts[l.queue]; limiting && l.statementTimeout > 0 && (timeout == 0 || l.statementTimeout <= timeout) {
+			e.report(Warning, "Call pgslots.prepare_wait() first, as the Go library and the proxy do, or make the queue timeout the shorter.",
+				"role %q has a statement_timeout of %s, which ends a plain slot_acquire() before queue %q does (timeout %s)",
+				l.role, display.Timeout(l.statementTimeout), l.queue, display.Timeout(timeout))
+		}
+	}
+	return nil
+}

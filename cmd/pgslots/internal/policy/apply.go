@@ -1,0 +1,94 @@
+package policy
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// Options change what Apply does.
+type Options struct {
+	// DryRun makes every change, so that the server judges it, and then rolls back.
+	DryRun bool
+	// Prune removes the queues, bindings, grants and destinations that the file lacks, and its roles' other settings.
+	Prune bool
+}
+
+// Apply makes the database match the policy in one transaction, and returns the difference, a change to a line.
+func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (changes []string, err error) {
+	tx, err := conn.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.ReadCommitted})
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = tx.Rollback(ctx) }()
+	// Two at once would each plan from what the other is about to change. The key is the installers'.
+	if _, err := tx.Exec(ctx, "SELECT pg_catalog.pg_advisory_xact_lock(x'7073f00000000000'::bigint)"); err != nil {
+		return nil, err
+	}
+	p := &planner{conn: conn, prune: opts.Prune, kept: map[string]bool{}}
+	if p.have, err = readState(ctx, conn); err != nil {
+		return nil, err
+	}
+	if p.units, err = readUnits(ctx, conn); err != nil {
+		return nil, err
+	}
+	p.roles, p.queues = byName(p.have.roles), byName(p.have.queues)
+	if err := p.plan(ctx, want); err != nil {
+		return nil, err
+	}
+
+	lastOfQueues := -1
+	for i, s := range p.steps {
+		if strings.HasPrefix(s.sql, "SELECT pgslots.") && !strings.HasPrefix(s.sql, "SELECT pgslots.batch_") {
+			lastOfQueues = i
+		}
+	}
+	if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = on"); err != nil {
+		return nil, err
+	}
+	for i, s := range p.steps {
+		if i == lastOfQueues {
+			if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = off"); err != nil {
+				return nil, err
+			}
+		}
+		if err := p.run(ctx, s); err != nil {
+			return nil, err
+		}
+		changes = append(changes, s.changes...)
+	}
+	if opts.DryRun {
+		return changes, nil
+	}
+	return changes, tx.Commit(ctx)
+}
+
+func (p *planner) run(ctx context.Context, s step) (err error) {
+	if s.args == nil {
+		_, err = p.conn.PgConn().Exec(ctx, s.sql).ReadAll()
+	} else {
+		var args [][]byte
+		for _, arg := range s.args {
+			args = append(args, []byte(arg))
+		}
+		_, err = p.conn.PgConn().ExecParams(ctx, s.sql, args, nil, nil, nil).Close()
+	}
+	if err == nil {
+		return nil
+	}
+	if s.setting != "" {
+		err = p.units.explain(s.setting, err)
+	}
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
+		if key, _, _ := strings.Cut(pgErr.Message, " "); s.lines[key] > 0 {
+			s.line = s.lines[key]
+		}
+		if pgErr.Code == "42501" && pgErr.Hint == "" {
+			pgErr.Hint = "Queues and destinations take the owner of pgslots. Roles take CREATEROLE, and some settings a superuser."
+		}
+	}
+	return atLine(s.line, "%s: %w", strings.TrimLeft(s.changes[0], "+~- "), err)
+}

@@ -1,0 +1,100 @@
+package policy
+
+import (
+	"context"
+	"io"
+	"maps"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+	"go.yaml.in/yaml/v3"
+)
+
+// Export writes the file that the database already matches.
+func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
+	s, err := readState(ctx, conn)
+	if err != nil {
+		return err
+	}
+	var p Policy
+	shared := byName(s.queues)
+	for _, role := range s.roles {
+		bound := role.queue.text != ""
+		if role.values[connectionLimit.key].text == "none" {
+			delete(role.values, connectionLimit.key)
+		}
+		if own := shared[s.ownQueues[role.name]]; own != nil && own.name == role.name {
+			maps.Copy(role.values, own.values)
+			role.grantedTo, role.queue = own.grantedTo, value{}
+			delete(shared, own.name)
+		}
+		if bound || len(role.values)+len(role.settings) > 0 && !s.strangers[role.name] {
+			p.roles = append(p.roles, role)
+		}
+	}
+	p.queues = slices.DeleteFunc(s.queues, func(q *item) bool { return shared[q.name] == nil })
+	p.destinations = s.destinations
+
+	root := mapping()
+	add(root, "roles", section(p.roles, roleFields))
+	add(root, "queues", section(p.queues, queueFields))
+	add(root, "destinations", section(p.destinations, destinationFields))
+	return write(w, root)
+}
+
+func write(w io.Writer, root *yaml.Node) error {
+	encoder := yaml.NewEncoder(w)
+	encoder.SetIndent(2)
+	if err := encoder.Encode(root); err != nil {
+		return err
+	}
+	return encoder.Close()
+}
+
+func mapping() *yaml.Node { return &yaml.Node{Kind: yaml.MappingNode} }
+
+// quoted is quoted where YAML would read it as something else, and plain never is.
+func quoted(text string) *yaml.Node {
+	node := &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: text}
+	if text == "<<" {
+		node.Style = yaml.DoubleQuotedStyle
+	}
+	return node
+}
+
+func plain(text string) *yaml.Node { return &yaml.Node{Kind: yaml.ScalarNode, Value: text} }
+
+func add(to *yaml.Node, key string, value *yaml.Node) {
+	to.Content = append(to.Content, quoted(key), value)
+}
+
+func section(items []*item, fields []field) *yaml.Node {
+	all := mapping()
+	for _, it := range items {
+		node := mapping()
+		for _, f := range fields {
+			if v, given := it.values[f.key]; given {
+				add(node, f.key, plain(v.text))
+			}
+		}
+		if it.queue.text != "" {
+			add(node, "queue", quoted(it.queue.text))
+		}
+		if len(it.grantedTo) > 0 {
+			names := &yaml.Node{Kind: yaml.SequenceNode, Style: yaml.FlowStyle}
+			for _, role := range it.grantedTo {
+				names.Content = append(names.Content, quoted(role.text))
+			}
+			add(node, "granted_to", names)
+		}
+		if len(it.settings) > 0 {
+			settings := mapping()
+			for _, name := range slices.Sorted(maps.Keys(it.settings)) {
+				add(settings, name, quoted(it.settings[name].text))
+			}
+			add(node, "settings", settings)
+		}
+		add(all, it.name, node)
+	}
+	return all
+}

@@ -1,0 +1,161 @@
+// Package policy makes a database match a policy file, and writes the file that matches a database.
+package policy
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/agnivade/levenshtein"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/internal/pgcall"
+)
+
+// Policy is what a file asks for, or what a database has.
+type Policy struct {
+	roles, queues, destinations []*item
+}
+
+// item is a role, a queue or a destination.
+type item struct {
+	name string
+	line int
+	// values are by key. A role has those of its own queue too.
+	values map[string]value
+	// grantedTo may name the queue.
+	grantedTo []value
+	// queue is the shared one that a role is bound to, and settings are the role's, by name in lower case.
+	queue    value
+	settings map[string]value
+}
+
+func newItem(name string, line int) *item {
+	return &item{name: name, line: line, values: map[string]value{}, settings: map[string]value{}}
+}
+
+type value struct {
+	text string
+	line int
+	// sql is the argument that sets it, where that differs from the text.
+	sql string
+	// inDatabase marks a role's setting that was made for this database alone.
+	inDatabase bool
+}
+
+func byName(items []*item) map[string]*item {
+	named := map[string]*item{}
+	for _, it := range items {
+		named[it.name] = it
+	}
+	return named
+}
+
+type kind int
+
+const (
+	count kind = iota
+	size
+	timeout
+	duration
+	boolean
+)
+
+// field is a key of the file. Each has the name of the SQL argument that sets it.
+type field struct {
+	key  string
+	kind kind
+}
+
+var (
+	connectionLimit = field{"connection_limit", count}
+	queueFields     = []field{{"active_limit", count}, {"queue_timeout", timeout}, {"max_waiting", count}, {"idle_timeout", timeout}, {"observe", boolean}}
+	roleFields      = append([]field{connectionLimit}, queueFields...)
+
+	destinationFields = []field{
+		{"max_count", count}, {"max_bytes", size}, {"max_age", duration}, {"urgent_priority", count},
+		{"max_attempts", count}, {"max_backlog", count}, {"retry_delay", duration},
+	}
+)
+
+// Equal quantities have equal text, whichever way they were typed.
+
+func countValue(n int) value {
+	if n < -1 {
+		return value{text: strconv.Itoa(n)} // For the server to refuse.
+	}
+	return value{text: display.Count(n), sql: strconv.Itoa(n)}
+}
+
+func sizeValue(bytes int64) value {
+	v := value{text: strconv.FormatInt(bytes, 10), sql: strconv.FormatInt(bytes, 10)}
+	for i, unit := range []string{"KiB", "MiB", "GiB"} {
+		if scale := int64(1024) << (10 * i); bytes > 0 && bytes%scale == 0 {
+			v.text = fmt.Sprint(bytes/scale, unit)
+		}
+	}
+	return v
+}
+
+// durationValue has a text that PostgreSQL takes both as an interval and as a setting.
+func durationValue(d time.Duration) value {
+	v := value{text: "0", sql: *pgcall.Interval(&d)}
+	scales := []time.Duration{time.Microsecond, time.Millisecond, time.Second, time.Minute, time.Hour}
+	for i, unit := range []string{"us", "ms", "s", "min", "h"} {
+		if d != 0 && d%scales[i] == 0 {
+			v.text = fmt.Sprint(int64(d/scales[i]), unit)
+		}
+	}
+	return v
+}
+
+func timeoutValue(d time.Duration) value {
+	if d == 0 {
+		return value{text: "none", sql: "0"}
+	}
+	if d > 0 {
+		d = (d + time.Millisecond - 1).Truncate(time.Millisecond) // As the server stores it.
+	}
+	return durationValue(d)
+}
+
+func (f field) read(ctx context.Context, conn *pgx.Conn, text string) (value, error) {
+	switch f.kind {
+	case count:
+		return convert(countValue)(quantity.Count(f.key, &text))
+	case size:
+		return convert(sizeValue)(quantity.Size(f.key, &text))
+	case timeout:
+		return convert(timeoutValue)(quantity.Duration(ctx, conn, f.key, &text))
+	case duration:
+		return convert(durationValue)(quantity.Duration(ctx, conn, f.key, &text))
+	}
+	return value{text: text}, nil
+}
+
+func convert[T any](toValue func(T) value) func(*T, error) (value, error) {
+	return func(parsed *T, err error) (value, error) {
+		if err != nil {
+			return value{}, err
+		}
+		return toValue(*parsed), nil
+	}
+}
+
+func atLine(line int, format string, args ...any) error {
+	if line == 0 {
+		return fmt.Errorf(format, args...)
+	}
+	return fmt.Errorf("line %d: %w", line, fmt.Errorf(format, args...))
+}
+
+func nearest(word string, valid []string) string {
+	word = word[:min(len(word), 64)]
+	return slices.MinFunc(valid, func(a, b string) int {
+		return levenshtein.ComputeDistance(word, a) - levenshtein.ComputeDistance(word, b)
+	})
+}

@@ -1,0 +1,68 @@
+// Package quantity reads counts, sizes and durations as people type them. In each function, what names the value in
+// an error, and no text gives no value.
+package quantity
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+func isNone(text string) bool { return strings.EqualFold(strings.TrimSpace(text), "none") }
+
+// Count reads a whole number, or "none" for no limit.
+func Count(what string, text *string) (*int, error) {
+	if text == nil {
+		return nil, nil
+	}
+	if isNone(*text) {
+		return new(pgslots.Unlimited), nil
+	}
+	count, err := strconv.ParseInt(strings.TrimSpace(*text), 10, 32)
+	if err != nil {
+		return nil, fmt.Errorf("%s must be a whole number", what)
+	}
+	return new(int(count)), nil
+}
+
+// Size reads a number of bytes.
+func Size(what string, text *string) (*int64, error) {
+	if text == nil {
+		return nil, nil
+	}
+	size, err := humanize.ParseBytes(strings.TrimSpace(*text))
+	if err != nil || size > math.MaxInt64 {
+		return nil, fmt.Errorf("%s must be a size such as 32MiB or 1GB", what)
+	}
+	return new(int64(size)), nil
+}
+
+// Duration leaves the reading to PostgreSQL, so that whatever SQL takes as an interval works here too.
+func Duration(ctx context.Context, conn *pgx.Conn, what string, text *string) (*time.Duration, error) {
+	if text == nil {
+		return nil, nil
+	}
+	number, notNumber := strconv.ParseFloat(strings.TrimSpace(*text), 64)
+	switch {
+	case isNone(*text) || notNumber == nil && number == 0:
+		return new(time.Duration(0)), nil
+	case notNumber == nil:
+		return nil, fmt.Errorf("%s needs a unit: write %[2]vs, %[2]vms or %[2]vmin", what, number)
+	}
+	var nanoseconds int64
+	err := conn.QueryRow(ctx, "SELECT (extract(epoch FROM $1::interval) * 1e9)::bigint", *text).Scan(&nanoseconds)
+	if _, refused := errors.AsType[*pgconn.PgError](err); refused {
+		return nil, fmt.Errorf("%s must be a duration such as 30s or 5min", what)
+	}
+	return new(time.Duration(nanoseconds)), err
+}

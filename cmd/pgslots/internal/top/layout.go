@@ -1,0 +1,172 @@
+package top
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/gdamore/tcell/v2"
+
+	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+var (
+	normal  = tcell.StyleDefault
+	heading = normal.Bold(true)
+	caution = normal.Foreground(tcell.ColorOlive)
+	alarm   = normal.Foreground(tcell.ColorMaroon)
+)
+
+type line struct {
+	text  string
+	style tcell.Style
+}
+
+func title(f frame, width, below int) line {
+	text := fmt.Sprintf("%s  %s  q quits", f.status.Time.Format(time.TimeOnly), display.Text(display.Excerpt(f.database, max(width/5, 2))))
+	if below > 0 {
+		text += fmt.Sprintf("  ↓ %d more", below)
+	}
+	return line{fmt.Sprintf("%-*s", width, text), normal.Reverse(true)}
+}
+
+// column is shown on screens of at least its width.
+type column struct {
+	name     string
+	minWidth int
+}
+
+// section is a table whose last column runs to the screen's edge.
+type section struct {
+	columns []column
+	width   int
+	table   *display.Table
+	styles  []tcell.Style
+}
+
+func newSection(width int, columns ...column) *section {
+	s := &section{columns: columns, width: width, styles: []tcell.Style{heading}}
+	var names []string
+	for _, c := range columns {
+		names = append(names, c.name)
+	}
+	s.table = display.NewTable(s.fitting(names)...)
+	return s
+}
+
+func (s *section) fitting(cells []string) (kept []string) {
+	for i, c := range s.columns {
+		length := max(s.width/5, 10)
+		if i == len(s.columns)-1 {
+			length = max(s.width, 2)
+		}
+		if s.width >= c.minWidth {
+			kept = append(kept, display.Excerpt(cells[i], length))
+		}
+	}
+	return kept
+}
+
+func (s *section) add(style tcell.Style, cells ...string) {
+	s.table.Add(s.fitting(cells)...)
+	s.styles = append(s.styles, style)
+}
+
+func (s *section) lines() (lines []line) {
+	if len(s.styles) == 1 {
+		return nil
+	}
+	for text := range strings.Lines(s.table.String()) {
+		lines = append(lines, line{strings.TrimSuffix(text, "\n"), s.styles[len(lines)]})
+	}
+	return append(lines, line{})
+}
+
+func styleIf(condition bool, style tcell.Style) tcell.Style {
+	if condition {
+		return style
+	}
+	return normal
+}
+
+// layOut puts what is in the way first, and the waiters, who can be many, last.
+func layOut(f frame, width int) (lines []line) {
+	if f.err != nil {
+		lines = append(lines, line{"Stale, trying again: " + display.Text(display.Excerpt(f.err.Error(), 500)), alarm})
+	}
+	if !f.status.Enabled {
+		lines = append(lines, line{`Queuing is off; "pgslots enable" turns it on.`, alarm})
+	}
+	if len(f.status.Queues) == 0 {
+		lines = append(lines, line{text: `No queues yet. Add one with "pgslots limit ROLE N".`}, line{})
+	}
+	if slices.ContainsFunc(f.status.Tickets, func(t pgslots.Ticket) bool { return t.Since.IsZero() }) {
+		lines = append(lines, line{"Ages, queries and bypassers need pg_read_all_stats.", caution})
+	}
+	holders, waiters := tickets(f.status, width)
+	return slices.Concat(lines, queues(f.status, width), holders, bypassers(f.status, width), backlogs(f, width), waiters)
+}
+
+func bar(value, full, length int) string {
+	filled := 0
+	if full > 0 {
+		filled = min((value*length+full-1)/full, length)
+	}
+	return strings.Repeat("█", filled) + strings.Repeat("░", length-filled)
+}
+
+func queues(status pgslots.Status, width int) []line {
+	s := newSection(width, column{"QUEUE", 0}, column{"SLOTS", 0}, column{"ACTIVE", 0}, column{"WAITING", 0}, column{"MAX WAITING", 90},
+		column{"TIMEOUT", 90}, column{"MODE", 0})
+	busiestFirst := slices.SortedStableFunc(slices.Values(status.Queues), func(a, b pgslots.Queue) int {
+		return min(b.Waiting, 1)*2 + min(b.Active, 1) - min(a.Waiting, 1)*2 - min(a.Active, 1)
+	})
+	for _, q := range busiestFirst {
+		s.add(styleIf(q.Waiting > 0 || q.Paused, caution), q.Name, bar(q.Active, q.ActiveLimit, min(max(width/7, 5), 20)),
+			fmt.Sprintf("%d/%s", q.Active, display.Count(q.ActiveLimit)), display.Waiting(q), display.Count(q.MaxWaiting),
+			display.Timeout(q.QueueTimeout), display.Mode(q))
+	}
+	return s.lines()
+}
+
+func tickets(status pgslots.Status, width int) (holders, waiters []line) {
+	holding := newSection(width, column{"HOLDER", 0}, column{"QUEUE", 50}, column{"ROLE", 100}, column{"APPLICATION", 130}, column{"WEIGHT", 100},
+		column{"AGE", 0}, column{"IDLE", 0}, column{"QUERY", 0})
+	waiting := newSection(width, column{"WAITER", 0}, column{"QUEUE", 0}, column{"PLACE", 0}, column{"ROLE", 80}, column{"WEIGHT", 100},
+		column{"AGE", 0}, column{"APPLICATION", 60})
+	for _, t := range status.Tickets {
+		pid, weight, age := strconv.Itoa(t.PID), strconv.Itoa(t.Weight), display.Age(t.Since, status.Time)
+		if t.PID == 0 {
+			pid = "prepared"
+		}
+		if t.State == pgslots.TicketWaiting {
+			waiting.add(normal, pid, t.Queue, strconv.Itoa(t.Position), t.Role, weight, age, t.ApplicationName)
+			continue
+		}
+		holding.add(styleIf(!t.IdleSince.IsZero() && status.Time.Sub(t.IdleSince) > time.Second, caution),
+			pid, t.Queue, t.Role, t.ApplicationName, weight, age, display.Age(t.IdleSince, status.Time), t.Query)
+	}
+	return holding.lines(), waiting.lines()
+}
+
+func bypassers(status pgslots.Status, width int) []line {
+	s := newSection(width, column{"BYPASSER", 0}, column{"QUEUE", 50}, column{"ROLE", 100}, column{"APPLICATION", 80}, column{"AGE", 0}, column{"QUERY", 0})
+	for _, b := range status.Bypassers {
+		s.add(alarm, strconv.Itoa(b.PID), b.Queue, b.Role, b.ApplicationName, display.Age(b.Since, status.Time), b.Query)
+	}
+	return s.lines()
+}
+
+func backlogs(f frame, width int) []line {
+	s := newSection(width, column{"BATCHES", 0}, column{"BACKLOG", 0}, column{"BYTES", 80}, column{"OLDEST", 0}, column{"DEAD", 50},
+		column{"MEAN BATCH", 80}, column{"CONSUMERS", 0})
+	for _, d := range f.destinations {
+		s.add(styleIf(d.Backlog > 0 && d.ConsumersAlive == 0, alarm), d.Destination, fmt.Sprint(d.Backlog), display.Bytes(d.BacklogBytes),
+			d.OldestAge.Round(time.Second).String(), fmt.Sprint(d.DeadLetters), fmt.Sprintf("%.0f/%d", d.RecentMeanCount, d.MaxCount),
+			fmt.Sprintf("%d/%d alive", d.ConsumersAlive, d.ConsumersRegistered))
+	}
+	return s.lines()
+}

@@ -1,0 +1,56 @@
+// Package waitmetrics counts waits for slots, for the library and for the proxy.
+package waitmetrics
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// Waits is a histogram of waits and a counter of their outcomes.
+type Waits struct {
+	seconds  *prometheus.HistogramVec
+	outcomes *prometheus.CounterVec
+}
+
+// New names the metrics after the prefix, and gives them the labels and then "outcome".
+func New(prefix string, labels ...string) *Waits {
+	labels = append(slices.Clone(labels), "outcome")
+	return &Waits{
+		seconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: prefix + "_wait_seconds", Help: "How long attempts to take a slot took.",
+			Buckets: []float64{.001, .005, .025, .1, .25, 1, 2.5, 10, 30, 60, 300, 1800},
+		}, labels),
+		outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{Name: prefix + "_waits_total", Help: "Attempts to take a slot."}, labels),
+	}
+}
+
+// Record counts a wait under a value for each label.
+func (w *Waits) Record(wait pgslots.Wait, values ...string) {
+	values = Labels(append(slices.Clone(values), string(wait.Outcome))...)
+	w.seconds.WithLabelValues(values...).Observe(wait.Duration.Seconds())
+	w.outcomes.WithLabelValues(values...).Inc()
+}
+
+// Labels makes names fit to be label values, which must be UTF-8.
+func Labels(values ...string) []string {
+	for i, value := range values {
+		values[i] = strings.ToValidUTF8(value, "\uFFFD")
+	}
+	return values
+}
+
+// Describe is part of prometheus.Collector.
+func (w *Waits) Describe(descriptions chan<- *prometheus.Desc) {
+	w.seconds.Describe(descriptions)
+	w.outcomes.Describe(descriptions)
+}
+
+// Collect is part of prometheus.Collector.
+func (w *Waits) Collect(metrics chan<- prometheus.Metric) {
+	w.seconds.Collect(metrics)
+	w.outcomes.Collect(metrics)
+}
