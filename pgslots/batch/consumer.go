@@ -27,7 +27,7 @@ func register(ctx context.Context, pool *pgxpool.Pool, name string, destinations
 	// A pooler makes up the process id that it reports. Session state would land on a connection that is not ours.
 	pid, err := one[uint32](ctx, c.conn, "SELECT pg_backend_pid()")
 	if err == nil && pid == c.conn.PgConn().PID() {
-		if _, err = one[string](ctx, c.conn, "SELECT pgslots.batch_register($1, $2)", name, destinations); err == nil {
+		if err = c.call(ctx, nil, "SELECT pgslots.batch_register($1, $2)", name, destinations); err == nil {
 			_, err = c.conn.Exec(ctx, "LISTEN pgslots_batch")
 		}
 	}

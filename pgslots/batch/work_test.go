@@ -228,6 +228,12 @@ func TestAnUrgentMessageWakesAnIdleWorker(t *testing.T) {
 	h.Equal(t, "batch", fmt.Sprint(b.Reason, b.Messages[0].ID), fmt.Sprint(batch.ReasonPriority, id))
 }
 
+func TestAWorkerRegistersAtReadCommitted(t *testing.T) {
+	f := setUp(t, 1)
+	f.Admin.Exec(`ALTER TABLE pgslots._batch_consumer ADD CHECK (current_setting('transaction_isolation') = 'read committed')`)
+	h.Check(t, batch.Work(t.Context(), f.pool, batch.Config{Handlers: map[string]batch.Handler{"d": batch.Table("sink")}, UntilEmpty: true}))
+}
+
 func TestAWorkerTakesBytesThenABatchThenASlot(t *testing.T) {
 	f := setUp(t, 9)
 	f.enqueue(9)
