@@ -25,11 +25,13 @@ type breaker struct {
 	failing map[int64]bool
 	// suspects failed alone, and then the sink worked for others.
 	suspects map[int64]bool
+	// asideOnce were handed back at their last failure.
+	asideOnce map[int64]bool
 }
 
 func newBreaker(pause time.Duration, log *slog.Logger) *breaker {
 	return &breaker{
-		failing: map[int64]bool{}, suspects: map[int64]bool{},
+		failing: map[int64]bool{}, suspects: map[int64]bool{}, asideOnce: map[int64]bool{},
 		TwoStepCircuitBreaker: gobreaker.NewTwoStepCircuitBreaker[struct{}](gobreaker.Settings{
 			Timeout:     pause,
 			ReadyToTrip: func(counts gobreaker.Counts) bool { return counts.ConsecutiveFailures >= failuresToOpen },
@@ -58,6 +60,7 @@ func (b *breaker) record(batch Batch, v verdict) {
 		maps.DeleteFunc(b.failing, func(_ int64, alone bool) bool { return !alone })
 		maps.Copy(b.suspects, b.failing)
 		clear(b.failing)
+		clear(b.asideOnce)
 		done(nil)
 	case v.fault == unknownFault && !b.isNews(batch):
 		done(errOldNews)
@@ -81,4 +84,15 @@ func (b *breaker) isNews(batch Batch) bool {
 		b.failing[m.ID] = alone
 	}
 	return news
+}
+
+// setsAside reports whether a lone message that has failed again should make way, instead of spending an attempt. Retries go
+// first, so a sink that fails slowly would be tried on the same message until that died, and never on enough to open.
+func (b *breaker) setsAside(batch Batch) bool {
+	m := batch.Messages[0]
+	if len(batch.Messages) > 1 || m.Attempt == 1 || b.suspects[m.ID] {
+		return false
+	}
+	b.asideOnce[m.ID] = !b.asideOnce[m.ID]
+	return b.asideOnce[m.ID]
 }

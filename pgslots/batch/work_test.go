@@ -159,6 +159,21 @@ func TestASinkThatIsDownMakesNoDeadLetters(t *testing.T) {
 	}
 }
 
+func TestASinkThatFailsSlowerThanTheRetryDelayMakesNoDeadLetters(t *testing.T) {
+	f := setUp(t, 1)
+	f.enqueue(10)
+	var calls atomic.Int64
+	f.work(inserting(func(batch.Batch) error {
+		if calls.Add(1) > 10 {
+			return nil
+		}
+		time.Sleep(100 * time.Millisecond)
+		return errors.New("no answer")
+	}), batch.Config{})
+	h.AwaitValue(f.Admin, 0, "SELECT backlog + leased FROM pgslots.batch_status")
+	h.Expect(f.Admin, [2]int{10, 10}, rowsWritten)
+}
+
 // gate is a handler that reports each batch, and waits to be told to finish it.
 type gate struct {
 	entered chan batch.Batch

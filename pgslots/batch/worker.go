@@ -26,6 +26,8 @@ type worker struct {
 	// started is set once a claim has worked, and pause is the wait before the next reconnection.
 	started bool
 	pause   time.Duration
+	// busy says that the claim before this one had a batch too, so that more may be waiting.
+	busy bool
 }
 
 func (w *worker) run(ctx context.Context) error {
@@ -57,7 +59,7 @@ func (w *worker) serve(ctx context.Context) (err error) {
 		if err != nil {
 			return err
 		}
-		if worked {
+		if w.busy = worked; worked {
 			continue
 		}
 		if w.UntilEmpty {
@@ -137,6 +139,7 @@ func (w *worker) patience() time.Duration { return max(w.Lease, 30*time.Second) 
 
 // process handles a batch and settles it. Its errors are the queue's, not the handler's.
 func (w *worker) process(stopping context.Context, b Batch, probing bool) error {
+	began := time.Now()
 	acknowledged, handlerErr, err := w.handleWithHeartbeats(stopping, b)
 	if err != nil && !acknowledged {
 		return err
@@ -170,6 +173,9 @@ func (w *worker) process(stopping context.Context, b Batch, probing bool) error 
 		return w.consumer.release(ctx, b, 2*w.Pause)
 	case v.fault == sinkFault:
 		return w.consumer.release(ctx, b, w.Pause/4)
+	case v.fault == unknownFault && w.busy && w.breakers[b.Destination].setsAside(b):
+		// Long enough for another retry to fail as slowly, and a new message to get its turn.
+		return w.consumer.release(ctx, b, 2*time.Since(began)+w.Pause)
 	}
 	if err = w.consumer.fail(ctx, b, v, v.messageIDs); errors.Is(err, pgslots.ErrInvalid) {
 		return w.consumer.fail(ctx, b, errors.Join(v, err), nil) // The handler named a message that it was not given.
