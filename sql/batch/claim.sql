@@ -143,7 +143,7 @@ BEGIN
     LOCK TABLE pgslots._batch_message IN ACCESS SHARE MODE;
     claimant := pgslots._batch_note_consumer(consumer, destinations, lease);
     PERFORM pgslots._batch_recover_abandoned(consumer);
-    choice := pgslots._batch_choose(claimant.destinations);
+    choice := pgslots._batch_choose(coalesce(destinations, claimant.destinations));
     IF choice.chosen IS NULL THEN
         RETURN;
     END IF;

@@ -10,6 +10,13 @@ LANGUAGE sql VOLATILE
 RETURN CASE WHEN registration IS NULL OR (pgslots._batch_own_registrations() -> consumer)::bigint = registration THEN false
             ELSE pgslots._nobody_waits(pgslots._key('consumer', 0, registration)) END;
 
+CREATE OR REPLACE FUNCTION pgslots._batch_check_destinations(accepted text[]) RETURNS void STABLE {{ template "batch_inner" }} AS $$
+BEGIN
+    PERFORM pgslots._batch_require(accepted <> '{}', 'destinations', 'NULL for all of them, or at least one');
+    PERFORM pgslots._batch_find(destination) FROM unnest(accepted) destination;
+END
+$$;
+
 -- Records that the consumer is alive. Most calls write nothing.
 CREATE OR REPLACE FUNCTION pgslots._batch_note_consumer(consumer text, accepted text[], lease interval)
 RETURNS pgslots._batch_consumer {{ template "batch_inner" }} AS $$
@@ -21,15 +28,22 @@ BEGIN
     noted := ROW(pgslots._batch_caller(), consumer,
                  coalesce((pgslots._batch_own_registrations() -> consumer)::bigint,
                           CASE WHEN NOT pgslots._batch_disconnected(consumer, known.registration) THEN known.registration END),
-                 coalesce(accepted, CASE WHEN known.registration IS NOT NULL THEN known.destinations END), clock_timestamp() + lease);
+                 accepted, clock_timestamp() + lease);
+    -- A claim narrows a registration for that claim only.
+    IF known.registration = noted.registration THEN
+        noted.destinations := known.destinations;
+        IF accepted IS NOT NULL AND accepted IS DISTINCT FROM known.destinations THEN
+            PERFORM pgslots._batch_check_destinations(accepted), pgslots._batch_require(accepted <@ known.destinations,
+                'destinations', format('among those that consumer "%s" registered for', consumer));
+        END IF;
+    END IF;
     IF known.alive_until BETWEEN noted.alive_until - lease / 4 AND noted.alive_until
             AND (known.registration, known.destinations) IS NOT DISTINCT FROM (noted.registration, noted.destinations) THEN
         RETURN known;
     END IF;
     PERFORM pgslots._check_given('consumer', consumer),
             pgslots._batch_require(octet_length(consumer) BETWEEN 1 AND 200, 'consumer', '1 to 200 bytes long'),
-            pgslots._batch_require(accepted <> '{}', 'destinations', 'NULL for all of them, or at least one');
-    PERFORM pgslots._batch_find(destination) FROM unnest(accepted) destination;
+            pgslots._batch_check_destinations(accepted);
     INSERT INTO pgslots._batch_consumer SELECT noted.* ON CONFLICT (role, name) DO UPDATE
     SET registration = excluded.registration, destinations = excluded.destinations, alive_until = excluded.alive_until;
     RETURN noted;

@@ -104,8 +104,8 @@ BEGIN
     DELETE FROM pgslots._batch_consumer c WHERE (c.role, c.name) IN (
         SELECT dead.role, dead.name FROM pgslots._batch_consumer dead
         WHERE pgslots._batch_disconnected(dead.name, dead.registration)
-           -- One that is connected but silent stays on show as not alive for a while, and keeps its choice of destinations.
-           OR dead.alive_until < clock_timestamp() - CASE WHEN dead.registration IS NULL THEN interval '0' ELSE interval '1 hour' END
+           -- One that is connected but silent stays on show as not alive, and so keeps its choice of destinations.
+           OR dead.registration IS NULL AND dead.alive_until < clock_timestamp()
         FOR UPDATE SKIP LOCKED);
     GET DIAGNOSTICS removed = ROW_COUNT;
     RETURN removed;

@@ -63,6 +63,21 @@ func TestAConsumerCanRestrictItself(t *testing.T) {
 	h.Equal(t, "never more", claim(s, "'c6', max_count => 9").String(), "d count: d e f")
 }
 
+func TestAClaimNarrowsARegistrationWithoutChangingIt(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_count => 1")
+	setRules(s, "e", "max_count => 1").Exec("SELECT pgslots.batch_register('all'), pgslots.batch_register('only e', '{e}')")
+	put(s, "d", 0, "a")
+	h.Equal(t, "narrowed", claim(s, "'all', destinations => '{e}'").String(), "")
+	h.Equal(t, "afterwards", claim(s, "'all'").String(), "d count: a")
+	s.Fails("42704", "SELECT pgslots.batch_claim('all', destinations => '{missing}')")
+
+	put(s, "d", 0, "b")
+	h.Contains(t, s.Fails("22023", "SELECT pgslots.batch_claim('only e', destinations => '{d}')").Message, `"only e" registered`)
+	s.Exec("UPDATE pgslots._batch_consumer SET alive_until = now() - interval '1 day'; SELECT pgslots.batch_sweep()")
+	h.Equal(t, "after a day's silence", claim(s, "'only e'").String(), "")
+}
+
 func TestAFullBacklogRefuses(t *testing.T) {
 	t.Parallel()
 	_, s := queue(t, "max_count => 2, max_backlog => 4")
