@@ -102,7 +102,7 @@ type DeadLetter struct {
 
 // DeadLetters returns up to limit of a destination's dead letters with ids above afterID, in order.
 func DeadLetters(ctx context.Context, db pgslots.Querier, destination string, afterID int64, limit int) ([]DeadLetter, error) {
-	if _, err := lookUp(ctx, db, []string{destination}); err != nil {
+	if err := checkExist(ctx, db, []string{destination}); err != nil {
 		return nil, err
 	}
 	return collect(ctx, db, func(row pgx.CollectableRow) (d DeadLetter, err error) {
@@ -125,22 +125,13 @@ func Discard(ctx context.Context, db pgslots.Querier, destination string, ids []
 	return one[int64](ctx, db, "SELECT pgslots.batch_discard($1, $2)", destination, ids)
 }
 
-// lookUp returns the largest MaxBytes of the destinations, all of which must exist.
-func lookUp(ctx context.Context, db pgslots.Querier, names []string) (int64, error) {
-	type found struct {
-		Missing  *string
-		MaxBytes *int64
+func checkExist(ctx context.Context, db pgslots.Querier, destinations []string) error {
+	missing, err := collect(ctx, db, pgx.RowTo[string],
+		"SELECT unnest($1::text[]) EXCEPT SELECT destination FROM pgslots.batch_destinations", destinations)
+	if len(missing) > 0 {
+		return fmt.Errorf("%w: destination %q does not exist; names are exact", pgslots.ErrNotFound, missing[0])
 	}
-	rows, err := collect(ctx, db, pgx.RowToStructByPos[found], `
-		SELECT min(name) FILTER (WHERE d.destination IS NULL), max(d.max_bytes)
-		FROM unnest($1::text[]) name LEFT JOIN pgslots.batch_destinations d ON d.destination = name`, names)
-	if err != nil {
-		return 0, err
-	}
-	if missing := rows[0].Missing; missing != nil {
-		return 0, fmt.Errorf("%w: destination %q does not exist; names are exact", pgslots.ErrNotFound, *missing)
-	}
-	return *rows[0].MaxBytes, nil
+	return err
 }
 
 func collect[T any](ctx context.Context, db pgslots.Querier, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {

@@ -101,6 +101,10 @@ func (c *consumer) isEmpty(ctx context.Context, destinations []string) (bool, er
 	return one[bool](ctx, c.conn, "SELECT NOT EXISTS (SELECT FROM pgslots.batch_status WHERE destination = ANY($1) AND backlog + leased > 0)", destinations)
 }
 
+func (c *consumer) largestBatch(ctx context.Context, destinations []string) (int64, error) {
+	return one[int64](ctx, c.conn, "SELECT coalesce(max(max_bytes), 1) FROM pgslots.batch_destinations WHERE destination = ANY($1)", destinations)
+}
+
 // leave deregisters if it still can. Otherwise the closed connection, or the lease, says the same.
 func (c *consumer) leave(ctx context.Context) {
 	ctx, cancel := interrupt.CleanupContext(ctx)

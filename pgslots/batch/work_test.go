@@ -275,6 +275,29 @@ func TestAWorkerTakesBytesThenABatchThenASlot(t *testing.T) {
 	h.Equal(t, "bytes held", bytes.Stats().Used, 0)
 }
 
+func TestADroppedDestinationDoesNotStopAWorkersOthers(t *testing.T) {
+	f := setUp(t, 1)
+	f.Admin.Exec("SELECT pgslots.batch_set_destination('retired')")
+	g, handler := newGate()
+	close(g.finish)
+	config := batch.Config{
+		Handlers: map[string]batch.Handler{"d": handler, "retired": handler}, Budget: budget.New(100), Logger: slog.New(slog.DiscardHandler),
+	}
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	result := h.Go(func() error { return batch.Work(ctx, f.pool, config) })
+	f.enqueue(1)
+	f.awaitCounts(0, 0, 0)
+
+	f.Admin.Exec("SELECT pgslots.batch_drop_destination('retired')")
+	f.Admin.Exec("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()")
+	f.Admin.Exec("SELECT pgslots.batch_enqueue('d', 'later')")
+	f.awaitCounts(0, 0, 0)
+	stop()
+	h.Check(t, h.Receive(t, "the stop", result))
+	h.ErrorIs(t, batch.Work(t.Context(), h.Pool(t, f.DSN, 1), config), pgslots.ErrNotFound)
+}
+
 func TestMistakesAreReported(t *testing.T) {
 	f, ctx := setUp(t, 1), t.Context()
 	handler := batch.Table("sink")

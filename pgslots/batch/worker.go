@@ -54,6 +54,11 @@ func (w *worker) serve(ctx context.Context) (err error) {
 		return err
 	}
 	defer w.consumer.leave(ctx)
+	if !w.started {
+		if err := checkExist(ctx, w.consumer.conn, w.destinations); err != nil {
+			return err
+		}
+	}
 	for ctx.Err() == nil {
 		worked, err := w.workOne(ctx)
 		if err != nil {
@@ -106,7 +111,7 @@ func (w *worker) reserve(ctx context.Context) (permit *budget.Permit, err error)
 		return nil, nil
 	}
 	if time.Since(w.lookedUp) > time.Second {
-		if w.maxBytes, err = lookUp(ctx, w.consumer.conn, w.destinations); err != nil {
+		if w.maxBytes, err = w.consumer.largestBatch(ctx, w.destinations); err != nil {
 			return nil, err
 		}
 		w.lookedUp = time.Now()

@@ -13,7 +13,9 @@ RETURN CASE WHEN registration IS NULL OR (pgslots._batch_own_registrations() -> 
 CREATE OR REPLACE FUNCTION pgslots._batch_check_destinations(accepted text[]) RETURNS void STABLE {{ template "batch_inner" }} AS $$
 BEGIN
     PERFORM pgslots._batch_require(accepted <> '{}', 'destinations', 'NULL for all of them, or at least one');
-    PERFORM pgslots._batch_find(destination) FROM unnest(accepted) destination;
+    -- A dropped one passes, or its consumers would stop serving their other destinations.
+    PERFORM pgslots._batch_find(destination) FROM unnest(accepted) destination
+    WHERE (SELECT d.id FROM pgslots._batch_destination d WHERE d.name = destination COLLATE "C") IS NULL;
 END
 $$;
 
