@@ -1,11 +1,17 @@
 -- The claim: the only way to read messages, and the only place where the rules are judged.
 
+-- How many urgent batches in a row this session has claimed. The history cannot say, since others' batches come between.
+CREATE OR REPLACE FUNCTION pgslots._batch_urgent_run() RETURNS integer
+LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('pgslots.batch_urgent_run', true), ''), '0')::integer;
+
 -- Up to two of the accepted destinations that have a batch, in the order in which to serve them. All of them is NULL.
 CREATE OR REPLACE FUNCTION pgslots._batch_ready(first_destination integer, last_destination integer, accepted text[], skipped integer[])
 RETURNS TABLE (destination_id integer, reason text, urgent boolean, last_batch bigint) {{ template "batch_inner" }} AS $$
 #variable_conflict use_column
 DECLARE
     moment timestamptz := clock_timestamp();
+    own_urgent_run integer := pgslots._batch_urgent_run();
 BEGIN
     RETURN QUERY
     WITH RECURSIVE returned AS (
@@ -33,10 +39,11 @@ BEGIN
             FROM active a, LATERAL (SELECT * FROM pgslots._batch_destination d WHERE d.id = a.destination_id OFFSET 0) d
             WHERE accepted IS NULL OR d.name = ANY (accepted)) a
         -- Abandoned batches, then urgent messages, then whoever was served longest ago. After four urgent batches in a
-        -- row, one turn goes by age alone.
+        -- row, in this session or in all, one turn goes by age alone.
         ORDER BY CASE WHEN a.due_at <= 'epoch' THEN a.due_at END,
-                 a.urgent AND (SELECT count(*) FILTER (WHERE h.urgent) < 4
-                               FROM (SELECT * FROM pgslots._batch_history h ORDER BY h.batch_id DESC LIMIT 4) h) DESC,
+                 a.urgent AND own_urgent_run < 4 AND (
+                     SELECT count(*) FILTER (WHERE h.urgent) < 4
+                     FROM (SELECT * FROM pgslots._batch_history h ORDER BY h.batch_id DESC LIMIT 4) h) DESC,
                  a.last_batch NULLS FIRST, a.destination_id
     )
     SELECT a.destination_id, rule.reason, a.urgent, a.last_batch
@@ -169,6 +176,10 @@ BEGIN
         RETURN;
     END IF;
 
+    IF choice.is_urgent OR pgslots._batch_urgent_run() > 0 THEN
+        PERFORM set_config('pgslots.batch_urgent_run',
+                           CASE WHEN choice.is_urgent THEN least(pgslots._batch_urgent_run() + 1, 4) ELSE 0 END::text, false);
+    END IF;
     INSERT INTO pgslots._batch_lease SELECT held.*;
     INSERT INTO pgslots._batch_history VALUES (held.id, rules.id, clock_timestamp(), choice.why, choice.is_urgent, held.messages, bytes);
     DELETE FROM pgslots._batch_history h WHERE h.batch_id = (

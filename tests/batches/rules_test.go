@@ -50,6 +50,22 @@ func TestNoDestinationStarves(t *testing.T) {
 	h.Equal(t, "order", strings.Join(order, ""), "uuuuduueded")
 }
 
+func TestNoDestinationStarvesBesideAnotherConsumersTraffic(t *testing.T) {
+	t.Parallel()
+	db, s := queue(t, "max_count => 1")
+	for _, name := range []string{"other", "urgent"} {
+		put(setRules(s, name, "max_count => 1, urgent_priority => 1"), name, map[string]int{"urgent": 1}[name], "1 2 3 4 5 6 7")
+	}
+	put(s, "d", 0, "1")
+	neighbour, order := h.Connect(t, db.DSN), ""
+	for range 7 {
+		mine, theirs := claim(s, "'c', destinations => '{d,urgent}'"), claim(neighbour, "'n', destinations => '{other}'")
+		s.Exec("SELECT pgslots.batch_ack($1), pgslots.batch_ack($2)", mine.ID, theirs.ID)
+		order += mine.Destination[:1]
+	}
+	h.Equal(t, "order", order, "uuuuduu")
+}
+
 func TestAConsumerCanRestrictItself(t *testing.T) {
 	t.Parallel()
 	_, s := queue(t, "max_count => 3")
