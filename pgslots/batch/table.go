@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
@@ -31,11 +32,19 @@ func Table(table string) Handler {
 		sql, args := target.insertSQL(shapes)
 		// The statement depends on the messages, so it is not worth preparing.
 		_, err = tx.Exec(ctx, sql, append([]any{pgx.QueryExecModeExec}, args...)...)
-		if code := pgcall.SQLState(err); strings.HasPrefix(code, "P0") || strings.HasPrefix(code, "54") || code == "44000" {
-			return Reject(err) // A trigger, a limit or a view's check refused a row.
+		if refusesARow(err) {
+			return Reject(err)
 		}
 		return err
 	})
+}
+
+// refusesARow recognises a trigger, a limit, a view's check and a row security policy. The last has the SQLSTATE of a
+// missing grant, which is no message's fault, and only the routine tells them apart in every language.
+func refusesARow(err error) bool {
+	refusal, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && (strings.HasPrefix(refusal.Code, "P0") || strings.HasPrefix(refusal.Code, "54") || refusal.Code == "44000" ||
+		refusal.Code == "42501" && refusal.Routine == "ExecWithCheckOptions")
 }
 
 // CheckTable reports whether Table could write to the table.

@@ -335,6 +335,19 @@ func TestTheTableSinkWritesABatchInOneStatement(t *testing.T) {
 	f.awaitCounts(0, 0, 8)
 }
 
+func TestARowThatAPolicyRefusesIsADeadLetter(t *testing.T) {
+	f := setUp(t, 100)
+	writer := f.Role("writer")
+	f.Admin.Exec(fmt.Sprintf(`ALTER TABLE sink ENABLE ROW LEVEL SECURITY; CREATE POLICY positive ON sink WITH CHECK (n > 0);
+		GRANT INSERT ON sink TO %[1]s; GRANT EXECUTE ON FUNCTION pgslots.batch_register, pgslots.batch_claim, pgslots.batch_heartbeat,
+			pgslots.batch_ack, pgslots.batch_fail, pgslots.batch_release, pgslots.batch_deregister TO %[1]s`, writer.Name))
+	h.Check(t, batch.EnqueueMany(t.Context(), f.pool, "d", []string{`{"n": 1}`, `{"n": -2}`, `{"n": 3}`}, 0))
+	f.pool = h.Pool(t, writer.DSN, 2)
+	f.work(batch.Table("sink"), batch.Config{})
+	f.awaitCounts(0, 0, 1)
+	h.Expect(f.Admin, "1 3", "SELECT string_agg(n::text, ' ' ORDER BY n) FROM sink")
+}
+
 func Example() {
 	ctx := context.Background()
 	must := func(err error) {
