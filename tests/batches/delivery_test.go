@@ -123,6 +123,23 @@ func TestConcurrentClaimsShareNothingAndAreFull(t *testing.T) {
 	h.Expect(s, 10, "SELECT min(messages) FROM pgslots.batch_history")
 }
 
+func TestAClaimThatIsOvertakenAfterItsSurveyJudgesTheRulesAgain(t *testing.T) {
+	t.Parallel()
+	db, s := queue(t, "max_count => 2")
+	// Every survey ends at a lock, which only its holder passes.
+	put(s, "d", 0, "a b c").Exec(`ALTER FUNCTION pgslots._batch_ready RENAME TO survey;
+		CREATE FUNCTION pgslots._batch_ready(integer, integer, text[], integer[])
+		RETURNS TABLE (destination_id integer, reason text, urgent boolean, last_batch bigint) LANGUAGE plpgsql AS $$
+		BEGIN RETURN QUERY SELECT * FROM pgslots.survey($1, $2, $3, $4); PERFORM pg_advisory_xact_lock(1); END $$;
+		SELECT pg_advisory_lock(1)`)
+	slow := h.Connect(t, db.DSN)
+	result := h.Go(func() string { return claim(slow, "'slow'").String() })
+	h.AwaitValue(s, true, "SELECT pg_blocking_pids($1) <> '{}'", slow.PID)
+	h.Equal(t, "the quick claim", take(s), "d count: a b")
+	s.Exec("SELECT pg_advisory_unlock(1)")
+	h.Equal(t, "the slow claim", h.Receive(t, "the slow claim", result), "")
+}
+
 func TestAClaimFillsWithItsOwnThenTheDeadsThenNewMessages(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "max_count => 5, max_age => '0'")

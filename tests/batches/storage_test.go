@@ -65,6 +65,23 @@ func TestReclaimingGivesWayAndKeepsWhatIsNeeded(t *testing.T) {
 	expectTakes(t, s, "d retry: leased")
 }
 
+func TestHandingBackUnderASnapshotOlderThanATruncateLosesNothing(t *testing.T) {
+	t.Parallel()
+	db, s := queue(t, "max_count => 1")
+	put(s, "d", 0, "moved").Exec("SELECT setval('pgslots._batch_segment', 1)").Exec("BEGIN; SELECT pgslots.batch_sweep()")
+	holder := h.Connect(t, db.DSN)
+	held := claim(holder, "'holder'")
+	holder.Exec("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+	s.Exec("COMMIT")
+	h.Await(t, "the old segment's size", 0, func() int {
+		s.Exec("UPDATE pgslots._batch_rotation SET drained_at = drained_at - interval '2 min'; SELECT pgslots.batch_sweep()")
+		return h.Value[int](s, "SELECT pg_relation_size('pgslots._batch_message_0')")
+	})
+	holder.Fails("40001", "SELECT pgslots.batch_release($1)", held.ID)
+	holder.Exec("ROLLBACK").Exec("SELECT pgslots.batch_release($1)", held.ID)
+	expectTakes(t, s, "d retry: moved")
+}
+
 func TestMessagesSurviveADumpIntoANewServer(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "max_count => 2, max_attempts => 1")
