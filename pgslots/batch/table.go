@@ -64,6 +64,9 @@ func describeTable(ctx context.Context, db pgslots.Querier, table string) (targe
 		WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND attidentity <> 'a'
 		  AND pg_catalog.has_column_privilege(attrelid, attnum, 'INSERT')
 		ORDER BY attnum`, table)
+	if pgcall.SQLState(err) == "42602" {
+		err = fmt.Errorf("%q is not a table's name as SQL writes it; put an unusual name in double quotes: %w", table, err)
+	}
 	if err == nil && len(columns) == 0 {
 		err = fmt.Errorf("%w: this role can insert into no column of %s; grant it INSERT", pgslots.ErrPermission, table)
 	}
@@ -98,7 +101,11 @@ func (t targetTable) sortByShape(messages []Message) (shapes []*shape, err error
 
 func (t targetTable) shapeOf(payload string, known map[string]*shape) (*shape, error) {
 	var object map[string]json.RawMessage
-	if json.Unmarshal([]byte(payload), &object) != nil || object == nil {
+	err := json.Unmarshal([]byte(payload), &object)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return nil, fmt.Errorf("the payload is not a JSON object: %w", syntax)
+	}
+	if err != nil || object == nil {
 		return nil, errors.New("the payload is not a JSON object")
 	}
 	s := &shape{keys: slices.Sorted(maps.Keys(object))}

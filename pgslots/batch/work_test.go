@@ -331,7 +331,9 @@ func TestTheTableSinkWritesABatchInOneStatement(t *testing.T) {
 	drain(`{"big": 2}`, `{"big": 3}, {"big": 4}`, `[]`, `null`, `{"extra": 1}`, `{"id": 1}`, `{"big": "many"}`, `{"text": "long"}`, `{"big": 1, "BIG": 2}`)
 	h.Expect(f.Admin, 5, `SELECT count(*) FROM "Odd ""Name"`)
 	h.Contains(t, h.Value[string](f.Admin, "SELECT string_agg(payload || ' ' || error, E'\n') FROM pgslots.batch_dead_letters"),
-		"[] the payload is not a JSON object", `{"extra": 1} key "extra"`, `{"id": 1} key "id"`, `{"big": "many"} ERROR: invalid input`, "too long", "two keys")
+		"[] the payload is not a JSON object", `{"extra": 1} key "extra"`, `{"id": 1} key "id"`, `{"big": "many"} ERROR: invalid input`, "too long", "two keys",
+		"invalid character ',' after top-level value")
+	h.Contains(t, fmt.Sprint(batch.CheckTable(t.Context(), f.pool, "Odd Name")), `"Odd Name" is not`, "double quotes")
 	f.awaitCounts(0, 0, 8)
 }
 
