@@ -56,7 +56,7 @@ func (c *consumer) call(ctx context.Context, read func(pgx.Rows) error, sql stri
 // claim returns a batch with no messages if there is none. A zero maxBytes or maxCount leaves that to the rules.
 func (c *consumer) claim(ctx context.Context, lease time.Duration, destinations []string, maxBytes int64, maxCount int) (b Batch, err error) {
 	// What has been announced so far, this claim will see.
-	for c.awaitNotification(ctx, 0) { //nolint:revive // draining
+	for c.awaitNotification(ctx, 0) {
 	}
 	err = c.call(ctx, func(rows pgx.Rows) error {
 		var m Message
