@@ -60,7 +60,7 @@ func batchSetCommand() *cli.Command {
 			rules.MaxAttempts, errs[4] = quantity.Count("--max-attempts", flagValue(cmd, "max-attempts"))
 			rules.MaxBacklog, errs[5] = quantity.Count("--max-backlog", flagValue(cmd, "max-backlog"))
 			rules.RetryDelay, errs[6] = quantity.Duration(ctx, conn, "--retry-delay", flagValue(cmd, "retry-delay"))
-			if isNone(cmd.String("max-age")) {
+			if quantity.IsNone(cmd.String("max-age")) {
 				errs[7] = errors.New("--max-age cannot be none: give 0 to release at once, or a long duration")
 			}
 			if err := errors.Join(errs[:]...); err != nil {

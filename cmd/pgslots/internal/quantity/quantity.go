@@ -18,14 +18,15 @@ import (
 	"github.com/pgslots/pgslots/pgslots"
 )
 
-func isNone(text string) bool { return strings.EqualFold(strings.TrimSpace(text), "none") }
+// IsNone reports whether the text lifts a limit.
+func IsNone(text string) bool { return strings.EqualFold(strings.TrimSpace(text), "none") }
 
 // Count reads a whole number, or "none" for no limit.
 func Count(what string, text *string) (*int, error) {
 	if text == nil {
 		return nil, nil
 	}
-	if isNone(*text) {
+	if IsNone(*text) {
 		return new(pgslots.Unlimited), nil
 	}
 	count, err := strconv.ParseInt(strings.TrimSpace(*text), 10, 32)
@@ -54,7 +55,7 @@ func Duration(ctx context.Context, conn *pgx.Conn, what string, text *string) (*
 	}
 	number, notNumber := strconv.ParseFloat(strings.TrimSpace(*text), 64)
 	switch {
-	case isNone(*text) || notNumber == nil && number == 0:
+	case IsNone(*text) || notNumber == nil && number == 0:
 		return new(time.Duration(0)), nil
 	case notNumber == nil:
 		return nil, fmt.Errorf("%s needs a unit: write %[2]vs, %[2]vms or %[2]vmin", what, number)
