@@ -1,4 +1,4 @@
-# PostgreSQL with pgslots installed in database "app", for trying it out:
+# PostgreSQL with pgslots installed in database "app", and the proxy on port 6432, for trying it out:
 #   docker compose up -d --wait
 #   docker compose exec postgres pgslots status
 services:
@@ -19,6 +19,19 @@ services:
       test: [CMD, pg_isready, --host=127.0.0.1, --username=postgres, --dbname=app]
       interval: 2s
       retries: 30
+
+  proxy:
+    build:
+      context: .
+      target: proxy
+    command: [--listen, "0.0.0.0:6432", --upstream, "postgres:5432"]
+    ports:
+      - 127.0.0.1:${PROXY_PORT:-6432}:6432
+    # Longer than the proxy's --shutdown-timeout.
+    stop_grace_period: 40s
+    depends_on:
+      postgres:
+        condition: service_healthy
 
 volumes:
   data:
