@@ -132,6 +132,9 @@ func (f field) read(ctx context.Context, conn *pgx.Conn, text string) (value, er
 	case timeout:
 		return convert(timeoutValue)(quantity.Duration(ctx, conn, f.key, &text))
 	case duration:
+		if quantity.IsNone(text) {
+			return value{}, fmt.Errorf("%s cannot be none; give a duration", f.key)
+		}
 		return convert(durationValue)(quantity.Duration(ctx, conn, f.key, &text))
 	}
 	return value{text: text}, nil
