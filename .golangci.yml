@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [plpgsqlcheck]
+  build-tags: [plpgsqlcheck, clients]
 linters:
   enable: [bodyclose, copyloopvar, errorlint, gocritic, gosec, misspell, nilerr, noctx, nolintlint, revive, rowserrcheck, unconvert, unparam]
   settings:

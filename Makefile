@@ -2,7 +2,7 @@
 GOTESTFLAGS ?=
 GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer lint bench
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint bench
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -21,9 +21,14 @@ test-sql:
 test-pgbouncer:
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load ./pgslots/batch
 
+# Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, SQLAlchemy 1.4 and Django; java with
+# /usr/share/java/postgresql.jar or a $CLASSPATH; and node with pg on $NODE_PATH.
+test-clients:
+	$(GOTEST) -tags clients ./tests/clients
+
 # Needs golangci-lint, and the plpgsql_check extension on the server.
 lint:
-	go vet -tags plpgsqlcheck ./...
+	go vet -tags plpgsqlcheck,clients ./...
 	GOOS=windows go vet ./cmd/...
 	golangci-lint run
 	cd tests/bench && go vet && golangci-lint run

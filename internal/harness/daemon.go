@@ -2,7 +2,11 @@ package harness
 
 import (
 	"bytes"
+	"context"
+	"errors"
+	"io"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"regexp"
@@ -103,4 +107,17 @@ func Via(t T, address, dsn string) string {
 	host, port, err := net.SplitHostPort(address)
 	Check(t, err)
 	return "host=" + host + " port=" + port + " dbname=" + config.Database + " user=" + config.User + " password=" + config.Password
+}
+
+// Scrape reads the metrics that the program serves.
+func (d *Daemon) Scrape() string {
+	d.t.Helper()
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodGet, d.AwaitOutput(`url=(\S+/metrics)`), nil)
+	Check(d.t, err)
+	response, err := http.DefaultClient.Do(request)
+	Check(d.t, err)
+	body, err := io.ReadAll(response.Body)
+	Check(d.t, errors.Join(err, response.Body.Close()))
+	Equal(d.t, string(body), response.StatusCode, http.StatusOK)
+	return string(body)
 }

@@ -122,14 +122,14 @@ func TestStatusAsJSON(t *testing.T) {
 		h.Check(t, err)
 		return string(text)
 	}
-	h.Equal(t, "empty status", compact(db.DSN), `{"enabled":true,"queues":[],"tickets":[]}`)
+	h.Equal(t, "empty status", compact(db.DSN), `{"enabled":true,"queues":[],"tickets":[],"bypassers":[]}`)
 	role := db.Role("reports")
 	succeed(db, "limit", role.Name, "1", "--queue-timeout", "5m")
 	holder, waiter := db.Hold(role), db.Wait(role)
 	h.Equal(t, "a stranger's status", compact(db.Role("stranger").DSN), fmt.Sprintf(`{"enabled":true,"queues":[{"queue":"%s",`+
-		`"active_limit":1,"active":1,"waiting":1,"queue_timeout_ms":300000,"max_waiting":-1,"idle_timeout_ms":0,"roles":["%[1]s"],"granted_to":[]}],`+
-		`"tickets":[{"queue":"%[1]s","pid":%d,"role":"%[1]s","state":"active","position":null,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[]},`+
-		`{"queue":"%[1]s","pid":%[3]d,"role":"%[1]s","state":"waiting","position":1,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[]}]}`,
+		`"active_limit":1,"active":1,"waiting":1,"queue_timeout_ms":300000,"max_waiting":-1,"idle_timeout_ms":0,"roles":["%[1]s"],"granted_to":[],"own_role":%[1]q,"observe":false,"would_wait":0,"paused":false,"rejecting":false}],`+
+		`"tickets":[{"queue":"%[1]s","pid":%d,"role":"%[1]s","state":"active","position":null,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[],"would_wait":false},`+
+		`{"queue":"%[1]s","pid":%[3]d,"role":"%[1]s","state":"waiting","position":1,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[],"would_wait":false}],"bypassers":[]}`,
 		role.Name, holder.PID, waiter.PID))
 	h.Equal(t, "times shown to a superuser", len(regexp.MustCompile(`since":"\d{4}-[^"]+Z"`).FindAllString(compact(db.DSN), -1)), 3)
 }

@@ -1,0 +1,154 @@
+package cli_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+// ownRoles gives a test a server to itself, since an export lists the server's roles.
+func ownRoles(t *testing.T, roles ...string) *h.DB {
+	t.Helper()
+	t.Parallel()
+	db := h.NewDBOn(t, h.OwnServer(t))
+	for _, role := range roles {
+		db.Admin.Exec("CREATE ROLE " + h.Ident(role) + " LOGIN PASSWORD 'secret'")
+	}
+	return db
+}
+
+func apply(t *testing.T, db *h.DB, policy string, flags ...string) h.Output {
+	t.Helper()
+	return run(db, append([]string{"apply", writeFile(t, "policy.yaml", policy)}, flags...)...)
+}
+
+func exportAppliesWithNoChange(t *testing.T, db *h.DB) string {
+	t.Helper()
+	exported := succeed(db, "export").Stdout
+	h.Equal(t, "applying\n"+exported, apply(t, db, exported, "--prune"), h.Output{Stdout: "No changes.\n"})
+	return exported
+}
+
+func TestTheExamplePolicy(t *testing.T) {
+	db := ownRoles(t, "web_production", "management_reports", "power_users")
+	example, err := filepath.Abs("../../examples/policy.yaml")
+	h.Check(t, err)
+	before := succeed(db, "export").Stdout
+	dry := succeed(db, "apply", example, "--dry-run").Stdout
+	h.Contains(t, dry, "~ role power_users: connection_limit none -> 10\n", "+ queue management_reports: queue_timeout 5min\n")
+	h.Equal(t, "after a dry run", succeed(db, "export").Stdout, before)
+	h.Equal(t, "the real run", succeed(db, "apply", example), h.Output{Stdout: strings.Replace(dry, "A dry run: nothing was changed", "Applied", 1)})
+
+	for role, want := range map[string]string{
+		"web_production": "20 20 00:00:00 0 1s 1MB", "management_reports": "50 4 00:05:00 5min 30s 64MB", "power_users": "10 2 00:00:00 0 30s 256MB",
+	} {
+		h.Expect(h.Connect(t, db.DSN+"&password=secret&user="+role), want, `SELECT concat_ws(' ', rolconnlimit, active_limit, queue_timeout,
+			current_setting('statement_timeout'), current_setting('deadlock_timeout'), current_setting('work_mem'))
+			FROM pgslots.queues JOIN pg_roles ON rolname = own_role WHERE rolname = current_user`)
+	}
+	exportAppliesWithNoChange(t, db)
+
+	text, err := os.ReadFile(example)
+	h.Check(t, err)
+	typed := "\ufeff" + strings.NewReplacer("\n", "\r\n", "timeout: 5min", "timeout: 5m", "64MB", "64 mb", "30s", "30 Seconds", "none", "0",
+		"active_limit", "Active_Limit", "work_mem", "WORK_MEM", ": 20", `: "20"`).Replace(string(text))
+	h.Equal(t, "the same, as someone else types it", apply(t, db, typed), h.Output{Stdout: "No changes.\n"})
+}
+
+func TestApplyRemovesOnlyWhenAskedAndExportRoundTrips(t *testing.T) {
+	odd := `it's "odd"; --: #`
+	db := ownRoles(t, "web", "analysts", "null", "007", odd)
+	db.Admin.Exec("ALTER ROLE web IN DATABASE " + db.Name + " SET work_mem = '2MB'")
+	out := apply(t, db, `
+queues:
+  exports: {active_limit: 2, max_waiting: 5, idle_timeout: 1.5s, granted_to: [web, public]}
+roles:
+  web: {settings: {work_mem: 8MB, search_path: [$user, "My, Schema"], app.note: "a'; b\n", DateStyle: "ISO, DMY", application_name: ""}}
+  analysts: {queue: exports}
+  "null": &observed {active_limit: 1, observe: yes, granted_to: web}
+  007: {queue: "null"}
+  'it''s "odd"; --: #': {<<: *observed, active_limit: none}
+destinations:
+  events: {max_count: 10, max_bytes: 2 MiB, max_age: 1 day, max_backlog: none}
+`)
+	h.Equal(t, "errors", out.Stderr, "")
+	h.Expect(h.Connect(t, db.DSN+"&password=secret&user=web"), `8MB|"$user", "My, Schema"|a'; b`+"\n|ISO, DMY",
+		"SELECT string_agg(current_setting(name), '|') FROM unnest('{work_mem,search_path,app.note,datestyle}'::text[]) name")
+	h.Expect(db.Admin, "{007,\"null\"} {web} t", "SELECT concat_ws(' ', roles, granted_to, observe) FROM pgslots.queues WHERE queue = 'null'")
+	whole := exportAppliesWithNoChange(t, db)
+	h.Contains(t, whole, "max_bytes: 2MiB", "max_age: 24h", "idle_timeout: 1500ms")
+
+	const little = "queues: {exports: {granted_to: web}}\nroles: {web: {settings: {work_mem: 8MB}}, analysts: }"
+	h.Equal(t, "without --prune", apply(t, db, little).Stdout, "No changes.\n")
+	h.Contains(t, apply(t, db, little, "--prune").Stdout, "- role web: search_path", "- queue exports: granted_to public",
+		"- role analysts: queue exports", "- queue null", "- destination events")
+	h.Expect(db.Admin, "exports 2 {} {web}", "SELECT string_agg(concat_ws(' ', queue, active_limit, roles, granted_to), ';') FROM pgslots.queues")
+	h.Equal(t, "going back", apply(t, db, whole).Stderr, "")
+	h.Equal(t, "the export", succeed(db, "export").Stdout, whole)
+}
+
+func TestAWrongPolicyNamesItsLineAndChangesNothing(t *testing.T) {
+	db := ownRoles(t, "web", "reports")
+	before := succeed(db, "export").Stdout
+	const start = "roles:\n  web: {active_limit: 1, connection_limit: 5}\n  reports:\n"
+	for policy, want := range map[string][]string{
+		"":                                                        {"empty"},
+		"role:\n  web:":                                           {"line 1", `nearest is "roles"`},
+		"roles:\n- web":                                           {"line 1", "without dashes"},
+		start + "    activ_limit: 4":                              {"line 4", `nearest is "active_limit"`},
+		start + "    work_mem: 4MB":                               {"line 4", "settings"},
+		start + "    max_waiting: 4":                              {"line 3", "needs an active_limit"},
+		start + "    active_limit: lots":                          {"line 4", "whole number"},
+		start + "    active_limit: 20000":                         {"line 4", "between -1 and 10000"},
+		start + "    active_limit:":                               {"line 4", "needs one value"},
+		start + "    queue: nowhere":                              {"line 4", `queue "nowhere" does not exist`},
+		start + "    connection_limit: -5":                        {"line 4", "invalid connection limit"},
+		start + "  reprots: {queue: web}":                         {"line 4", `nearest is "reports"`},
+		start + "  web: {}":                                       {"line 4", "already defined"},
+		start + "\tqueue: web":                                    {"line 4", "indented with spaces"},
+		start + "queues: {web: {}}":                               {"line 2", "line 4 defines another"},
+		start + "destinations:\n  e:\n    max_count: 0":           {"line 6", "at least 1"},
+		start + "destinations:\n  e:\n    max_age: none":          {"line 6", "cannot be none"},
+		start + "    active_limit: 1\n    queue_timeout: 30":      {"line 5", "needs a unit"},
+		start + "    active_limit: 1\n    queue: web":             {"line 5", "keep one"},
+		start + "    settings:\n      work_men: 4MB":              {"line 5", "nearest is work_mem"},
+		start + "    settings:\n      work_mem: much":             {"line 5", `invalid value for parameter "work_mem"`},
+		start + "    settings:\n      shared_buffers: 1GB":        {"line 5", "restart"},
+		start + "    settings:\n      statement_timeout: shortly": {"line 5", "a duration"},
+	} {
+		out := apply(t, db, policy)
+		h.Contains(t, out.Stderr, want...)
+		h.Equal(t, policy, fmt.Sprint(out.Code, out.Stdout), "1")
+	}
+	h.Equal(t, "the database", succeed(db, "export").Stdout, before)
+}
+
+func TestAdviceComesFromWatchingADatabaseWithoutPgslots(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role, idle := db.Role("busy"), db.Role("idle")
+	succeed(db, "uninstall")
+	db.Connect(idle)
+	for range 3 {
+		db.Connect(role).Exec("BEGIN; SELECT 1")
+	}
+	advice := succeed(db, "advise", "--duration", "300ms").Stdout
+	h.Contains(t, advice, "# median 3, p95 3, peak 3", role.Name+":\n    active_limit: 3\n    observe: true\n")
+	h.Equal(t, "the idle role", strings.Contains(advice, idle.Name), false)
+	h.Contains(t, h.Run(t, h.CLI(t, nil, "advise", "--dsn", idle.DSN)).Stderr, "pg_read_all_stats")
+
+	succeed(db, "migrate")
+	h.Equal(t, "applying it", apply(t, db, advice).Stderr, "")
+	for range 4 {
+		db.Hold(role)
+	}
+	h.Contains(t, succeed(db, "status").Stdout, "3 (observed)", "1 would", "would wait", "Bypassers")
+	h.Contains(t, succeed(db, "status", "--json").Stdout, `"would_wait": 1`, `"idle": true`)
+
+	succeed(db, "queue", "alter", role.Name, "--observe=false")
+	h.Equal(t, "advice for a role with a limit", apply(t, db, succeed(db, "advise", "--duration", "1ms").Stdout).Stdout, "No changes.\n")
+}
