@@ -115,6 +115,8 @@ func TestAWrongPolicyNamesItsLineAndChangesNothing(t *testing.T) {
 		start + "destinations:\n  e:\n    max_age: none":          {"line 6", "cannot be none"},
 		start + "    active_limit: 1\n    queue_timeout: 30":      {"line 5", "needs a unit"},
 		start + "    active_limit: 1\n    queue: web":             {"line 5", "keep one"},
+		start + "destinations:\n  e:\n    max_bytes: 1,5MB":       {"line 6", "has a comma"},
+		start + "destinations:\n  e:\n    max_age: 1,5h":          {"line 6", "has a comma"},
 		start + "    settings:\n      work_men: 4MB":              {"line 5", "nearest is work_mem"},
 		start + "    settings:\n      work_mem: much":             {"line 5", `invalid value for parameter "work_mem"`},
 		start + "    settings:\n      shared_buffers: 1GB":        {"line 5", "restart"},

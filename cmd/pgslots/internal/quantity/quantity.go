@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -36,10 +37,23 @@ func Count(what string, text *string) (*int, error) {
 	return new(int(count)), nil
 }
 
+var commaInNumber = regexp.MustCompile(`[0-9],[0-9]`)
+
+// refuseComma keeps 1,5MB from being read as 15MB, and 1,5h as a day and five hours.
+func refuseComma(what, text string) error {
+	if commaInNumber.MatchString(text) {
+		return fmt.Errorf("%s has a comma in its number; write a fraction as 1.5, and thousands as 1500", what)
+	}
+	return nil
+}
+
 // Size reads a number of bytes.
 func Size(what string, text *string) (*int64, error) {
 	if text == nil {
 		return nil, nil
+	}
+	if err := refuseComma(what, *text); err != nil {
+		return nil, err
 	}
 	size, err := humanize.ParseBytes(strings.TrimSpace(*text))
 	if err != nil || size > math.MaxInt64 {
@@ -52,6 +66,9 @@ func Size(what string, text *string) (*int64, error) {
 func Duration(ctx context.Context, conn *pgx.Conn, what string, text *string) (*time.Duration, error) {
 	if text == nil {
 		return nil, nil
+	}
+	if err := refuseComma(what, *text); err != nil {
+		return nil, err
 	}
 	number, notNumber := strconv.ParseFloat(strings.TrimSpace(*text), 64)
 	switch {
