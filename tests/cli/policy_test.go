@@ -91,16 +91,42 @@ destinations:
 	h.Equal(t, "the export", succeed(db, "export").Stdout, whole)
 }
 
+func TestSettingsMeanWhatWasTyped(t *testing.T) {
+	db := ownRoles(t, "web")
+	const stored = "SELECT coalesce(array_to_string(rolconfig, '|'), '') FROM pg_roles WHERE rolname = 'web'"
+	for _, c := range []struct{ typed, want string }{
+		{`search_path: Sales , "Old ""One""" ,$user`, `search_path=sales, "Old ""One""", "$user"`},
+		{`search_path: [Sales, "a, b"]`, `search_path="Sales", "a, b"`},
+		{"log_min_duration_statement: none", "log_min_duration_statement=-1"},
+		{"temp_file_limit: none", "temp_file_limit=-1"},
+		{"lock_timeout: none", "lock_timeout=0"},
+		{"statement_timeout: 30", "statement_timeout=30ms"},
+	} {
+		h.Equal(t, c.typed, apply(t, db, "roles:\n  web:\n    settings:\n      "+c.typed, "--prune").Stderr, "")
+		h.Expect(db.Admin, c.want, stored)
+		exportAppliesWithNoChange(t, db)
+	}
+
+	db.Admin.Exec(`ALTER ROLE web RESET ALL; ALTER ROLE web SET "App.Tenant" = 1`)
+	apply(t, db, "roles: {web: {settings: {app.tenant: 2}}}")
+	h.Expect(db.Admin, "App.Tenant=2", stored)
+	apply(t, db, "roles: {web: }", "--prune")
+	h.Expect(db.Admin, "", stored)
+}
+
 func TestAWrongPolicyNamesItsLineAndChangesNothing(t *testing.T) {
 	db := ownRoles(t, "web", "reports")
 	before := succeed(db, "export").Stdout
 	const start = "roles:\n  web: {active_limit: 1, connection_limit: 5}\n  reports:\n"
 	for policy, want := range map[string][]string{
-		"":                                                        {"empty"},
-		"role:\n  web:":                                           {"line 1", `nearest is "roles"`},
-		"roles:\n- web":                                           {"line 1", "without dashes"},
-		start + "    activ_limit: 4":                              {"line 4", `nearest is "active_limit"`},
-		start + "    work_mem: 4MB":                               {"line 4", "settings"},
+		"":                                    {"empty"},
+		"role:\n  web:":                       {"line 1", `nearest is "roles"`},
+		"roles:\n- web":                       {"line 1", "without dashes"},
+		start + "    activ_limit: 4":          {"line 4", `nearest is "active_limit"`},
+		start + "    work_mem: 4MB":           {"line 4", "goes under settings"},
+		start + "    granted_to: [web, null]": {"line 4", "put it in quotes"},
+		start + "    settings:\n      search_path: a, 'b'":        {"line 5", "not a list of names"},
+		start + "    settings:\n      search_path: a b":           {"line 5", "not a list of names"},
 		start + "    max_waiting: 4":                              {"line 3", "needs an active_limit"},
 		start + "    active_limit: lots":                          {"line 4", "whole number"},
 		start + "    active_limit: 20000":                         {"line 4", "between -1 and 10000"},

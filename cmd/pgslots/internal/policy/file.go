@@ -78,7 +78,11 @@ func (r *reader) eachKey(mapping *yaml.Node, valid []string, visit func(string, 
 		key := strings.ToLower(e.Key)
 		switch {
 		case valid != nil && !slices.Contains(valid, key):
-			return atLine(e.Line, "unknown key %q; the nearest is %q, and here the keys are %s", e.Key, nearest(key, valid), strings.Join(valid, ", "))
+			keys := strings.Join(valid, ", ")
+			if slices.Contains(valid, "settings") {
+				keys += "; what ALTER ROLE sets, such as statement_timeout, goes under settings"
+			}
+			return atLine(e.Line, "unknown key %q; the nearest is %q, and here the keys are %s", e.Key, nearest(key, valid), keys)
 		case seen[key]:
 			return atLine(e.Line, "%s is given twice; keep one", key)
 		}
@@ -161,8 +165,15 @@ func (r *reader) names(e *yamlfile.Entry) (names []string, err error) {
 	if one, err := scalar(e); err == nil {
 		return []string{one.text}, nil
 	}
-	if e.Value.Decode(&names) != nil {
+	var elements []*string // Decoded as strings, a null would be dropped.
+	if e.Value.Decode(&elements) != nil {
 		return nil, atLine(e.Line, "%s must be a name, or a list of them", e.Key)
+	}
+	for _, name := range elements {
+		if name == nil {
+			return nil, atLine(e.Line, "%s has an entry that is empty, or that YAML reads as null; remove it, or put it in quotes", e.Key)
+		}
+		names = append(names, *name)
 	}
 	return names, r.count(e.Line, len(names))
 }

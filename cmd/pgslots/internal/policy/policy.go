@@ -45,6 +45,8 @@ type value struct {
 	sql string
 	// inDatabase marks a role's setting that was made for this database alone.
 	inDatabase bool
+	// storedAs is a setting's name as the role has it. ALTER ROLE finds a custom one only in that letter case.
+	storedAs string
 }
 
 func byName(items []*item) map[string]*item {

@@ -2,8 +2,8 @@ package policy
 
 import (
 	"context"
-	"encoding/csv"
 	"errors"
+	"fmt"
 	"maps"
 	"regexp"
 	"slices"
@@ -23,27 +23,40 @@ var quotedLists = []string{"search_path", "temp_tablespaces", "local_preload_lib
 var (
 	memoryAmount = regexp.MustCompile(`^([0-9.]+)\s*([KMGT])I?B$`)
 	plainName    = regexp.MustCompile(`^[a-z_][a-z0-9_]*$`)
+	listElement  = regexp.MustCompile(`^\s*(?:"((?:[^"]|"")*)"|([^\s,"']+))\s*,`)
+	capitals     = regexp.MustCompile(`[A-Z]+`)
 )
 
-// units gives the unit of each setting that the server shows, or "" if it has none.
-type units map[string]string
+// units describes each setting that the server shows.
+type units map[string]struct {
+	// Unit is "" if it has none.
+	Unit string `json:"unit"`
+	// Min is -1 where that turns the setting off, and 0 means something else.
+	Min string `json:"min"`
+}
 
 func readUnits(ctx context.Context, conn *pgx.Conn) (all units, err error) {
-	err = conn.QueryRow(ctx, "SELECT json_object_agg(lower(name), coalesce(unit, '')) FROM pg_catalog.pg_settings").Scan(&all)
+	err = conn.QueryRow(ctx, `SELECT json_object_agg(lower(name), json_build_object('unit', unit, 'min', min_val))
+		FROM pg_catalog.pg_settings`).Scan(&all)
 	return all, err
 }
 
 // read spells a setting's value as the server wants it: it takes 5min but not 5m, and 64MB but not 64mb.
 func (u units) read(ctx context.Context, conn *pgx.Conn, name, text string) (string, error) {
 	trimmed := strings.TrimSpace(text)
-	_, notNumber := strconv.ParseFloat(trimmed, 64)
+	number, notNumber := strconv.ParseFloat(trimmed, 64)
 	amount := memoryAmount.FindStringSubmatch(strings.ToUpper(trimmed))
-	switch unit := u[name]; {
+	switch unit := u[name].Unit; {
 	case slices.Contains(quotedLists, name):
-		elements, err := splitList(text)
+		elements, err := splitList(name, text)
 		return joinList(name, elements), err
-	case notNumber != nil && (unit == "ms" || unit == "s" || unit == "min"):
-		v, err := convert(durationValue)(quantity.Duration(ctx, conn, name, &text))
+	case unit != "" && u[name].Min == "-1" && quantity.IsNone(text):
+		return "-1", nil
+	case (notNumber != nil || number > 0) && (unit == "ms" || unit == "s" || unit == "min"):
+		if notNumber == nil {
+			trimmed += unit // The difference then shows that 30 is 30ms.
+		}
+		v, err := convert(durationValue)(quantity.Duration(ctx, conn, name, &trimmed))
 		return v.text, err
 	case amount != nil && strings.HasSuffix(unit, "B"):
 		return amount[1] + strings.Replace(amount[2], "K", "k", 1) + "B", nil
@@ -59,17 +72,23 @@ func (u units) explain(name string, err error) error {
 	return err
 }
 
-func splitList(text string) ([]string, error) {
+// splitList reads a list as the server does, which folds the names of schemas and tablespaces unless they are quoted.
+func splitList(name, text string) (elements []string, err error) {
 	if strings.TrimSpace(text) == "" {
 		return []string{""}, nil
 	}
-	reader := csv.NewReader(strings.NewReader(text))
-	reader.TrimLeadingSpace = true
-	records, err := reader.ReadAll()
-	if err != nil || len(records) != 1 {
-		return nil, errors.New(`write a list such as ["$user", public]`)
+	for rest := text + ","; rest != ""; {
+		match := listElement.FindStringSubmatch(rest)
+		if match == nil {
+			return nil, fmt.Errorf(`%s is not a list of names; write one such as [$user, public]`, name)
+		}
+		bare := match[2]
+		if !strings.HasSuffix(name, "_libraries") {
+			bare = capitals.ReplaceAllStringFunc(bare, strings.ToLower)
+		}
+		elements, rest = append(elements, strings.ReplaceAll(match[1], `""`, `"`)+bare), rest[len(match[0]):]
 	}
-	return records[0], nil
+	return elements, nil
 }
 
 func joinList(name string, elements []string) string {
@@ -86,7 +105,7 @@ func joinList(name string, elements []string) string {
 func settingSQL(name, text string) string {
 	elements := []string{text}
 	if slices.Contains(quotedLists, name) {
-		elements, _ = splitList(text)
+		elements, _ = splitList(name, text)
 	}
 	for i, element := range elements {
 		if elements[i] = "''"; element != "" {

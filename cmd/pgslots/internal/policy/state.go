@@ -84,7 +84,7 @@ func (s *state) readRoles(ctx context.Context, conn *pgx.Conn) error {
 		role := withValues(name, []field{connectionLimit}, countValue(connections))
 		for i, assignment := range append(everywhere, here...) {
 			setting, text, _ := strings.Cut(assignment, "=")
-			role.settings[strings.ToLower(setting)] = value{text: text, inDatabase: i >= len(everywhere)}
+			role.settings[strings.ToLower(setting)] = value{text: text, inDatabase: i >= len(everywhere), storedAs: setting}
 		}
 		s.strangers[name] = stranger
 		return role, err

@@ -114,12 +114,12 @@ func (p *planner) role(ctx context.Context, want *item) error {
 		if old.inDatabase {
 			scope = here // It would hide one made for all databases.
 		}
-		p.add(given.line, change, scope+" SET "+pgx.Identifier{name}.Sanitize()+" TO "+settingSQL(name, text))
+		p.add(given.line, change, scope+" SET "+pgx.Identifier{cmp.Or(old.storedAs, name)}.Sanitize()+" TO "+settingSQL(name, text))
 		p.steps[len(p.steps)-1].setting = name
 	}
 	for _, name := range slices.Sorted(maps.Keys(have.settings)) {
 		if _, wanted := want.settings[name]; p.prune && !wanted {
-			reset := " RESET " + pgx.Identifier{name}.Sanitize()
+			reset := " RESET " + pgx.Identifier{have.settings[name].storedAs}.Sanitize()
 			p.add(want.line, fmt.Sprintf("- role %s: %s", want.name, name), alter+reset+"; "+here+reset)
 		}
 	}
