@@ -91,6 +91,14 @@ destinations:
 	h.Equal(t, "the export", succeed(db, "export").Stdout, whole)
 }
 
+func TestPruneLosesNoMessage(t *testing.T) {
+	db := ownRoles(t)
+	db.Admin.Exec("SELECT pgslots.create_queue('q', 1), pgslots.batch_set_destination('events'), pgslots.batch_enqueue('events', 'x')")
+	before := succeed(db, "export").Stdout
+	h.Contains(t, apply(t, db, "queues:", "--prune").Stderr, `"events" still has messages`)
+	h.Equal(t, "the database", succeed(db, "export").Stdout, before)
+}
+
 func TestSettingsMeanWhatWasTyped(t *testing.T) {
 	db := ownRoles(t, "web")
 	const stored = "SELECT coalesce(array_to_string(rolconfig, '|'), '') FROM pg_roles WHERE rolname = 'web'"
