@@ -188,3 +188,16 @@ func TestAdviceComesFromWatchingADatabaseWithoutPgslots(t *testing.T) {
 	succeed(db, "queue", "alter", role.Name, "--observe=false")
 	h.Equal(t, "advice for a role with a limit", apply(t, db, succeed(db, "advise", "--duration", "1ms").Stdout).Stdout, "No changes.\n")
 }
+
+func TestAdviceLiftsNoLimitOfAGroupOrANamesake(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	group, member, namesake := db.LimitedRole(1), db.Role("member"), db.LimitedRole(1)
+	db.Admin.Exec("GRANT " + h.Ident(group.Name) + " TO " + h.Ident(member.Name))
+	db.Admin.Exec("SELECT pgslots.unbind_role($1)", namesake.Name)
+	db.Hold(member)
+	db.Connect(namesake).Exec("BEGIN; SELECT 1")
+	advice := succeed(db, "advise", "--duration", "1ms").Stdout
+	h.Contains(t, advice, fmt.Sprintf("queue %q through a group", group.Name), "has its name")
+	h.Equal(t, "applying\n"+advice, apply(t, db, advice).Stdout, "No changes.\n")
+}

@@ -72,28 +72,44 @@ func Advise(ctx context.Context, conn *pgx.Conn, length time.Duration, w io.Writ
 		}
 		<-ticker.C
 	}
-	return write(w, advice(roles, samples, time.Since(started), status.Queues))
+	length = time.Since(started)
+
+	var ofGroups map[string]string
+	if len(status.Queues) > 0 {
+		if err := conn.QueryRow(context.WithoutCancel(ctx), `SELECT json_object_agg(rolname, pgslots._queue_name(queue_id))
+			FROM pg_catalog.pg_roles, pgslots._group_queue(oid) queue_id WHERE queue_id IS NOT NULL`).Scan(&ofGroups); err != nil {
+			return err
+		}
+	}
+	return write(w, advice(roles, samples, length, status.Queues, ofGroups))
 }
 
-func advice(roles map[string]concurrency, samples int, length time.Duration, queues []pgslots.Queue) *yaml.Node {
-	bound := map[string]string{}
+// advice must not lift a limit that is in force. ofGroups has the queue that a role gets from a group.
+func advice(roles map[string]concurrency, samples int, length time.Duration, queues []pgslots.Queue, ofGroups map[string]string) *yaml.Node {
+	bound, taken := map[string]string{}, map[string]bool{}
 	for _, q := range queues {
+		taken[q.Name] = true
 		for _, role := range q.Roles {
 			bound[role] = q.Name
 		}
 	}
 	all := mapping()
 	for _, role := range slices.Sorted(maps.Keys(roles)) {
-		seen, node := roles[role], mapping()
-		if queue, limited := bound[role]; limited {
-			add(node, "queue", quoted(queue)) // Advice must not lift a limit that is in force.
-		} else {
+		seen, node, remark := roles[role], mapping(), ""
+		switch {
+		case bound[role] != "":
+			add(node, "queue", quoted(bound[role]))
+		case ofGroups[role] != "":
+			remark = fmt.Sprintf("; it uses queue %q through a group", ofGroups[role])
+		case taken[role]:
+			remark = "; a queue that it does not use has its name"
+		default:
 			add(node, "active_limit", plain(strconv.Itoa(seen.percentile(95))))
 			add(node, "observe", plain("true"))
 		}
 		add(all, role, node)
-		all.Content[len(all.Content)-2].HeadComment = fmt.Sprintf("median %d, p95 %d, peak %d; at work in %d of %d samples",
-			seen.percentile(50), seen.percentile(95), seen.percentile(100), seen.samples(), samples)
+		all.Content[len(all.Content)-2].HeadComment = fmt.Sprintf("median %d, p95 %d, peak %d; at work in %d of %d samples%s",
+			seen.percentile(50), seen.percentile(95), seen.percentile(100), seen.samples(), samples, remark)
 	}
 	root := mapping()
 	add(root, "roles", all)
