@@ -59,6 +59,10 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 	if err != nil {
 		return err
 	}
+	// An unset shell variable must not let the command run under some other limit, or none.
+	if cmd.IsSet("queue") && cmd.String("queue") == "" {
+		return usagef(cmd, "--queue is empty; give a queue's name or leave the flag out")
+	}
 	var args []string
 	for i := range cmd.NArg() {
 		args = append(args, argument(cmd, i))
@@ -72,6 +76,12 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 	stillHeld, err := holdSlot(ctx, cmd, conn)
 	if err != nil {
 		return err
+	}
+
+	if !cmd.IsSet("queue") {
+		if err := warnIfUnlimited(ctx, conn); err != nil {
+			return err
+		}
 	}
 
 	// From here on, signals are the command's.
@@ -94,6 +104,15 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 		return exitError{code: code}
 	}
 	return nil
+}
+
+func warnIfUnlimited(ctx context.Context, conn *pgx.Conn) error {
+	var held bool
+	err := conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = pg_catalog.pg_backend_pid())").Scan(&held)
+	if err == nil && !held {
+		warn("no limit is in force for this role, so the command holds no slot; name a queue with --queue")
+	}
+	return err
 }
 
 // holdSlot returns a check that the connection is still the session that was admitted.

@@ -46,7 +46,10 @@ func TestRunHoldsASlotAndPassesSignalsAndTheExitCode(t *testing.T) {
 
 	cat := h.CLI(t, []string{"PGSLOTS_DSN=" + db.DSN}, "run", "sh", "-c", `cat; echo "$@"`, "sh", "--queue", "-1", "--help")
 	cat.Stdin = strings.NewReader("in ")
-	h.Equal(t, "streams and arguments", h.Run(t, cat), h.Output{Stdout: "in --queue -1 --help\n"})
+	h.Equal(t, "streams and arguments", h.Run(t, cat), h.Output{Stdout: "in --queue -1 --help\n",
+		Stderr: "warning: no limit is in force for this role, so the command holds no slot; name a queue with --queue\n"})
+	h.Equal(t, "a limited role", h.Run(t, h.CLI(t, nil, "run", "--dsn", db.LimitedRole(1).DSN, "--", "true")), h.Output{})
+	h.Equal(t, "an empty queue name", run(db, "run", "--queue", "", "--", "true").Code, 2)
 	h.Equal(t, "no such command", run(db, "run", "--", "no-such-command").Code, 127)
 	h.Equal(t, "no such queue", run(db, "run", "--queue", "nowhere", "--", "true").Code, 125)
 }
