@@ -76,3 +76,10 @@ func TestRunRefusesTheProxyWhichWouldTakeItsSlotBack(t *testing.T) {
 	h.Contains(t, out.Stderr, "connect to the server itself")
 	h.Equal(t, "output", out.Stdout, "")
 }
+
+func TestRunUnderNohupOutlastsAHangup(t *testing.T) {
+	db := cronDB(t)
+	program := h.CLI(t, nil).Path
+	out := h.Run(t, h.Command(t, nil, "nohup", program, "run", "--dsn", db.DSN, "--queue", "cron", "--", "sh", "-c", "kill -HUP $PPID $$; echo alive"))
+	h.Equal(t, "the outcome", out, h.Output{Stdout: "alive\n"})
+}

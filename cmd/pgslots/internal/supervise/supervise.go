@@ -18,7 +18,12 @@ func Run(ctx context.Context, args []string, killAfter time.Duration) (int, erro
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	signals := make(chan os.Signal, 8)
-	signal.Notify(signals, forwarded...)
+	for _, s := range forwarded {
+		// Catching a signal that nohup has had ignored would expose the command to it again.
+		if !signal.Ignored(s) {
+			signal.Notify(signals, s)
+		}
+	}
 	defer signal.Stop(signals)
 
 	cmd := exec.Command(args[0], args[1:]...) //nolint:gosec,noctx // the user names the command, and we stop it ourselves
