@@ -67,15 +67,18 @@ func drain(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			return err
 		}
 		holders := slices.DeleteFunc(status.Tickets, func(t pgslots.Ticket) bool { return t.Queue != q.Name || t.State != pgslots.TicketActive })
+		if reported == 0 {
+			warnIfOff(status)
+			if !q.Paused {
+				warn(`the queue is not paused, so newcomers can keep it busy; see "pgslots pause"`)
+			}
+		}
 		if len(holders) == 0 {
 			if bypassers := slices.DeleteFunc(status.Bypassers, func(b pgslots.Bypasser) bool { return b.Queue != q.Name }); len(bypassers) > 0 {
 				warn(fmt.Sprintf(`%d transactions of its roles still run with no slot; "pgslots status" lists them`, len(bypassers)))
 			}
 			fmt.Printf("Queue %s has no holder.\n", display.Text(q.Name))
 			return nil
-		}
-		if reported == 0 && !q.Paused {
-			warn(`the queue is not paused, so newcomers can keep it busy; see "pgslots pause"`)
 		}
 		if reported != len(holders) {
 			reported = len(holders)

@@ -48,3 +48,15 @@ func TestPauseDrainEvictResume(t *testing.T) {
 		h.Contains(t, run(db, command, "nowhere").Stderr, "does not exist")
 	}
 }
+
+func TestDrainWarnsWhenNoHolderDoesNotMeanQuiet(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	h.Contains(t, succeed(db, "drain", role.Name).Stderr, "not paused")
+	succeed(db, "pause", role.Name)
+	h.Equal(t, "warnings when paused", succeed(db, "drain", role.Name).Stderr, "")
+	succeed(db, "disable")
+	db.Hold(role)
+	h.Contains(t, succeed(db, "drain", role.Name).Stderr, "queuing is off")
+}
