@@ -92,7 +92,7 @@ func styleIf(condition bool, style tcell.Style) tcell.Style {
 	return normal
 }
 
-// layOut puts what is in the way first, and the waiters, who can be many, last.
+// layOut puts what is in the way first, and the waiters and unused queues, which can be many, last.
 func layOut(f frame, width int) (lines []line) {
 	if f.err != nil {
 		lines = append(lines, line{"Stale, trying again: " + display.Text(display.Excerpt(f.err.Error(), 500)), alarm})
@@ -107,7 +107,28 @@ func layOut(f frame, width int) (lines []line) {
 		lines = append(lines, line{"Ages, queries and bypassers need pg_read_all_stats.", caution})
 	}
 	holders, waiters := tickets(f.status, width)
-	return slices.Concat(lines, queues(f.status, width), holders, bypassers(f.status, width), backlogs(f, width), waiters)
+	first, rest := splitQueues(f.status.Queues)
+	return slices.Concat(lines, queues(first, width), holders, bypassers(f.status, width), backlogs(f, width), waiters, queues(rest, width))
+}
+
+// splitQueues puts the busiest first, and sets aside the unused ones that would push the holders off the screen.
+func splitQueues(all []pgslots.Queue) (first, rest []pgslots.Queue) {
+	const alwaysShown = 5
+	rank := func(q pgslots.Queue) int {
+		switch {
+		case q.Waiting > 0:
+			return 2
+		case q.Active > 0 || q.Paused:
+			return 1
+		}
+		return 0
+	}
+	all = slices.SortedStableFunc(slices.Values(all), func(a, b pgslots.Queue) int { return rank(b) - rank(a) })
+	cut := min(alwaysShown, len(all))
+	for cut < len(all) && rank(all[cut]) > 0 {
+		cut++
+	}
+	return all[:cut], all[cut:]
 }
 
 func bar(value, full, length int) string {
@@ -118,13 +139,10 @@ func bar(value, full, length int) string {
 	return strings.Repeat("█", filled) + strings.Repeat("░", length-filled)
 }
 
-func queues(status pgslots.Status, width int) []line {
+func queues(shown []pgslots.Queue, width int) []line {
 	s := newSection(width, column{"QUEUE", 0}, column{"SLOTS", 0}, column{"ACTIVE", 0}, column{"WAITING", 0}, column{"MAX WAITING", 90},
 		column{"TIMEOUT", 90}, column{"MODE", 0})
-	busiestFirst := slices.SortedStableFunc(slices.Values(status.Queues), func(a, b pgslots.Queue) int {
-		return min(b.Waiting, 1)*2 + min(b.Active, 1) - min(a.Waiting, 1)*2 - min(a.Active, 1)
-	})
-	for _, q := range busiestFirst {
+	for _, q := range shown {
 		s.add(styleIf(q.Waiting > 0 || q.Paused, caution), q.Name, bar(q.Active, q.ActiveLimit, min(max(width/7, 5), 20)),
 			fmt.Sprintf("%d/%s", q.Active, display.Count(q.ActiveLimit)), display.Waiting(q), display.Count(q.MaxWaiting),
 			display.Timeout(q.QueueTimeout), display.Mode(q))

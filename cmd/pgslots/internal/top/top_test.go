@@ -51,3 +51,15 @@ func TestTheViewShowsWhoIsInTheWayAtAnySize(t *testing.T) {
 	pool.Close()
 	h.Contains(t, picture(t, f.next(t.Context(), pool), 80, 30, 0), "Stale", "1/1")
 }
+
+func TestUnusedQueuesLeaveTheScreenToThoseInTheWay(t *testing.T) {
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	db.Admin.Exec("SELECT pgslots.create_queue('a' || n, 1) FROM generate_series(10, 49) n")
+	db.Admin.Exec("SELECT pgslots.pause_queue('a48')")
+	holder, waiter := db.Hold(role), db.Wait(role)
+	f := frame{}.next(t.Context(), h.Pool(t, db.DSN, 1))
+	h.Check(t, f.err)
+	h.Contains(t, picture(t, f, 60, 20, 0), fmt.Sprint("\n", holder.PID), fmt.Sprint("\n", waiter.PID), "paused")
+	h.Contains(t, picture(t, f, 60, 20, 1000), "a49")
+}
