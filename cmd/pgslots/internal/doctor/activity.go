@@ -87,7 +87,7 @@ func (e *exam) idleHolders(context.Context) error {
 	}
 	for _, q := range e.status.Queues {
 		if pids := idle[q.Name]; pids != nil {
-			e.report(faultIf(q.Waiting > 0), `Run "pgslots evict --idle", and give the queue an --idle-timeout.`,
+			e.report(faultIf(q.Waiting > 0), fmt.Sprintf(`Run "pgslots evict --idle %s", and give the queue an --idle-timeout.`, display.Timeout(e.tooLong)),
 				"holders %s of queue %q have been idle for over %s, while %d wait", some(pids), q.Name, display.Timeout(e.tooLong), q.Waiting)
 		}
 	}

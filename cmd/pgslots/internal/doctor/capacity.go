@@ -70,7 +70,11 @@ func (e *exam) deadlockTimeout(context.Context) error {
 		cure = "As a superuser: GRANT SET ON PARAMETER deadlock_timeout TO " + pgx.Identifier{e.server.owner}.Sanitize() + "."
 	}
 	_, waiters, _ := e.worstCase()
-	e.report(faultIf(waiters > safeWaiters), fmt.Sprintf("%s Or allow at most %d waiters.", cure, safeWaiters),
-		"role %q may not raise deadlock_timeout, so each of up to %d waiters runs a deadlock check that stalls the server", e.server.owner, waiters)
+	if waiters > safeWaiters {
+		e.report(Fault, fmt.Sprintf("%s Or allow at most %d waiters.", cure, safeWaiters),
+			"role %q may not raise deadlock_timeout, so the deadlock checks of up to %d waiters can stall the server", e.server.owner, waiters)
+	} else {
+		e.report(Warning, cure, "role %q may not raise deadlock_timeout, which is harmless up to %d waiters; %d are allowed", e.server.owner, safeWaiters, waiters)
+	}
 	return nil
 }
