@@ -74,6 +74,14 @@ func rootCommand() *cli.Command {
 		ConfigureShellCompletionCommand: func(cmd *cli.Command) {
 			cmd.Hidden, cmd.Usage = false, "print a completion script for bash, zsh, fish or pwsh"
 			cmd.Description = "Example:\n  source <(pgslots completion bash)"
+			for _, shell := range cmd.Commands {
+				shell.Description = "Example:\n  " + map[string]string{ //nolint:gosec // pwsh is a shell, not a password
+					"bash": "source <(pgslots completion bash)",
+					"zsh":  "source <(pgslots completion zsh)",
+					"fish": "pgslots completion fish | source",
+					"pwsh": "pgslots completion pwsh > pgslots.ps1; . ./pgslots.ps1",
+				}[shell.Name]
+			}
 		},
 		ExitErrHandler: func(context.Context, *cli.Command, error) {},
 	}

@@ -68,6 +68,9 @@ func TestEveryCommandHasAnExampleAndCompletes(t *testing.T) {
 		}
 		return visited
 	}
+	for _, shell := range []string{"bash", "zsh", "fish", "pwsh"} {
+		visit("completion", shell)
+	}
 	h.Equal(t, "over 35 commands", visit() > 35, true)
 	h.Contains(t, h.Succeed(t, h.CLI(t, nil, "pause", "--re", "--generate-shell-completion")).Stdout, "--reject")
 	h.Equal(t, "completing a command to run", h.Run(t, h.CLI(t, nil, "run", "--", "echo", "ran", "--generate-shell-completion")), h.Output{})
