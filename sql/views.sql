@@ -48,16 +48,18 @@ BEGIN
            -- backend_start is NULL exactly where pg_stat_activity hides a session's details from the reader.
            CASE WHEN a.backend_start IS NOT NULL OR pg_has_role('pg_read_all_stats', 'USAGE')
                 THEN coalesce(t.admitted, t.arrived) END,
-           CASE WHEN a.state IS NOT NULL THEN t.active AND a.state LIKE 'idle in transaction%' END,
-           CASE WHEN t.active AND a.state LIKE 'idle in transaction%' THEN a.state_change END,
+           CASE WHEN a.state IS NOT NULL THEN t.active AND a.state LIKE 'idle in transaction%' AND l.working IS NOT TRUE END,
+           CASE WHEN t.active AND a.state LIKE 'idle in transaction%' AND l.working IS NOT TRUE
+                THEN greatest(a.state_change, l.changed) END,
            a.application_name,
            CASE WHEN a.backend_start IS NOT NULL THEN a.query END,
            coalesce(l.pids, '{}'),
            coalesce(t.observed AND sum(t.slots) OVER (PARTITION BY t.queue_id ORDER BY t.admitted, t.pid)
                > nullif((pgslots._config() -> 'queues' -> t.queue_id::text -> 'active_limit')::integer, -1), false)
     FROM tickets t LEFT JOIN pg_stat_activity a ON a.pid = t.pid
-    LEFT JOIN (SELECT d.key & 4294967295 AS leader, array_agg(d.pid ORDER BY d.pid) AS pids
-               FROM decoded d WHERE d.kind = 'lane' GROUP BY 1) l ON l.leader = t.pid;
+    LEFT JOIN (SELECT d.key & 4294967295 AS leader, array_agg(d.pid ORDER BY d.pid) AS pids,
+                      bool_or(b.state = 'active') AS working, max(b.state_change) AS changed
+               FROM decoded d LEFT JOIN pg_stat_activity b ON b.pid = d.pid WHERE d.kind = 'lane' GROUP BY 1) l ON l.leader = t.pid;
 END
 $$;
 

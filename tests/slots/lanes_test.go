@@ -30,3 +30,19 @@ func TestWideningTakesWhatIsFreeAndPassesNobody(t *testing.T) {
 	db.SetLimit(role, -1)
 	h.Expect(db.Hold(role), true, "SELECT pgslots.slot_widen(2) IS NULL")
 }
+
+func TestAHolderIsNotIdleWhileALaneWorks(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(2)
+	leader := db.Hold(role)
+	lane := db.Connect(role).Exec("BEGIN").Exec("SELECT pgslots.slot_share($1)", leader.PID)
+	const idle = "SELECT ARRAY[idle, idle_since IS NOT NULL] FROM pgslots.tickets"
+	db.Admin.Exec("SELECT pg_advisory_lock(1)")
+	working := lane.Start("SELECT pg_advisory_lock(1)")
+	h.AwaitValue(db.Admin, [2]bool{}, idle)
+	db.Admin.Exec("SELECT pg_advisory_unlock(1)")
+	h.Check(t, h.Receive(t, "the lane's query", working))
+	h.AwaitValue(db.Admin, [2]bool{true, true}, idle)
+	h.Expect(db.Admin, true, "SELECT idle_since = state_change FROM pgslots.tickets, pg_stat_activity a WHERE a.pid = $1", lane.PID)
+}
