@@ -100,11 +100,15 @@ $$;
 
 {{ define "slot_acquire" -}}
 slot_acquire(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
-RETURNS double precision LANGUAGE plpgsql AS 'BEGIN RETURN pgslots._admit(queue, timeout, weight, true); END'
+RETURNS double precision LANGUAGE plpgsql AS $body$
+{{- template "express" dict "timeout" "timeout" "admitted" "0::double precision" "otherwise" "pgslots._admit(queue, timeout, weight, true)" }}
+$body$
 {{- end }}
 {{- define "slot_try_acquire" -}}
 slot_try_acquire(queue text DEFAULT NULL, weight integer DEFAULT 1)
-RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN pgslots._admit(queue, NULL, weight, false) IS NOT NULL; END'
+RETURNS boolean LANGUAGE plpgsql AS $body$
+{{- template "express" dict "timeout" "NULL" "admitted" "true" "otherwise" "pgslots._admit(queue, NULL, weight, false) IS NOT NULL" }}
+$body$
 {{- end -}}
 
 CREATE OR REPLACE FUNCTION pgslots.{{ template "slot_acquire" }};

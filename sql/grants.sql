@@ -43,6 +43,8 @@ GRANT EXECUTE ON FUNCTION
     pgslots._milliseconds, pgslots._caller_timeout, pgslots._restore_timeouts, pgslots._apply_idle_timeout,
     pgslots._fits_beside_earlier_holders, pgslots._take, pgslots._observe, pgslots._session_holds,
     pgslots._check_may_wait, pgslots._database_oid, pgslots._take_seat, pgslots._pass_gate, pgslots._poll, pgslots._wait,
+    pgslots._route, pgslots._is_plain_call, pgslots._is_own_route, pgslots._let_through, pgslots._limit_key_if_no_line,
+    pgslots._try_slots, pgslots._announce, pgslots._confirm,
     pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._bypassers, pgslots._role_names,
     pgslots._batch_measure_backlogs, pgslots._batch_disconnected, pgslots._batch_own_registrations
 TO PUBLIC;

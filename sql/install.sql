@@ -5,6 +5,7 @@
 {{ template "timeouts.sql" . }}
 {{ template "take.sql" . }}
 {{ template "wait.sql" . }}
+{{ template "express.sql" . }}
 {{ template "acquire.sql" . }}
 {{ template "reserve.sql" . }}
 {{ template "hold.sql" . }}

@@ -2,7 +2,7 @@
 
 -- Whether the slots held, ours included, fit the limit. Only holders from before a lowering can make this false.
 CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(queue_id integer, weight integer, rules jsonb)
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     former integer;
     held   integer := weight;

@@ -67,8 +67,8 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._apply_idle_timeout(queue_id integer) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgslots._apply_idle_timeout(queue_id integer) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     queues  integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'idle_timeout_ms')::integer;
     callers interval := current_setting('idle_in_transaction_session_timeout')::interval;
@@ -76,5 +76,6 @@ BEGIN
     IF queues > 0 AND (callers = interval '0' OR callers > queues * interval '1 ms') THEN
         PERFORM set_config('idle_in_transaction_session_timeout', queues::text, true);
     END IF;
+    RETURN true;
 END
 $$;
