@@ -91,13 +91,26 @@ func Psql(t T, dsn, script string) Output {
 	return Succeed(t, cmd)
 }
 
-// Cluster starts a server for one test alone.
-func Cluster(t T) *localpg.Cluster {
+// Cluster starts a server for one test alone, with any settings given as name=value.
+func Cluster(t T, settings ...string) *localpg.Cluster {
 	t.Helper()
-	cluster, err := localpg.Launch(context.Background(), Binaries(t))
+	cluster, err := localpg.Launch(context.Background(), Binaries(t), settings...)
 	Check(t, err)
 	t.Cleanup(func() { Check(t, cluster.Close()) })
 	return cluster
+}
+
+// Standby starts a streaming standby of the primary.
+func Standby(t T, primary *localpg.Cluster) *localpg.Cluster {
+	t.Helper()
+	standby, err := localpg.New(primary.Binaries)
+	Check(t, err)
+	t.Cleanup(func() { Check(t, standby.Close()) })
+	standby.Password, standby.Overrides = primary.Password, []string{"hot_standby_feedback=on"}
+	Check(t, standby.Tool(context.Background(), "pg_basebackup", "--dbname", primary.DSN(), "--pgdata", standby.Data,
+		"--write-recovery-conf", "--checkpoint=fast", "--no-sync"))
+	Check(t, standby.Start(context.Background()))
+	return standby
 }
 
 var cliFolder string
@@ -127,7 +140,7 @@ func CLI(t T, env []string, args ...string) *exec.Cmd {
 }
 
 // OwnServer is Cluster for tests that want scratch databases on it.
-func OwnServer(t T) *pgtest.Server {
+func OwnServer(t T, settings ...string) *pgtest.Server {
 	t.Helper()
-	return &pgtest.Server{DSN: Cluster(t).DSN()}
+	return &pgtest.Server{DSN: Cluster(t, settings...).DSN()}
 }

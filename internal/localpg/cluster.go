@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
@@ -20,6 +21,8 @@ type Cluster struct {
 	Data     string
 	Password string
 	Port     int
+	// Overrides are settings, as name=value, that win over the usual ones.
+	Overrides []string
 }
 
 // New returns a cluster whose data directory is yet to be filled, by Init or by a base backup.
@@ -32,11 +35,12 @@ func New(binaries string) (*Cluster, error) {
 }
 
 // Launch creates, initialises and starts a cluster.
-func Launch(ctx context.Context, binaries string) (*Cluster, error) {
+func Launch(ctx context.Context, binaries string, overrides ...string) (*Cluster, error) {
 	c, err := New(binaries)
 	if err != nil {
 		return nil, err
 	}
+	c.Overrides = overrides
 	if err = c.Init(ctx); err == nil {
 		err = c.Start(ctx)
 	}
@@ -72,7 +76,7 @@ func (c *Cluster) Start(ctx context.Context) error {
 				return err
 			}
 		}
-		options := fmt.Sprintf("-h 127.0.0.1 -p %d -k '' -c %s", c.Port, strings.Join(Settings, " -c "))
+		options := fmt.Sprintf("-h 127.0.0.1 -p %d -k '' -c %s", c.Port, strings.Join(slices.Concat(Settings, c.Overrides), " -c "))
 		// Not cancellable: the janitor can only stop a server that has written its pid file.
 		err := c.Tool(context.WithoutCancel(ctx), "pg_ctl", "start", "--pgdata", c.Data, "--log", log, "--options", options)
 		if err == nil {

@@ -229,15 +229,29 @@ func TestAClientThatDiesWhileWaitingLeavesTheLine(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	role := db.LimitedRole(0)
-	for _, form := range []string{"slot_acquire()", "pgslots.slot_reserve()"} {
+	for _, form := range []string{
+		"BEGIN; SELECT pgslots.prepare_wait(); SELECT slot_acquire()",
+		"BEGIN; SELECT pgslots.prepare_wait(); SELECT pgslots.slot_reserve()",
+		"SET client_connection_check_interval = '100ms'; BEGIN; SELECT slot_acquire()",
+	} {
 		// Not through pgx, which would send a cancel request on its way out.
-		client := h.Tool(t, "psql", role.DSN, "-c", "BEGIN; SELECT pgslots.prepare_wait(); SELECT "+form)
+		client := h.Tool(t, "psql", role.DSN, "-c", form)
 		h.Check(t, client.Start())
 		db.AwaitCounts(0, 1)
 		h.Check(t, client.Process.Kill())
 		_ = client.Wait()
 		db.AwaitNoLocks()
 	}
+
+	// With neither, the server learns of it only at its turn, and the slot goes straight to the next.
+	client := h.Tool(t, "psql", role.DSN, "-c", h.Acquire)
+	h.Check(t, client.Start())
+	db.AwaitCounts(0, 1)
+	h.Check(t, client.Process.Kill())
+	_ = client.Wait()
+	next := db.Wait(role)
+	db.SetLimit(role, 1)
+	next.Admitted()
 }
 
 func TestAReservedSlotGivesAFreshSnapshot(t *testing.T) {

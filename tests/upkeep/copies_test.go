@@ -1,7 +1,6 @@
 package upkeep_test
 
 import (
-	"context"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -127,15 +126,7 @@ func TestLimitsSurvivePgUpgrade(t *testing.T) {
 func TestAStandbyQueuesByThePrimarysLimits(t *testing.T) {
 	t.Parallel()
 	primary, s := configured(t)
-	standby, err := localpg.New(primary.Binaries)
-	h.Check(t, err)
-	t.Cleanup(func() { h.Check(t, standby.Close()) })
-	standby.Password = primary.Password
-	h.Check(t, standby.Tool(context.Background(), "pg_basebackup", "--dbname", primary.DSN(), "--pgdata", standby.Data,
-		"--write-recovery-conf", "--checkpoint=fast", "--no-sync"))
-	_, err = standby.WriteFile("data/postgresql.conf", "hot_standby_feedback = on")
-	h.Check(t, err)
-	h.Check(t, standby.Start(t.Context()))
+	standby := h.Standby(t, primary)
 
 	replica := &h.DB{T: t, Admin: h.Connect(t, standby.DSN())}
 	h.Expect(replica.Admin, true, "SELECT pg_is_in_recovery()")

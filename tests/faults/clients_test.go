@@ -1,0 +1,231 @@
+package faults_test
+
+import (
+	"bufio"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log"
+	"log/slog"
+	mathrand "math/rand/v2"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
+	"github.com/pgslots/pgslots/pgslots/load"
+)
+
+// clientVariable makes the test binary a client, which can then be killed.
+const clientVariable = "PGSLOTS_FAULTS_CLIENT"
+
+type clientSpec struct {
+	Kind, DSN string
+	// PortFile says where the server or the proxy is now.
+	PortFile string
+	Seed     uint64
+}
+
+// event is a line of a client's output. One of its fields is set.
+type event struct {
+	Visit *visit
+	// Sent is a message whose commit was acknowledged.
+	Sent string
+	// Failure is an SQLSTATE, or what went wrong.
+	Failure string
+	Resting bool
+}
+
+// client repeats one kind of work. A line on its input makes it rest, with its connections open.
+type client struct {
+	pool *pgxpool.Pool
+	line *pgslots.Line
+}
+
+type step func(c client, ctx context.Context, random *mathrand.Rand) error
+
+var kinds = map[string]struct {
+	goroutines int
+	step       step
+}{
+	"sql":     {3, client.callSQL},
+	"wrapper": {4, client.callWrapper},
+	"proxy":   {2, client.callThroughProxy},
+	"load":    {1, client.load},
+	"worker":  {1, client.work},
+}
+
+func runClient(encoded string) {
+	var spec clientSpec
+	must(json.Unmarshal([]byte(encoded), &spec))
+	config, err := pgxpool.ParseConfig(spec.DSN)
+	must(err)
+	config.MaxConns, config.ConnConfig.Fallbacks, config.ConnConfig.TLSConfig = 6, nil, nil
+	config.ConnConfig.RuntimeParams["application_name"] = spec.Kind
+	config.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
+		text, err := os.ReadFile(spec.PortFile)
+		must(err)
+		port, err := strconv.ParseUint(string(text), 10, 16)
+		conn.Port = uint16(port)
+		return err
+	}
+	pool, err := pgxpool.NewWithConfig(context.Background(), config)
+	must(err)
+
+	c := client{pool: pool, line: pgslots.NewLine(2)}
+	working, rest := context.WithCancel(context.Background())
+	var goroutines sync.WaitGroup
+	for i := range kinds[spec.Kind].goroutines {
+		random := mathrand.New(mathrand.NewPCG(spec.Seed, uint64(i)))
+		goroutines.Go(func() {
+			for working.Err() == nil {
+				if err := kinds[spec.Kind].step(c, working, random); err != nil {
+					report(event{Failure: classify(err)})
+					time.Sleep(10 * time.Millisecond) // Spares a server that is starting.
+				}
+			}
+		})
+	}
+	input := bufio.NewScanner(os.Stdin)
+	if !input.Scan() {
+		os.Exit(1) // The test has gone.
+	}
+	rest()
+	goroutines.Wait()
+	report(event{Resting: true})
+	input.Scan()
+}
+
+func must(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func report(e event) { must(json.NewEncoder(os.Stdout).Encode(e)) }
+
+var errTorn = errors.New("a load's lanes saw different snapshots")
+
+func classify(err error) string {
+	switch code := pgcall.SQLState(err); {
+	case errors.Is(err, errTorn):
+		return err.Error()
+	case code == "":
+		return noSQLState
+	case expected[code]:
+		return code
+	}
+	return err.Error()
+}
+
+const noSQLState = "lost connection or deadline"
+
+// expected is what a fault, or a client's own timeout, may cause.
+var expected = map[string]bool{
+	noSQLState: true, "55Q01": true, "57014": true, "57P01": true, "57P02": true, "57P03": true, "08001": true, "08006": true, "25P02": true,
+}
+
+// stay spends a few milliseconds in the server, and reports when by the server's clock.
+func stay(ctx context.Context, db pgslots.Querier, random *mathrand.Rand, asked time.Time, weight int) error {
+	rows, _ := db.Query(context.WithoutCancel(ctx), "SELECT * FROM stay($1)", random.IntN(5))
+	stayed, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[span])
+	if err == nil {
+		report(event{Visit: &visit{span: stayed, Asked: asked, Weight: weight}})
+	}
+	return err
+}
+
+func (c client) callSQL(ctx context.Context, random *mathrand.Rand) error {
+	ctx, asked, weight := context.WithoutCancel(ctx), time.Now(), 1+random.IntN(4)/3
+	message := rand.Text()
+	err := pgx.BeginFunc(ctx, c.pool, func(tx pgx.Tx) error {
+		prefix := []string{"", "SELECT pgslots.prepare_wait(); "}[random.IntN(2)]
+		if _, err := tx.Exec(ctx, fmt.Sprintf("%sSELECT slot_acquire(weight => %d)", prefix, weight)); err != nil {
+			return err
+		}
+		if _, err := batch.Enqueue(ctx, tx, "events", message, 0); err != nil {
+			return err
+		}
+		return stay(ctx, tx, random, asked, weight)
+	})
+	if err == nil {
+		report(event{Sent: message})
+	}
+	return err
+}
+
+func (c client) callWrapper(ctx context.Context, random *mathrand.Rand) error {
+	ctx, asked := context.WithoutCancel(ctx), time.Now()
+	opts := pgslots.Options{
+		Line:      []*pgslots.Line{nil, c.line}[random.IntN(2)],
+		Timeout:   []time.Duration{0, 0, 0, 10 * time.Millisecond}[random.IntN(4)],
+		TxOptions: pgx.TxOptions{IsoLevel: []pgx.TxIsoLevel{"", pgx.RepeatableRead}[random.IntN(2)]},
+	}
+	return pgslots.BeginFunc(ctx, c.pool, opts, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
+}
+
+func (c client) callThroughProxy(ctx context.Context, random *mathrand.Rand) error {
+	ctx, asked := context.WithoutCancel(ctx), time.Now()
+	if random.IntN(2) == 0 {
+		return stay(ctx, c.pool, random, asked, 1)
+	}
+	return pgx.BeginFunc(ctx, c.pool, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
+}
+
+// load counts each lane's query as a holder of its own.
+func (c client) load(ctx context.Context, _ *mathrand.Rand) error {
+	type lane struct {
+		ID       int
+		From, To time.Time
+		Snapshot string
+	}
+	type root struct{ ID int }
+	asked := time.Now()
+	var mu sync.Mutex
+	var lanes []lane
+	child := load.Many("lane", load.Query[lane](`SELECT id, s."from", s."to", pg_current_snapshot()::text AS snapshot FROM unnest($1::integer[]) id, stay(3) s`),
+		func(r *root) *int { return &r.ID }, func(l *lane) *int { return &l.ID },
+		func(_ *root, found []lane) {
+			mu.Lock()
+			defer mu.Unlock()
+			lanes = append(lanes, found...)
+		})
+	_, err := load.All(context.WithoutCancel(ctx), load.Snapshot(c.pool), load.Query("SELECT 1 AS id", child, child), load.Options{Lanes: 2})
+	if err != nil {
+		return err
+	}
+	if len(lanes) != 2 || lanes[0].Snapshot != lanes[1].Snapshot {
+		return errTorn
+	}
+	for _, l := range lanes {
+		report(event{Visit: &visit{span: span{l.From, l.To}, Asked: asked, Weight: 1}})
+	}
+	return nil
+}
+
+func (c client) work(ctx context.Context, random *mathrand.Rand) error {
+	asked := time.Now() // The worker asks some time after its previous batch.
+	handler := batch.ExactlyOnce(func(ctx context.Context, tx pgx.Tx, b batch.Batch) error {
+		defer func() { asked = time.Now() }()
+		var messages []string
+		for _, m := range b.Messages {
+			messages = append(messages, m.Payload)
+		}
+		if _, err := tx.Exec(ctx, "INSERT INTO received SELECT unnest($1::text[])", messages); err != nil {
+			return err
+		}
+		return stay(ctx, tx, random, asked, 1)
+	})
+	return batch.Work(ctx, c.pool, batch.Config{
+		Handlers: map[string]batch.Handler{"events": handler}, Slots: &pgslots.Options{},
+		PollInterval: 20 * time.Millisecond, Pause: 20 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
+	})
+}

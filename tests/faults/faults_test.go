@@ -1,0 +1,78 @@
+package faults_test
+
+import (
+	"os"
+
+	"github.com/jackc/pgx/v5"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/schema"
+)
+
+type fault struct {
+	name     string
+	perRound int
+	strike   func(*world)
+}
+
+var faults = []fault{
+	{"cancels", 10, func(w *world) { w.signal("pg_cancel_backend", 20) }},
+	{"terminated backends", 5, func(w *world) { w.signal("pg_terminate_backend", 3) }},
+	{"killed clients", 5, (*world).killClient},
+	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }},
+	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }},
+	{"migrations", 2, (*world).migrate},
+	{"crashes", 1, (*world).crash},
+	{"promotions", 1, (*world).promote},
+}
+
+func (w *world) inject(f fault) {
+	w.awaitProgress()
+	f.strike(w)
+	w.history.update(func() { w.history.faults[f.name]++ })
+	w.awaitProgress()
+}
+
+func (w *world) signal(function string, times int) {
+	for range times {
+		w.admin.Exec("SELECT "+function+"(pids[1 + $1 % cardinality(pids)]) FROM "+
+			"(SELECT array_agg(pid ORDER BY application_name, pid) AS pids FROM pg_stat_activity WHERE usename = 'app') a", w.random.IntN(1000))
+	}
+}
+
+func (w *world) killClient() {
+	i := w.random.IntN(len(w.clients))
+	w.clients[i].kill()
+	w.clients[i] = w.start(w.clients[i].spec)
+}
+
+func (w *world) migrate() {
+	_, err := schema.Migrate(w.t.Context(), h.Config(w.t, w.server.DSN()))
+	h.Check(w.t, err)
+}
+
+// crash kills a backend, at which the server drops everyone and recovers from its log.
+func (w *world) crash() {
+	bystander := h.Connect(w.t, w.server.DSN())
+	backend, err := os.FindProcess(w.admin.PID)
+	h.Check(w.t, err)
+	h.Check(w.t, backend.Kill())
+	h.Await(w.t, "the crash", true, func() bool { return bystander.Try("SELECT") != nil })
+	h.Await(w.t, "the recovery", true, func() bool {
+		conn, err := pgx.Connect(w.t.Context(), w.server.DSN())
+		return err == nil && conn.Close(w.t.Context()) == nil
+	})
+	w.moveTo(w.server)
+}
+
+// promote uses a synchronous standby, since any other may lose acknowledged commits by design.
+func (w *world) promote() {
+	standby := h.Standby(w.t, w.server)
+	w.admin.Exec("ALTER SYSTEM SET synchronous_standby_names = '*'").Exec("SELECT pg_reload_conf()")
+	h.AwaitValue(w.admin, 1, "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'")
+	w.awaitProgress()
+	h.Check(w.t, w.server.Tool(w.t.Context(), "pg_ctl", "stop", "--pgdata", w.server.Data, "--mode", "immediate"))
+	h.Check(w.t, os.RemoveAll(w.server.Data))
+	h.Check(w.t, standby.Tool(w.t.Context(), "pg_ctl", "promote", "--pgdata", standby.Data))
+	w.moveTo(standby)
+}

@@ -1,0 +1,121 @@
+package faults_test
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// span is a stretch of time. The server and all its clients share one clock.
+type span struct{ From, To time.Time }
+
+// visit is an admission. It came after Asked, and was held at least throughout the span.
+type visit struct {
+	span
+	Asked  time.Time
+	Weight int
+	kind   string
+}
+
+// reign is when a limit may have been in force. The last has no end.
+type reign struct {
+	span
+	limit int
+}
+
+// history is what the clients reported and the lock table showed. Its checks claim only what those times prove.
+type history struct {
+	mu     sync.Mutex
+	visits []visit
+	reigns []reign
+	// waits has, for each transaction that was seen in the line, when it was surely there.
+	waits            map[string]span
+	sent             []string
+	faults, failures map[string]int
+}
+
+func newHistory() *history {
+	return &history{waits: map[string]span{}, faults: map[string]int{}, failures: map[string]int{}}
+}
+
+func (y *history) update(change func()) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	change()
+}
+
+// overLimit looks at the start of each visit. The last of those then present came in after all had asked, and must
+// have fitted a limit of that time.
+func (y *history) overLimit() (violations []string) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	slices.SortFunc(y.visits, func(a, b visit) int { return a.From.Compare(b.From) })
+	var present []visit
+	for _, v := range y.visits {
+		present = append(slices.DeleteFunc(present, func(p visit) bool { return !p.To.After(v.From) }), v)
+		weight, limit := 0, 0
+		for _, p := range present {
+			weight += p.Weight
+		}
+		lastAsked := slices.MaxFunc(present, func(a, b visit) int { return a.Asked.Compare(b.Asked) }).Asked
+		for _, r := range y.reigns {
+			if r.From.Before(v.From) && (r.To.IsZero() || r.To.After(lastAsked)) {
+				limit = max(limit, r.limit)
+			}
+		}
+		if weight > limit {
+			violations = append(violations, fmt.Sprintf("weight %d under a limit of %d: %+v", weight, limit, present))
+		}
+	}
+	return violations
+}
+
+// outOfOrder finds visits that were asked for and admitted while someone else stood in the line throughout.
+func (y *history) outOfOrder() (violations []string) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	slices.SortFunc(y.visits, func(a, b visit) int { return a.Asked.Compare(b.Asked) })
+	for waiter, waited := range y.waits {
+		first, _ := slices.BinarySearchFunc(y.visits, waited.From, func(v visit, t time.Time) int { return v.Asked.Compare(t) })
+		for i := first; i < len(y.visits) && y.visits[i].Asked.Before(waited.To); i++ {
+			if y.visits[i].From.Before(waited.To) {
+				violations = append(violations, fmt.Sprintf("%+v passed %s, in line %+v", y.visits[i], waiter, waited))
+			}
+		}
+	}
+	return violations
+}
+
+// wrongAnswers are the failures that no fault explains.
+func (y *history) wrongAnswers() (violations []string) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	for failure, times := range y.failures {
+		if !expected[failure] {
+			violations = append(violations, fmt.Sprintf("%d times: %s", times, failure))
+		}
+	}
+	return violations
+}
+
+func (y *history) summary() string {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	admissions := map[string]int{}
+	for _, v := range y.visits {
+		admissions[v.kind]++
+	}
+	list := func(counts map[string]int) string {
+		var parts []string
+		total := 0
+		for _, name := range slices.Sorted(maps.Keys(counts)) {
+			parts, total = append(parts, fmt.Sprintf("%s %d", name, counts[name])), total+counts[name]
+		}
+		return fmt.Sprintf("%d (%s)", total, strings.Join(parts, ", "))
+	}
+	return fmt.Sprintf("faults: %s\nadmissions: %s\nwaiters seen in line: %d\nmessages: %d\nerrors at clients: %s",
+		list(y.faults), list(admissions), len(y.waits), len(y.sent), list(y.failures))
+}
