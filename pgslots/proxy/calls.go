@@ -127,7 +127,7 @@ func (s *session) finish(c *call, status []byte) error {
 		return s.server.send(releaseAgainScript)
 	}
 	s.mu.Lock()
-	s.call, s.exchange.status = nil, status[0]
+	s.call, s.exchange.status, s.exchange.owed = nil, status[0], 0
 	s.mu.Unlock()
 	close(c.done)
 	return s.settle()

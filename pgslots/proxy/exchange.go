@@ -16,6 +16,9 @@ type exchange struct {
 	awaited byte
 	// open says that extended messages have been sent, and no Sync after them.
 	open bool
+	// owed counts the extended messages that have no answer yet. An error then makes the server skip to the next Sync.
+	owed     int
+	skipping bool
 	// doubtful says that the server is at work, and may or may not answer what would otherwise be awaited.
 	doubtful bool
 	// A COPY FROM is under way while the server has started more than the client has ended.
@@ -27,11 +30,20 @@ func rides(kind byte) bool {
 	return kind == copyData || kind == copyDone || kind == copyFail || kind == flush || kind == password || kind == terminate
 }
 
+// answers reports whether a message of the server's can be the last of its answer to an extended message.
+func answers(kind byte) bool {
+	switch kind {
+	case parseComplete, bindComplete, closeComplete, rowDescription, noData, commandComplete, emptyQuery, portalSuspended:
+		return true
+	}
+	return false
+}
+
 func (e *exchange) copying() bool { return e.copiesStarted > e.copiesEnded }
 
 func (e *exchange) mayForward() bool { return e.awaited == 0 || e.copying() }
 
-// quiet says that the server has answered everything.
+// quiet says that the server has answered everything, apart from any Close.
 func (e *exchange) quiet() bool { return e.awaited == 0 && !e.open && !e.doubtful }
 
 func (e *exchange) idle() bool { return e.quiet() && e.status == statusIdle }
@@ -51,16 +63,18 @@ func (e *exchange) sent(kind byte) {
 		// The server ignores it, unless the COPY has just failed.
 		e.open, e.doubtful = false, true
 	case kind == syncPoint:
-		e.open, e.awaited, e.copiesEndedAtSync = false, kind, e.copiesEnded
-	case kind != query && kind != functionCall:
-		e.open = true
-	case e.open:
-		// The server skips it if one of the extended messages has failed.
-		e.open, e.doubtful = false, true
+		e.open, e.skipping, e.awaited, e.copiesEndedAtSync = false, false, kind, e.copiesEnded
+	case e.skipping:
+	case kind == query || kind == functionCall:
+		e.open, e.awaited = false, kind
 	default:
-		e.awaited = kind
+		// A Close starts no transaction, and drivers send one ahead of whatever comes next.
+		e.open = e.open || kind != closeObject
+		e.owed++
 	}
 }
+
+func (e *exchange) answered() { e.owed = max(e.owed-1, 0) }
 
 func (e *exchange) copyStarted() {
 	e.copiesStarted++
@@ -69,8 +83,16 @@ func (e *exchange) copyStarted() {
 	}
 }
 
-func (e *exchange) failed() { e.copiesStarted = 0 }
+func (e *exchange) failed() {
+	if e.owed > 0 && e.awaited != syncPoint {
+		// A Query that was sent meanwhile is skipped too, and gets no ReadyForQuery.
+		e.open, e.skipping, e.awaited = true, true, 0
+	}
+	e.copiesStarted, e.owed = 0, 0
+}
 
 func (e *exchange) ready(status byte) {
-	e.status, e.awaited, e.doubtful = status, 0, false
+	// While it skips, the server can only be answering a Sync that a failed COPY left unread.
+	e.open = e.open && !e.skipping
+	e.status, e.awaited, e.doubtful, e.skipping = status, 0, false, false
 }

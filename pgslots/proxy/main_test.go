@@ -109,6 +109,7 @@ func extended(sql string) messages {
 var (
 	syncPoint = messages{&pgproto3.Sync{}}
 	flush     = messages{&pgproto3.Flush{}}
+	closing   = messages{&pgproto3.Close{ObjectType: 'P', Name: "gone"}}
 )
 
 func (r *raw) send(groups ...messages) *raw {

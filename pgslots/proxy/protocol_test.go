@@ -38,6 +38,14 @@ func TestConversationsGoAsOnADirectConnection(t *testing.T) {
 		"an error skips to the sync": {
 			{[]messages{extended("SELECT 1/0"), simple("SELECT 2"), syncPoint, extended("SELECT 3"), syncPoint, syncPoint}, "Ready Ready Ready"},
 		},
+		"a pipeline goes on after a query that ended extended messages": {
+			{[]messages{extended("SELECT 1"), simple("SELECT pg_sleep(0.02)"), simple("SELECT 1/0"), closing, simple("SELECT 2"), closing, syncPoint}, "Ready Ready Ready Ready"},
+			{[]messages{closing, simple("SELECT pg_sleep(0.02)"), extended("SELECT 1/0"), syncPoint}, "Ready Ready"},
+		},
+		"a query after an error that has arrived is skipped": {
+			{[]messages{extended("SELECT 1/0"), flush}, "Error"},
+			{[]messages{closing, simple("SELECT 2"), simple("SELECT 3"), syncPoint}, "Ready"},
+		},
 		"simple after extended": {{[]messages{extended("SELECT 1"), simple("SELECT 2")}, "Ready"}},
 		"long messages":         {{[]messages{simple(long), extended(long), syncPoint}, "Ready Ready"}},
 		"function call":         {{[]messages{{&pgproto3.FunctionCall{Function: function}}}, "Ready"}},

@@ -127,6 +127,19 @@ func TestARefusalIsTheFailureOfTheClientsOwnStatement(t *testing.T) {
 	s.AwaitNoLocks()
 }
 
+// JDBC closes what it no longer needs ahead of its next statement, which may be a simple query with no Sync after it.
+func TestARefusalSparesTheClosesBeforeTheStatement(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	client := connectRaw(t, s.dsn(s.role.DSN))
+	client.send(closing, closing, simple("SELECT 1")).expect("CloseComplete, CloseComplete, Error:55Q02, Ready:I")
+	client.send(closing, simple("BEGIN"), extended("SELECT 1"), syncPoint).expect("CloseComplete, Error:55Q02, Ready:E")
+	client.expect("Error:25P02, Ready:E")
+	client.send(closing, simple("ROLLBACK; SELECT 1")).expect("CloseComplete, Error:55Q02, Ready:E")
+	client.send(closing, simple("ROLLBACK")).expect("CloseComplete, ROLLBACK, Ready:I")
+	client.send(closing, syncPoint).expect("CloseComplete, Ready:I")
+}
+
 func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
 	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)

@@ -149,6 +149,7 @@ func (s *session) takeTurn(h header) (forward bool, err error) {
 	case idle && s.proxy.draining.Err() != nil:
 		s.mu.Unlock()
 		return false, errShutdown
+	case h.kind == closeObject:
 	case idle && !s.holding && time.Now().After(s.freeUntil), s.refused && s.exchange.quiet():
 		s.canceled = make(chan struct{})
 		s.mu.Unlock()
@@ -162,6 +163,11 @@ func (s *session) takeTurn(h header) (forward bool, err error) {
 func (s *session) fromServer(h header) error {
 	s.mu.Lock()
 	c, loggedIn := s.call, s.login.done
+	if s.exchange.owed > 0 && answers(h.kind) {
+		// It is the client's, even if a call has been sent since.
+		s.exchange.answered()
+		c = nil
+	}
 	s.mu.Unlock()
 	if c != nil {
 		if taken, err := s.takeReply(c, h); taken || err != nil {
@@ -196,6 +202,7 @@ func (s *session) follow(h header) error {
 		s.wake()
 	case h.kind == errorResponse:
 		s.exchange.failed()
+		s.wake()
 	case bytes.HasPrefix(body, []byte("SET")), bytes.HasPrefix(body, []byte("RESET")), bytes.HasPrefix(body, []byte("DISCARD")):
 		s.freeUntil = time.Time{} // The role may be another now.
 	}
