@@ -23,8 +23,9 @@ var (
 	beginning    = regexp.MustCompile(`^(begin|start) `)
 	ending       = regexp.MustCompile(`^(commit|end|rollback|abort) ((work|transaction) )?((; )*\$$)?`)
 	doingNothing = regexp.MustCompile(`^(discard all (; )*)?\$$`)
-	// The server refuses the first two forms unless they stand alone.
-	concurrent = regexp.MustCompile(`^((create (unique )?|drop )index concurrently |reindex [^;]*\bconcurrently [^f0]|` +
+	// The server refuses all but the last form unless they stand alone.
+	concurrent = regexp.MustCompile(`^((create (unique )?|drop )index concurrently |reindex (\( [^)]*\) )?\w+ concurrently |` +
+		`reindex \( ([^)]*, )?concurrently ((true|on|1) )?[,)]|` +
 		`alter table [^;]* detach partition [^;]* (concurrently|finalize) (; )*\$$)`)
 )
 

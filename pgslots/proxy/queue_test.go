@@ -146,8 +146,8 @@ func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
 	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeSimpleProtocol, pgx.QueryExecModeCacheStatement, pgx.QueryExecModeDescribeExec} {
 		client := s.client()
 		for _, sql := range []string{
-			"", "-- ping", ";", "CREATE UNIQUE INDEX CONCURRENTLY i ON items (id)", "reindex (verbose) table concurrently items",
-			"DROP INDEX CONCURRENTLY i", "DISCARD ALL",
+			"", "-- ping", ";", "CREATE UNIQUE INDEX CONCURRENTLY first ON items (id)", "reindex (verbose) table concurrently items",
+			"REINDEX INDEX CONCURRENTLY first", "REINDEX (VERBOSE, CONCURRENTLY on) INDEX first", "DROP INDEX CONCURRENTLY first", "DISCARD ALL",
 		} {
 			rows, _ := client.Conn.Query(t.Context(), sql, mode)
 			rows.Close()
@@ -155,6 +155,7 @@ func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
 		}
 		client.Fails("55Q02", "-- ping\nSELECT 1")
 		client.Fails("55Q02", "DISCARD ALL; SELECT 1")
+		client.Fails("55Q02", "REINDEX (CONCURRENTLY off) TABLE items")
 	}
 }
 
