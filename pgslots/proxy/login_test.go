@@ -93,6 +93,9 @@ func TestTLSOnEitherSide(t *testing.T) {
 		h.Contains(t, try(c.config, c.settings), c.want)
 	}
 
+	// A server that negotiates the protocol says so ahead of its refusal.
+	h.Check(t, loginError(t, serve(t, cluster.DSN(), proxy.Config{}).dsn(cluster.DSN())+" dbname=plain_only max_protocol_version=3.2"))
+
 	direct := serve(t, cluster.DSN(), proxy.Config{Certificate: &servers.certificate}).dsn(cluster.DSN()) + " sslmode=require sslnegotiation=direct"
 	client := h.Connect(t, direct)
 	sleeping := client.Start("SELECT pg_sleep(60)")

@@ -73,6 +73,9 @@ func (u *upstream) connect(ctx context.Context, packet []byte) (server *wire, er
 		stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 		var answer header
 		answer, err = next.peekHeader(0)
+		if err == nil && answer.kind == negotiateVersion && answer.size <= bufferSize-headerSize {
+			answer, err = next.peekHeader(answer.size)
+		}
 		stop()
 		if err != nil {
 			_ = conn.Close()
