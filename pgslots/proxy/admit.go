@@ -2,7 +2,7 @@ package proxy
 
 import (
 	"errors"
-	"strings"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -86,7 +86,7 @@ func (s *session) takeSlot() (*pgproto3.ErrorResponse, error) {
 	switch {
 	case c.failure != nil:
 		// These classes are raised before any lock is taken. A cancel, say, can land after.
-		s.holding = s.installed && !strings.Contains("22 25 42 55", c.failure.Code[:min(2, len(c.failure.Code))])
+		s.holding = s.installed && !slices.Contains([]string{"22", "25", "42", "55"}, c.failure.Code[:min(2, len(c.failure.Code))])
 	case c.gaveValue:
 		s.holding = true
 	default:

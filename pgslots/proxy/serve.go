@@ -71,7 +71,7 @@ func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error
 		case err == nil:
 			connections.Go(func() { p.handle(conn) })
 		case p.draining.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // the shutdown closed the listener
 		case errors.Is(err, net.ErrClosed):
 			return err
 		default:

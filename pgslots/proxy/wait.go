@@ -49,7 +49,7 @@ func (s *session) hold() (*call, error) {
 		case <-watchAfter.C:
 			var stop func()
 			gone, stop = s.watchClient()
-			defer stop() //nolint:gocritic // the timer fires once
+			defer stop() // The timer fires once.
 			continue
 		case <-gone:
 			gone, err = nil, errEnded
