@@ -71,10 +71,6 @@ RETURN CASE
     {{- end }}
     END;
 
-CREATE OR REPLACE FUNCTION pgslots._announce(limit_key bigint) RETURNS bigint
-LANGUAGE sql VOLATILE
-RETURN CASE WHEN pg_try_advisory_xact_lock_shared(limit_key) AND pgslots._refresh() THEN pgslots._stamp('admitted') END;
-
 -- The second look at the rules: if they have changed, this has been planned again, with another route.
 CREATE OR REPLACE FUNCTION pgslots._confirm(route jsonb, slot bigint, limit_key bigint, stamp bigint) RETURNS boolean
 LANGUAGE sql VOLATILE

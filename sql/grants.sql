@@ -41,10 +41,11 @@ GRANT EXECUTE ON FUNCTION
     pgslots._queue_name, pgslots._named_queue, pgslots._group_queue, pgslots._inherited_queue, pgslots._oids,
     pgslots._raise_no_queue, pgslots._check_range, pgslots._check_weight_fits,
     pgslots._milliseconds, pgslots._caller_timeout, pgslots._restore_timeouts, pgslots._apply_idle_timeout,
-    pgslots._fits_beside_earlier_holders, pgslots._take, pgslots._observe, pgslots._session_holds,
+    pgslots._fits_beside_earlier_holders, pgslots._gather, pgslots._take, pgslots._observe, pgslots._session_holds,
     pgslots._check_may_wait, pgslots._database_oid, pgslots._take_seat, pgslots._pass_gate, pgslots._poll, pgslots._wait,
     pgslots._route, pgslots._is_plain_call, pgslots._is_own_route, pgslots._let_through, pgslots._limit_key_if_no_line,
     pgslots._try_slots, pgslots._announce, pgslots._confirm,
+    pgslots._is_brisk, pgslots._trace, pgslots._tick, pgslots._next_slot, pgslots._await_slot,
     pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._bypassers, pgslots._role_names,
     pgslots._batch_measure_backlogs, pgslots._batch_disconnected, pgslots._batch_own_registrations
 TO PUBLIC;

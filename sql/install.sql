@@ -4,6 +4,7 @@
 {{ template "errors.sql" . }}
 {{ template "timeouts.sql" . }}
 {{ template "take.sql" . }}
+{{ template "handover.sql" . }}
 {{ template "wait.sql" . }}
 {{ template "express.sql" . }}
 {{ template "acquire.sql" . }}

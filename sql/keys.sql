@@ -2,7 +2,7 @@
 
 CREATE OR REPLACE FUNCTION pgslots._kinds() RETURNS text[]
 LANGUAGE sql IMMUTABLE
-RETURN '{gate,slot,limit,seat,weight,arrived,admitted,lane,consumer,destination,observed}'::text[];
+RETURN '{gate,slot,limit,seat,weight,arrived,admitted,lane,consumer,destination,observed,trace}'::text[];
 
 CREATE OR REPLACE FUNCTION pgslots._key(kind text, queue_id integer, number bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE

@@ -1,5 +1,10 @@
 -- Taking slots without waiting.
 
+-- Locks the key of a limit, takes in catalog changes, and gives the stamp for an admission.
+CREATE OR REPLACE FUNCTION pgslots._announce(limit_key bigint) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN pg_try_advisory_xact_lock_shared(limit_key) AND pgslots._refresh() THEN pgslots._stamp('admitted') END;
+
 -- Whether the slots held, ours included, fit the limit. Only holders from before a lowering can make this false.
 CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(queue_id integer, weight integer, rules jsonb)
 RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -23,55 +28,58 @@ BEGIN
 END
 $$;
 
+-- Tries the slots in turn from first_slot, and returns the keys of an admission, of which the stamp is yet to be
+-- locked. After NULL, the caller may hold part of them. A holder that wants more passes the keys that it has.
+CREATE OR REPLACE FUNCTION pgslots._gather(queue_id integer, weight integer, rules jsonb, first_slot integer, own bigint[])
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    active_limit integer := (rules -> 'limit')::integer;
+    keys         bigint[];
+BEGIN
+    FOR turn IN first_slot - 1 .. first_slot + active_limit - 2 LOOP
+        CONTINUE WHEN CASE WHEN own IS NOT NULL AND own @> ARRAY[pgslots._key('slot', queue_id, turn % active_limit + 1)] THEN true
+                           ELSE NOT pg_try_advisory_xact_lock(pgslots._key('slot', queue_id, turn % active_limit + 1)) END;
+        keys := keys || pgslots._key('slot', queue_id, turn % active_limit + 1);
+        CONTINUE WHEN cardinality(keys) < weight;
+
+        -- The locks come before the second look at the rules: whoever sees newer rules then sees these locks.
+        keys := keys || ARRAY[pgslots._key('limit', queue_id, active_limit),
+                              pgslots._announce(pgslots._key('limit', queue_id, active_limit))];
+        RETURN CASE WHEN keys[weight + 2] IS NOT NULL AND rules = pgslots._config() -> 'rules' -> queue_id::text
+                         -- A holder from under another limit could not count its own slots: they probe as free.
+                         AND (own IS NULL OR keys[weight + 1] = ANY (own))
+                         AND (NOT rules ? 'higher_limits' OR pgslots._fits_beside_earlier_holders(
+                                  queue_id, weight + coalesce(cardinality(own) - 2, 0), rules))
+                    THEN keys END;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
 -- Takes the whole weight or nothing. Returns the keys now held, no keys when no limit is in force, or NULL when
--- there is no room. A holder that wants more passes the keys that it has.
+-- there is no room.
 CREATE OR REPLACE FUNCTION pgslots._take(queue_id integer, weight integer, own bigint[] DEFAULT NULL) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    rules        jsonb;
-    active_limit integer;
-    start        integer;
-    key          bigint;
-    keys         bigint[];
+    rules jsonb;
+    keys  bigint[];
 BEGIN
     LOOP
         rules := pgslots._config() -> 'rules' -> queue_id::text;
         IF rules IS NULL THEN
             RETURN '{}'::bigint[];
         END IF;
-        active_limit := (rules -> 'limit')::integer;
-        -- Scattered, so that a half-full queue takes about two tries; random() would disturb the caller's seed.
-        start := abs(hashint4(pg_backend_pid() + date_part('microseconds', clock_timestamp())::integer) / 2);
         BEGIN
-            FOR slot IN start .. start + active_limit - 1 LOOP
-                key := pgslots._key('slot', queue_id, slot % active_limit + 1);
-                IF (CASE WHEN key = ANY (own) THEN false ELSE pg_try_advisory_xact_lock(key) END) THEN
-                    keys := array_append(keys, key);
-                    EXIT WHEN cardinality(keys) = weight;
-                END IF;
-            END LOOP;
-            IF keys IS NULL THEN
-                RETURN NULL;
-            END IF;
-
-            -- The locks come before the second look at the rules: whoever sees newer rules then sees these locks.
-            keys := keys || ARRAY[pgslots._key('limit', queue_id, active_limit), pgslots._stamp('admitted')];
-            IF cardinality(keys) = weight + 2 AND pg_try_advisory_xact_lock_shared(keys[weight + 1])
-                    AND pgslots._refresh() THEN
-                IF rules = pgslots._config() -> 'rules' -> queue_id::text
-                        -- A holder from under another limit could not count its own slots: they probe as free.
-                        AND (own IS NULL OR keys[weight + 1] = ANY (own))
-                        AND (NOT rules ? 'higher_limits' OR pgslots._fits_beside_earlier_holders(
-                                 queue_id, weight + coalesce(cardinality(own) - 2, 0), rules))
-                        AND pg_try_advisory_xact_lock_shared(keys[weight + 2]) THEN
-                    RETURN keys;
-                END IF;
+            -- Scattered, so that a half-full queue takes about two tries; random() would disturb the caller's seed.
+            keys := pgslots._gather(queue_id, weight, rules,
+                1 + abs(hashint4(pg_backend_pid() + date_part('microseconds', clock_timestamp())::integer) / 2), own);
+            IF pg_try_advisory_xact_lock_shared(keys[weight + 2]) THEN
+                RETURN keys;
             END IF;
             RAISE SQLSTATE 'PS000';
         EXCEPTION WHEN SQLSTATE 'PS000' THEN
-            keys := NULL;
+            PERFORM pgslots._refresh();
         END;
-        PERFORM pgslots._refresh();
         EXIT WHEN rules = pgslots._config() -> 'rules' -> queue_id::text;
     END LOOP;
     RETURN NULL;

@@ -23,7 +23,7 @@ BEGIN
     ), sessions AS (
         SELECT d.pid,
                max(d.queue_id) FILTER (WHERE d.kind IN ('gate', 'limit', 'observed')) AS queue_id,
-               greatest(count(DISTINCT d.number) FILTER (WHERE d.kind = 'slot')::integer,
+               greatest(count(DISTINCT d.number) FILTER (WHERE d.kind = 'slot' AND d.granted)::integer,
                         max(d.number) FILTER (WHERE d.kind = 'observed')) AS slots,
                bool_or(d.kind = 'observed') AS observed,
                max(d.number) FILTER (WHERE d.kind = 'weight') AS asked,
@@ -37,14 +37,14 @@ BEGIN
         -- Slots without the admission's stamp are an attempt that may yet be undone.
         SELECT s.*, s.admitted IS NOT NULL AS active FROM sessions s
         WHERE s.queue_id IS NOT NULL
-          AND CASE WHEN s.admitted IS NOT NULL THEN s.slots > 0 ELSE s.is_head IS NOT NULL AND s.asked > 0 END
+          AND CASE WHEN s.admitted IS NOT NULL THEN s.slots > 0 ELSE s.is_head IS NOT NULL AND s.arrived IS NOT NULL END
     )
     SELECT t.queue_id, t.pid,
            coalesce(a.usename, (SELECT p.owner FROM pg_prepared_xacts p WHERE p.transaction = ANY (t.prepared_xids)))::text,
            CASE WHEN t.active THEN 'active' ELSE 'waiting' END,
            CASE WHEN NOT t.active THEN row_number() OVER (
                PARTITION BY t.queue_id, t.active ORDER BY t.is_head DESC, t.blocked_since, t.arrived, t.pid)::integer END,
-           CASE WHEN t.active THEN t.slots ELSE t.asked END,
+           CASE WHEN t.active THEN t.slots ELSE coalesce(t.asked, 1) END,
            -- backend_start is NULL exactly where pg_stat_activity hides a session's details from the reader.
            CASE WHEN a.backend_start IS NOT NULL OR pg_has_role('pg_read_all_stats', 'USAGE')
                 THEN coalesce(t.admitted, t.arrived) END,

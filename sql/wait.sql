@@ -3,7 +3,7 @@
 -- Refuses a transaction that could deadlock unseen, and otherwise returns how many wait already. A session that waits
 -- between its transactions keeps its advisory locks: if refused, it could not even run the statement that frees them.
 CREATE OR REPLACE FUNCTION pgslots._check_may_wait(queue_id integer, for_session boolean) RETURNS integer
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     gate    bigint := pgslots._key('gate', queue_id, 0);
     here    oid := pgslots._database_oid();
@@ -71,48 +71,51 @@ END
 $$;
 
 -- Blocks until the caller is the head of the line. It runs as the owner only to raise deadlock_timeout.
-CREATE OR REPLACE FUNCTION pgslots._pass_gate(queue_id integer) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._pass_gate(queue_id integer) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    usual text := current_setting('deadlock_timeout');
+    usual text;
 BEGIN
     BEGIN
-        PERFORM set_config('deadlock_timeout', '24d', true);
+        usual := nullif(current_setting('deadlock_timeout'), set_config('deadlock_timeout', '24d', true));
     EXCEPTION WHEN insufficient_privilege THEN
-        usual := NULL;
+        NULL;
     END;
-    PERFORM pg_advisory_xact_lock(pgslots._key('gate', queue_id & 268435455, 0));
-    IF usual IS NOT NULL THEN
-        PERFORM set_config('deadlock_timeout', usual, true);
-    END IF;
+    RETURN pg_advisory_xact_lock(pgslots._key('gate', queue_id & 268435455, 0)) IS NOT NULL
+       AND (usual IS NULL OR set_config('deadlock_timeout', usual, true) IS NOT NULL);
 END
 $$;
 
--- The head's loop: returns what _take() does, or NULL once a timeout has passed. Only the head watches the
--- queue's timeout, since those behind it came later; that is how a changed timeout reaches them all.
-CREATE OR REPLACE FUNCTION pgslots._poll(queue_id integer, weight integer, arrived timestamptz, caller_timeout double precision)
+-- The head's loop: returns the keys to keep, or NULL once a timeout has passed. What else it has gathered goes with
+-- the gate. Only the head watches the queue's timeout, since those behind it came later; that is how a changed timeout
+-- reaches them all.
+CREATE OR REPLACE FUNCTION pgslots._poll(queue_id integer, weight integer, arrived timestamptz, caller_timeout double precision,
+                                         ahead integer)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     keys    bigint[];
     rules   jsonb;
     left_ms double precision;
-    turns   integer := 0;
+    slot    integer;
 BEGIN
-    WHILE pgslots._refresh() LOOP
-        keys := pgslots._take(queue_id, weight);
+    FOR turn IN 0 .. 2147483647 LOOP
+        rules := pgslots._config() -> 'rules' -> queue_id::text;
+        keys := CASE WHEN rules IS NULL THEN '{}' ELSE pgslots._gather(queue_id, weight, rules, coalesce(slot, 1), NULL) END;
         EXIT WHEN keys IS NOT NULL;
 
-        rules := pgslots._config() -> 'rules' -> queue_id::text;
+        IF turn = 0 AND weight = 1 AND pgslots._is_brisk(ahead, arrived) THEN
+            slot := pgslots._next_slot(queue_id, (rules -> 'limit')::integer);
+        END IF;
+        CONTINUE WHEN turn < 8 AND pgslots._await_slot(queue_id, slot) IS NOT NULL;
+
         IF weight > (rules -> 'limit')::integer THEN
             PERFORM pgslots._check_weight_fits(queue_id, weight);
         END IF;
         left_ms := least(caller_timeout, nullif((rules -> 'queue_timeout_ms')::double precision, 0))
                    - date_part('epoch', clock_timestamp() - arrived) * 1000;
         EXIT WHEN left_ms <= 0;
-
         -- From 1 ms to 10 ms as the wait goes on, and longer where a look at every slot is itself costly.
-        turns := least(turns + 1, 200);
-        PERFORM pg_sleep(least(left_ms, turns / 20.0 + (rules -> 'limit')::integer / 100) / 1000);
+        PERFORM pg_sleep(least(left_ms, least(turn + 1, 200) / 20.0 + (rules -> 'limit')::integer / 100) / 1000), pgslots._refresh();
     END LOOP;
     RETURN keys;
 END
@@ -122,34 +125,33 @@ CREATE OR REPLACE FUNCTION pgslots._wait(queue_id integer, weight integer, arriv
                                          for_session boolean)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
-    waiting     integer := pgslots._check_may_wait(queue_id, for_session);
-    max_waiting integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'max_waiting')::integer;
-    keeper      refcursor;
-    keys        bigint[];
+    waiting integer := pgslots._check_may_wait(queue_id, for_session);
+    rules   jsonb := pgslots._config() -> 'rules' -> queue_id::text;
+    keeper  refcursor;
+    keys    bigint[];
 BEGIN
-    IF pgslots._config() -> 'rules' -> queue_id::text ->> 'paused' = 'reject' THEN
+    IF rules ->> 'paused' = 'reject' THEN
         RAISE EXCEPTION 'queue "%" is paused, and lets nobody wait', pgslots._queue_name(queue_id)
             USING ERRCODE = '55Q02', HINT = 'Try again after an administrator has resumed it.';
     END IF;
     -- Locks taken while a cursor runs belong to the cursor, and outlive the subtransaction that fetched from it.
-    OPEN keeper NO SCROLL FOR
-        SELECT count(pg_advisory_xact_lock_shared(key))
-        FROM unnest(nullif(current_setting('pgslots.keys', true), '')::bigint[]) key;
+    OPEN keeper NO SCROLL FOR SELECT pg_advisory_xact_lock_shared(unnest(nullif(current_setting('pgslots.keys', true), '')::bigint[]));
     BEGIN
-        IF max_waiting >= 0 THEN
-            PERFORM pgslots._take_seat(queue_id, waiting, max_waiting);
+        IF (rules -> 'max_waiting')::integer >= 0 THEN
+            PERFORM pgslots._take_seat(queue_id, waiting, (rules -> 'max_waiting')::integer);
         END IF;
         IF nullif(current_setting('pgslots.notify_position', true), '')::boolean THEN
             RAISE NOTICE 'waiting for queue "%" at position %', pgslots._queue_name(queue_id), waiting + 1;
         END IF;
-        PERFORM pg_try_advisory_xact_lock_shared(pgslots._key('weight', queue_id, weight)),
-                pg_try_advisory_xact_lock_shared(pgslots._stamp('arrived')),
-                set_config('lock_timeout', CASE WHEN caller_timeout < 2147483647 THEN caller_timeout ELSE 0 END::integer::text, true),
-                pgslots._pass_gate(queue_id);
-        keys := pgslots._poll(queue_id, weight, arrived, caller_timeout);
-        IF keys IS NOT NULL THEN
-            PERFORM set_config('pgslots.keys', keys::text, true);
-            MOVE keeper;
+        -- One expression and no query, since the whole line stands still for what follows the gate.
+        keys := CASE WHEN num_nulls(
+                    weight = 1 OR pg_try_advisory_xact_lock_shared(pgslots._key('weight', queue_id, weight)),
+                    pg_try_advisory_xact_lock_shared(pgslots._stamp('arrived')),
+                    set_config('lock_timeout', CASE WHEN caller_timeout < 2147483647 THEN caller_timeout ELSE 0 END::integer::text, true)
+                ) = 0 AND pgslots._pass_gate(queue_id) AND pgslots._refresh()
+                THEN pgslots._poll(queue_id, weight, arrived, caller_timeout, waiting) END;
+        IF set_config('pgslots.keys', (keys || pgslots._trace(keys[1], pgslots._tick()))::text, true) <> '' THEN
+            MOVE ALL IN keeper;
         END IF;
         RAISE SQLSTATE 'PS000';
     EXCEPTION

@@ -27,6 +27,7 @@ func accountsDB(b *testing.B, server ...string) *h.DB {
 }
 
 // pgbench gives the transactions a second of a script, in the simple protocol. With no script it is pgbench -S.
+// A longer run leaves out its first second, in which each new session compiles and plans.
 func pgbench(b *testing.B, dsn string, clients, seconds int, script string) func() float64 {
 	work := "--select-only"
 	if script != "" {
@@ -35,8 +36,13 @@ func pgbench(b *testing.B, dsn string, clients, seconds int, script string) func
 		work = "--file=" + file
 	}
 	return func() float64 {
-		out := h.Succeed(b, h.Tool(b, "pgbench", "--no-vacuum", "--client", strconv.Itoa(clients), "--time", strconv.Itoa(seconds), work, dsn))
-		return number(b, out.Stdout, `tps = ([\d.]+)`)
+		out := h.Succeed(b, h.Tool(b, "pgbench", "--no-vacuum", "--progress=1", "--client", strconv.Itoa(clients),
+			"--time", strconv.Itoa(seconds), work, dsn))
+		total := number(b, out.Stdout, `actually processed: (\d+)`)
+		if seconds == 1 {
+			return number(b, out.Stdout, `tps = ([\d.]+)`)
+		}
+		return (total - number(b, out.Stderr, `progress: 1\.\d s, ([\d.]+) tps`)) / float64(seconds-1)
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 func BenchmarkProxyThroughput(b *testing.B) {
-	db := accountsDB(b)
+	db := accountsDB(b, "max_connections=100")
 	limited, free, proxy := db.LimitedRole(4), db.Role("free"), h.StartProxy(b, db.DSN)
 	sessionPool := h.PgBouncer(b, free.DSN, "session", 32)
 	for _, clients := range []int{1, 8} {

@@ -19,7 +19,7 @@ import (
 )
 
 func BenchmarkSlotsContended(b *testing.B) {
-	db := h.NewDB(b)
+	db := h.NewDBOn(b, h.OwnServer(b, "max_connections=100"))
 	role, pooled := db.LimitedRole(4), h.PgBouncer(b, db.Role("free").DSN, "transaction", 4)
 	for _, work := range []string{"pg_sleep(0.005)", "pg_sleep(0.001)", "1"} {
 		rest := "SELECT " + work + ";\nCOMMIT;\n"

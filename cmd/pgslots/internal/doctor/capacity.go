@@ -48,7 +48,7 @@ func (e *exam) connections(context.Context) error {
 
 func (e *exam) lockTable(context.Context) error {
 	holders, waiters, _ := e.worstCase()
-	entries := 2*holders + 4*waiters
+	entries := 3*holders + 4*waiters
 	for _, q := range e.limiting() {
 		entries += max(q.ActiveLimit, 0) // By weight, one holder can take them all.
 	}
