@@ -88,8 +88,8 @@ BEGIN
                                 ARRAY[current_user::text, queue, queue_id::text, coalesce(keys, '{}')::text]::text, true);
     END;
 
-    IF unusual AND current_setting('pgslots.suspended', true) <> '' THEN
-        PERFORM pgslots._restore_timeouts();
+    IF unusual THEN
+        unusual := CASE WHEN current_setting('pgslots.suspended', true) <> '' THEN pgslots._restore_timeouts() END;
     END IF;
     IF arrived IS NOT NULL THEN
         RETURN date_part('epoch', clock_timestamp() - arrived) * 1000;

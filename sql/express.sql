@@ -2,7 +2,7 @@
 -- call on to _admit(). plpgsql prepares each expression anew in every transaction, so all that can be known earlier is
 -- in a route, which the planner folds into them. These bodies are parsed here, and so need no search_path.
 
--- Immutable so that it is read once a plan. The lane checks at each call that the role is still the one named here.
+-- Immutable so that it is read once a plan. The lane checks at each call that the role is still the one noted here.
 CREATE OR REPLACE FUNCTION pgslots._route(config jsonb) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -11,7 +11,7 @@ DECLARE
     rules        jsonb := config -> 'rules' -> queue_id::text;
     active_limit integer := (rules -> 'limit')::integer;
     groups       bigint[] := (config ->> 'bound')::bigint[];
-    route        jsonb := jsonb_build_object('role', role::bigint, 'name', current_user, 'queue_id', queue_id);
+    route        jsonb := jsonb_build_object('role', role::bigint, 'queue_id', queue_id);
     slots        bigint[];
 BEGIN
     IF config -> 'rules' = '{}' AND config -> 'observed' = '{}' THEN
@@ -42,7 +42,7 @@ RETURN queue IS NULL AND timeout IS NULL AND weight = 1
 
 CREATE OR REPLACE FUNCTION pgslots._is_own_route(route jsonb) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN current_user = (route ->> 'name')::name AND pg_get_userbyid((route -> 'role')::bigint::oid) = (route ->> 'name')::name;
+RETURN current_user = pg_get_userbyid((route -> 'role')::bigint::oid);
 
 -- Admits a caller of whom no queue asks anything. Grants change without a new plan, so they are tested at each call.
 CREATE OR REPLACE FUNCTION pgslots._let_through(route jsonb) RETURNS boolean
@@ -50,7 +50,7 @@ LANGUAGE sql VOLATILE
 RETURN CASE
     WHEN route ->> 'lane' = 'everyone'
     THEN set_config('pgslots.admission', ARRAY[current_user::text, NULL, NULL, '{}']::text, true)
-    WHEN route ->> 'lane' = 'free' AND pgslots._is_own_route(route) AND session_user = (route ->> 'name')::name
+    WHEN route ->> 'lane' = 'free' AND pgslots._is_own_route(route) AND session_user = current_user
          {{- range until 16 }}
          AND pg_has_role((route -> 'groups' -> {{ . }})::bigint::oid, 'MEMBER') IS NOT TRUE
          {{- end }}

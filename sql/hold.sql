@@ -1,5 +1,6 @@
 -- An admission that lasts across transactions, until it is released. It makes pgslots.admission a setting of the
--- session, with two more elements: idle_in_transaction_session_timeout as it was, and as the queue has made it.
+-- session, with three more elements: idle_in_transaction_session_timeout as it was, the same as the queue has made it,
+-- and the key of a trace.
 
 -- Returns the milliseconds waited, or NULL when the queue asks nothing of the caller and there is nothing to release.
 CREATE OR REPLACE FUNCTION pgslots.slot_hold(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
@@ -8,16 +9,19 @@ DECLARE
     usual     text := current_setting('idle_in_transaction_session_timeout');
     waited    double precision := pgslots._admit(queue, timeout, weight, true, true);
     admission text[] := current_setting('pgslots.admission')::text[];
+    trace     bigint;
     key       bigint;
     done      text;
 BEGIN
     IF admission[4] = '{}' THEN
         RETURN NULL;
     ELSIF admission[5] IS NULL THEN
-        FOREACH key IN ARRAY admission[4]::bigint[] LOOP
+        -- The wait's own trace would end with this transaction, before the next head has looked for it.
+        trace := CASE WHEN waited > 0 THEN pgslots._trace((admission[4]::bigint[])[1], pgslots._tick()) END;
+        FOREACH key IN ARRAY admission[4]::bigint[] || trace LOOP
             done := pg_advisory_lock_shared(key)::text;
         END LOOP;
-        admission := admission || ARRAY[usual, current_setting('idle_in_transaction_session_timeout')];
+        admission := admission || ARRAY[usual, current_setting('idle_in_transaction_session_timeout'), trace::text];
         done := concat(set_config('pgslots.admission', admission::text, false), CASE WHEN admission[6] <> usual
                        THEN set_config('idle_in_transaction_session_timeout', admission[6], false) END);
     END IF;
@@ -37,8 +41,8 @@ BEGIN
         -- A rollback or a RESET ALL has taken the note away, and left the locks.
         RETURN pgslots.slot_unreserve();
     END IF;
-    FOREACH key IN ARRAY admission[4]::bigint[] LOOP
-        released := pg_advisory_unlock_shared(key) OR released;
+    FOREACH key IN ARRAY admission[4]::bigint[] || admission[7]::bigint LOOP
+        released := pg_advisory_unlock_shared(key) IS TRUE OR released;
     END LOOP;
     IF admission[5] <> admission[6] AND admission[6] = current_setting('idle_in_transaction_session_timeout') THEN
         PERFORM set_config('idle_in_transaction_session_timeout', admission[5], false);

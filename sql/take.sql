@@ -34,20 +34,21 @@ CREATE OR REPLACE FUNCTION pgslots._gather(queue_id integer, weight integer, rul
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     active_limit integer := (rules -> 'limit')::integer;
+    key          bigint;
     keys         bigint[];
 BEGIN
     FOR turn IN first_slot - 1 .. first_slot + active_limit - 2 LOOP
-        CONTINUE WHEN CASE WHEN own IS NOT NULL AND own @> ARRAY[pgslots._key('slot', queue_id, turn % active_limit + 1)] THEN true
-                           ELSE NOT pg_try_advisory_xact_lock(pgslots._key('slot', queue_id, turn % active_limit + 1)) END;
-        keys := keys || pgslots._key('slot', queue_id, turn % active_limit + 1);
+        key := pgslots._key('slot', queue_id, turn % active_limit + 1);
+        CONTINUE WHEN CASE WHEN key = ANY (own) THEN true ELSE NOT pg_try_advisory_xact_lock(key) END;
+        keys := keys || key;
         CONTINUE WHEN cardinality(keys) < weight;
 
         -- The locks come before the second look at the rules: whoever sees newer rules then sees these locks.
-        keys := keys || ARRAY[pgslots._key('limit', queue_id, active_limit),
-                              pgslots._announce(pgslots._key('limit', queue_id, active_limit))];
+        key := pgslots._key('limit', queue_id, active_limit);
+        keys := keys || ARRAY[key, pgslots._announce(key)];
         RETURN CASE WHEN keys[weight + 2] IS NOT NULL AND rules = pgslots._config() -> 'rules' -> queue_id::text
                          -- A holder from under another limit could not count its own slots: they probe as free.
-                         AND (own IS NULL OR keys[weight + 1] = ANY (own))
+                         AND (own IS NULL OR key = ANY (own))
                          AND (NOT rules ? 'higher_limits' OR pgslots._fits_beside_earlier_holders(
                                   queue_id, weight + coalesce(cardinality(own) - 2, 0), rules))
                     THEN keys END;

@@ -40,14 +40,14 @@ DECLARE
     saved text[] := ARRAY[current_setting('statement_timeout'), current_setting('transaction_timeout', true),
                           current_setting('client_connection_check_interval')];
 BEGIN
-    IF current_setting('pgslots.suspended', true) <> '' THEN
-        RETURN true;
-    END IF;
-    PERFORM set_config('pgslots.suspended', saved::text, true), set_config('statement_timeout', '0', true),
-            CASE WHEN saved[2] <> '0' THEN set_config('transaction_timeout', '0', true) END;
-    IF saved[3] = '0' THEN
+    -- Expressions, here and below, because each PERFORM is a query that costs as much as the rest of the function.
+    IF (CASE WHEN current_setting('pgslots.suspended', true) <> '' THEN false
+             ELSE set_config('pgslots.suspended', saved::text, true) IS NOT NULL
+                  AND (saved[1] = '0' OR set_config('statement_timeout', '0', true) IS NOT NULL)
+                  AND (coalesce(saved[2], '0') = '0' OR set_config('transaction_timeout', '0', true) IS NOT NULL)
+                  AND saved[3] = '0' END) THEN
         BEGIN
-            PERFORM set_config('client_connection_check_interval', '1s', true);
+            RETURN set_config('client_connection_check_interval', '1s', true) IS NOT NULL;
         EXCEPTION WHEN invalid_parameter_value THEN
             NULL; -- This operating system cannot report a closed socket.
         END;
@@ -56,14 +56,15 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._restore_timeouts() RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._restore_timeouts() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     saved text[] := current_setting('pgslots.suspended')::text[];
 BEGIN
-    PERFORM set_config('pgslots.suspended', '', true), set_config('statement_timeout', saved[1], true),
-            CASE WHEN saved[2] <> '0' THEN set_config('transaction_timeout', saved[2], true) END,
-            set_config('client_connection_check_interval', saved[3], true);
+    RETURN set_config('pgslots.suspended', '', true) IS NOT NULL
+       AND (saved[1] = '0' OR set_config('statement_timeout', saved[1], true) IS NOT NULL)
+       AND (coalesce(saved[2], '0') = '0' OR set_config('transaction_timeout', saved[2], true) IS NOT NULL)
+       AND set_config('client_connection_check_interval', saved[3], true) IS NOT NULL;
 END
 $$;
 
