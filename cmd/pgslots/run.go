@@ -136,7 +136,8 @@ func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (stillHeld 
 	}
 	err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) (err error) {
 		// Between heartbeats the session is idle, and so holds no snapshot.
-		admitted, err = identify(ctx, fmt.Sprintf("SET idle_session_timeout = 0; BEGIN; SELECT pgslots.prepare_wait(); "+
+		admitted, err = identify(ctx, fmt.Sprintf("BEGIN NOT DEFERRABLE; SET default_transaction_deferrable = off; SET idle_session_timeout = 0; "+
+			"SELECT pgslots.prepare_wait(); "+
 			"SELECT pgslots.slot_hold(%s, %s, (%d)::integer); COMMIT; ", sqltext.Literal(cmd.String("queue")), timeout, cmd.Int("weight")))
 		return err
 	})

@@ -32,7 +32,7 @@ func (s *session) admit(h header) (forward bool, err error) {
 	switch {
 	case refused && does == endsAndGoesOn:
 		failure, err = s.takeSlotUnderFailedTransaction()
-	case !refused && does != exempt:
+	case !refused && does != exempt && does != ends:
 		failure, err = s.takeSlot()
 	}
 	if err != nil {

@@ -20,19 +20,22 @@ func script(statements ...string) []byte {
 }
 
 const (
+	// plainSQL keeps a role's SERIALIZABLE DEFERRABLE default from making our calls wait for a safe snapshot. Unlike
+	// SET TRANSACTION it draws no warning outside a block.
+	plainSQL   = "SET transaction_isolation = 'read committed'"
 	prepareSQL = "SELECT pgslots.prepare_wait()"
 	holdSQL    = "SELECT pgslots.slot_hold()"
 	releaseSQL = "SELECT pgslots.slot_release()"
 )
 
 var (
-	probeScript         = script("SELECT pg_catalog.to_regnamespace('pgslots')")
-	holdScript          = script(prepareSQL, holdSQL)
-	notifyingHoldScript = script(prepareSQL+", pg_catalog.set_config('pgslots.notify_position', 'on', true)", holdSQL)
-	releaseScript       = script(releaseSQL)
-	releaseAgainScript  = script("SELECT pg_catalog.set_config('statement_timeout', '0', true)", releaseSQL)
+	probeScript         = script(plainSQL, "SELECT pg_catalog.to_regnamespace('pgslots')")
+	holdScript          = script(plainSQL, prepareSQL, holdSQL)
+	notifyingHoldScript = script(plainSQL, prepareSQL+", pg_catalog.set_config('pgslots.notify_position', 'on', true)", holdSQL)
+	releaseScript       = script(plainSQL, releaseSQL)
+	releaseAgainScript  = script(plainSQL, "SELECT pg_catalog.set_config('statement_timeout', '0', true)", releaseSQL)
 	tidyScript          = script()
-	failedBeginScript   = script("BEGIN", "SELECT 'this transaction was refused a slot'::pg_catalog.int4")
+	failedBeginScript   = script("BEGIN NOT DEFERRABLE", "SELECT 'this transaction was refused a slot'::pg_catalog.int4")
 	rollbackScript      = script("ROLLBACK")
 )
 

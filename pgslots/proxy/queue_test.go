@@ -240,3 +240,19 @@ func TestAWaiterGetsItsNotificationsAndIfAskedItsPosition(t *testing.T) {
 	h.Equal(t, "notices", len(client.Notices), 1)
 	h.Contains(t, client.Notices[0].Message, "position 2")
 }
+
+func TestTheProxysOwnCallsWaitForNoSafeSnapshot(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	s.Connect(s.role).Exec("BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO items VALUES (1)")
+	client := h.Connect(t, s.dsn(s.role.DSN)+" default_transaction_isolation=serializable default_transaction_read_only=on default_transaction_deferrable=on")
+	client.Exec("BEGIN NOT DEFERRABLE")
+	h.Expect(client, "serializable", "SHOW transaction_isolation")
+	s.AwaitCounts(1, 0)
+	client.Exec("COMMIT")
+	s.AwaitNoLocks()
+}
+
+func TestEndingNoTransactionNeedsNoSlot(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	s.WaitIn(s.client().Exec("ROLLBACK").Exec("commit;"), "COMMIT; SELECT 1")
+}
