@@ -2,7 +2,7 @@
 GOTESTFLAGS ?=
 GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint bench
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint bench chart soak
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -37,4 +37,12 @@ lint:
 # BENCH picks benchmarks by name.
 BENCH ?= .
 bench:
-	scripts/with-postgres binaries go test -C tests/bench -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 30m
+	scripts/with-postgres binaries go test -C tests/bench -run '^$$' -bench '$(BENCH)' -benchtime 1x -timeout 60m
+
+chart:
+	go run ./internal/chart <docs/performance.md >docs/performance.svg
+
+SEED ?= 1
+ROUNDS ?= 40
+soak:
+	$(GOTEST) -v -timeout 0 -run HistoryHolds ./tests/faults -seed $(SEED) -rounds $(ROUNDS)

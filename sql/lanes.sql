@@ -14,7 +14,9 @@ BEGIN
     ELSIF keys IS NULL THEN
         RAISE EXCEPTION 'this transaction has not been admitted' USING ERRCODE = '55000', HINT = 'Call slot_acquire() first.';
     END IF;
-    PERFORM pgslots._check_range('up_to', up_to, 1, 'Give the most weight that the work can use.');
+    IF (up_to BETWEEN 1 AND 10000) IS NOT TRUE THEN
+        PERFORM pgslots._check_range('up_to', up_to, 1, 'Give the most weight that the work can use.');
+    END IF;
     IF admission[5] IS NOT NULL THEN
         -- Behind the proxy, each further connection would queue for a slot of its own.
         RETURN greatest(cardinality(keys) - 2, 1);
@@ -28,8 +30,7 @@ BEGIN
         keys := taken[1] || keys;
     END LOOP;
     admission[4] := keys::text;
-    PERFORM set_config('pgslots.admission', admission::text, true);
-    RETURN cardinality(keys) - 2;
+    RETURN CASE WHEN set_config('pgslots.admission', admission::text, true) <> '' THEN cardinality(keys) - 2 END;
 END
 $$;
 

@@ -10,10 +10,14 @@ RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp 
 DECLARE
     waited    double precision := pgslots._admit(queue, timeout, weight, true);
     admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false)::text[];
+    key       bigint;
+    done      text;
 BEGIN
     -- Session locks count, and slot_adopt() releases each once.
     IF admission[5] IS NULL AND current_setting('pgslots.reserving', true) IS DISTINCT FROM 'on' THEN
-        PERFORM pg_advisory_lock_shared(key), set_config('pgslots.reserving', 'on', true) FROM unnest(admission[4]::bigint[]) key;
+        FOREACH key IN ARRAY admission[4]::bigint[] LOOP
+            done := concat(pg_advisory_lock_shared(key), set_config('pgslots.reserving', 'on', true));
+        END LOOP;
     END IF;
     RETURN waited;
 END
@@ -23,20 +27,22 @@ CREATE OR REPLACE FUNCTION pgslots.slot_adopt() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     admission text[] := nullif(current_setting('pgslots.reserved', true), '')::text[];
+    key       bigint;
+    adopted   boolean := admission IS NOT NULL;
 BEGIN
     IF pgslots._session_holds() THEN
         RETURN set_config('pgslots.reserved', '', false) = '';
     END IF;
     -- A rollback can bring an old value of the setting back, so the locks have the last word.
-    IF admission IS NULL OR EXISTS (
-            SELECT FROM unnest(admission[4]::bigint[]) key
-            WHERE CASE WHEN pg_try_advisory_xact_lock_shared(key) THEN NOT pg_advisory_unlock_shared(key) ELSE true END) THEN
+    FOREACH key IN ARRAY coalesce(admission[4]::bigint[], '{}') LOOP
+        adopted := CASE WHEN adopted AND pg_try_advisory_xact_lock_shared(key) THEN pg_advisory_unlock_shared(key) ELSE false END;
+    END LOOP;
+    IF NOT adopted THEN
         RAISE EXCEPTION 'this session has no reserved slot' USING ERRCODE = '55000',
             HINT = 'Call pgslots.slot_reserve(), COMMIT AND CHAIN and pgslots.slot_adopt() on one connection.';
     END IF;
-    PERFORM set_config('pgslots.admission', admission::text, true), set_config('pgslots.reserved', '', false),
-            set_config('pgslots.reserving', '', true), pgslots._apply_idle_timeout(admission[3]::integer);
-    RETURN true;
+    RETURN concat(set_config('pgslots.admission', admission::text, true), set_config('pgslots.reserved', '', false),
+                  set_config('pgslots.reserving', '', true), pgslots._apply_idle_timeout(admission[3]::integer)) <> '';
 END
 $$;
 

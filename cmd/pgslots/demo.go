@@ -21,7 +21,7 @@ func demoCommand() *cli.Command {
 			"in a scratch database that it removes; that needs CREATEDB, and saturates the server while it lasts.\n\n" +
 			"Example:\n  pgslots demo",
 		Flags: []cli.Flag{
-			&cli.IntFlag{Name: "limit", Value: 1, Usage: "active reports allowed in the second run"},
+			&cli.IntFlag{Name: "active-limit", Value: 1, Usage: "active reports allowed in the second run"},
 			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "clients that run reports"},
 			&cli.StringFlag{Name: "duration", Value: "6s", Usage: "the `duration` of each run"},
 		},
@@ -30,9 +30,9 @@ func demoCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			config := demo.Config{Limit: cmd.Int("limit"), Reporters: cmd.Int("reporters"), Duration: duration}
+			config := demo.Config{Limit: cmd.Int("active-limit"), Reporters: cmd.Int("reporters"), Duration: duration}
 			if config.Limit < 1 || config.Reporters < config.Limit || config.Reporters > 200 || config.Duration < 100*time.Millisecond {
-				return usagef(cmd, "the demo needs 1 <= --limit <= --reporters <= 200, and a --duration of at least 100ms")
+				return usagef(cmd, "the demo needs 1 <= --active-limit <= --reporters <= 200, and a --duration of at least 100ms")
 			}
 			server, err := demoServer(ctx, cmd)
 			if err != nil {

@@ -29,11 +29,11 @@ func queueCommand() *cli.Command {
 			},
 			{
 				Name: "alter", ArgsUsage: "QUEUE", Usage: "change a queue, also for those already waiting",
-				Description: "Example:\n  pgslots queue alter exports --limit 4 --queue-timeout 30s",
-				Flags: append([]cli.Flag{&cli.StringFlag{Name: "limit", Usage: "the `number` of slots; none lifts the limit"}},
+				Description: "Example:\n  pgslots queue alter exports --active-limit 4 --queue-timeout 30s",
+				Flags: append([]cli.Flag{&cli.StringFlag{Name: "active-limit", Usage: "the `number` of slots; none lifts the limit"}},
 					settingsFlags()...),
 				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-					return configure(ctx, cmd, conn, pgslots.AlterQueue, flagValue(cmd, "limit"))
+					return configure(ctx, cmd, conn, pgslots.AlterQueue, flagValue(cmd, "active-limit"))
 				}),
 			},
 			change("queue drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.",

@@ -62,7 +62,7 @@ func TestQueueCommands(t *testing.T) {
 	const state = "SELECT coalesce(min(concat_ws(' ', active_limit, max_waiting, idle_timeout, roles, granted_to)), '') FROM pgslots.queues"
 	for _, step := range []struct{ command, want string }{
 		{"create help 2 --max-waiting 3 --idle-timeout 2s", "2 3 00:00:02 {} {}"},
-		{"alter help --limit -1 --max-waiting=-1", "-1 -1 00:00:02 {} {}"},
+		{"alter help --active-limit -1 --max-waiting=-1", "-1 -1 00:00:02 {} {}"},
 		{"alter help --idle-timeout NONE", "-1 -1 00:00:00 {} {}"},
 		{"bind help " + role.Name, "-1 -1 00:00:00 {" + role.Name + "} {}"},
 		{"unbind " + role.Name, "-1 -1 00:00:00 {} {}"},

@@ -17,7 +17,7 @@ func TestTheDemoMeasuresBothRunsAndCleansUp(t *testing.T) {
 	t.Parallel()
 	cluster := h.Cluster(t)
 	admin := h.Connect(t, cluster.DSN()).Exec("CREATE ROLE visitor LOGIN CREATEDB PASSWORD 'visitor'")
-	out := h.Succeed(t, h.CLI(t, nil, "demo", "--duration", "1500ms", "--reporters", "4", "--limit", "2",
+	out := h.Succeed(t, h.CLI(t, nil, "demo", "--duration", "1500ms", "--reporters", "4", "--active-limit", "2",
 		"--dsn", cluster.DSN()+"&user=visitor&password=visitor"))
 	for _, row := range []string{
 		`web p50 +[0-9.]+ ms +[0-9.]+ ms`, `web p99 +[0-9.]+ ms +[0-9.]+ ms`, `reports finished +\d+ +\d+`, `most reports active at once +4 +2\n`,

@@ -145,6 +145,8 @@ func TestAStandbyQueuesByThePrimarysLimits(t *testing.T) {
 	line[0].Exec("COMMIT")
 	replica.StaysAtHead(line[2], 0)
 	h.Equal(t, "held back on the primary", heldBack(s, "kept"), false)
+	h.Check(t, standby.Tool(t.Context(), "pg_ctl", "promote", "--pgdata", standby.Data))
+	replica.AwaitCounts(1, 1)
 	line[1].Exec("COMMIT")
 	line[2].Admitted()
 }
