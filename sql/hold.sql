@@ -11,7 +11,6 @@ DECLARE
     admission text[] := current_setting('pgslots.admission')::text[];
     trace     bigint;
     key       bigint;
-    done      text;
 BEGIN
     IF admission[4] = '{}' THEN
         RETURN NULL;
@@ -19,11 +18,12 @@ BEGIN
         -- The wait's own trace would end with this transaction, before the next head has looked for it.
         trace := CASE WHEN waited > 0 THEN pgslots._trace((admission[4]::bigint[])[1], pgslots._tick()) END;
         FOREACH key IN ARRAY admission[4]::bigint[] || trace LOOP
-            done := pg_advisory_lock_shared(key)::text;
+            CONTINUE WHEN pg_advisory_lock_shared(key) IS NOT NULL; -- Far cheaper than a PERFORM.
         END LOOP;
         admission := admission || ARRAY[usual, current_setting('idle_in_transaction_session_timeout'), trace::text];
-        done := concat(set_config('pgslots.admission', admission::text, false), CASE WHEN admission[6] <> usual
-                       THEN set_config('idle_in_transaction_session_timeout', admission[6], false) END);
+        RETURN CASE WHEN set_config('pgslots.admission', admission::text, false) <> ''
+                         AND (admission[6] = usual OR set_config('idle_in_transaction_session_timeout', admission[6], false) <> '')
+                    THEN waited END;
     END IF;
     RETURN waited;
 END

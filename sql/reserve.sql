@@ -11,13 +11,13 @@ DECLARE
     waited    double precision := pgslots._admit(queue, timeout, weight, true);
     admission text[] := set_config('pgslots.reserved', current_setting('pgslots.admission'), false)::text[];
     key       bigint;
-    done      text;
 BEGIN
     -- Session locks count, and slot_adopt() releases each once.
     IF admission[5] IS NULL AND current_setting('pgslots.reserving', true) IS DISTINCT FROM 'on' THEN
         FOREACH key IN ARRAY admission[4]::bigint[] LOOP
-            done := concat(pg_advisory_lock_shared(key), set_config('pgslots.reserving', 'on', true));
+            CONTINUE WHEN pg_advisory_lock_shared(key) IS NOT NULL; -- Far cheaper than a PERFORM.
         END LOOP;
+        RETURN CASE WHEN set_config('pgslots.reserving', 'on', true) <> '' THEN waited END;
     END IF;
     RETURN waited;
 END

@@ -1,0 +1,42 @@
+package slots_test
+
+import (
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+// Whether a real line is brisk depends on the machine, so these call the parts. The fault harness runs the whole.
+
+func TestTheHeadBlocksOnlyWhereLittleCanBeLost(t *testing.T) {
+	t.Parallel()
+	s := h.NewDB(t).Admin
+	const brisk = "SELECT pgslots._is_brisk($1, clock_timestamp() - $2::interval)"
+	h.Expect(s, true, brisk, 10_000, "1 s")
+	h.Expect(s, false, brisk, 10, "1 s")
+	h.Expect(s, false, brisk, 3, "0")
+	h.Expect(s.Exec("SET statement_timeout = '1h'"), true, brisk, 10_000, "1 s")
+	h.Expect(s.Exec("SET statement_timeout = '1s'"), false, brisk, 10_000, "1 s")
+}
+
+func TestTheHeadPicksTheSlotAfterTheNewest(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	holder := h.Connect(t, db.DSN)
+	const next = "SELECT coalesce(pgslots._next_slot(7, 4), 0)"
+	h.Expect(db.Admin, 0, next)
+	for newest, want := range map[int]int{2: 3, 4: 1} {
+		holder.Exec("BEGIN").Exec(`SELECT pg_advisory_xact_lock_shared(pgslots._trace(pgslots._key('slot', 7, $1), tick))
+			FROM generate_series(0, 1023) tick`, newest)
+		h.Expect(db.Admin, want, next)
+		holder.Exec("ROLLBACK")
+	}
+
+	holder.Exec("SELECT pg_advisory_lock_shared(pgslots._key('slot', 7, 1))")
+	h.Expect(db.Admin, false, "SELECT pgslots._await_slot(7, 1)")
+	db.Admin.Exec("BEGIN")
+	h.AwaitValue(db.Admin, true, "SELECT pgslots._await_slot(7, 2)")
+	h.Expect(holder, false, "SELECT pg_try_advisory_lock_shared(pgslots._key('slot', 7, 2))")
+	h.Expect(db.Admin, "0", "SHOW lock_timeout")
+	db.Admin.Exec("ROLLBACK")
+}
