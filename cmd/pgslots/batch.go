@@ -40,15 +40,15 @@ func batchCommand() *cli.Command {
 func batchSetCommand() *cli.Command {
 	return &cli.Command{
 		Name: "set", ArgsUsage: "DESTINATION", Usage: "create a destination, or change its rules",
-		Description: "Rules that are left out stay as they are.\n\nExample:\n  pgslots batch set events --max-count 1000 --max-age 5s",
+		Description: "Rules that are left out stay as they are, or for a new destination get the defaults.\n\nExample:\n  pgslots batch set events --max-count 1000 --max-age 5s",
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "max-count", Usage: "release at this `number` of messages (at first 500)"},
-			&cli.StringFlag{Name: "max-bytes", Usage: "release at this `size` of payload (at first 4MiB)"},
-			&cli.StringFlag{Name: "max-age", Usage: "release when a message has waited this `duration` (at first 1s)"},
-			&cli.StringFlag{Name: "urgent-priority", Usage: "release at once for this `priority` or a higher one (at first 1)"},
-			&cli.StringFlag{Name: "max-attempts", Usage: "make a dead letter after this `number` of failures alone (at first 5)"},
-			&cli.StringFlag{Name: "max-backlog", Usage: "refuse messages beyond this `number` (at first none)"},
-			&cli.StringFlag{Name: "retry-delay", Usage: "wait this `duration` after a first failure (at first 500ms)"},
+			&cli.StringFlag{Name: "max-count", Usage: "release at this `number` of messages (default 500)"},
+			&cli.StringFlag{Name: "max-bytes", Usage: "release at this `size` of payload (default 4MiB)"},
+			&cli.StringFlag{Name: "max-age", Usage: "release when a message has waited this `duration` (default 1s)"},
+			&cli.StringFlag{Name: "urgent-priority", Usage: "release at once for this `priority` or a higher one (default 1)"},
+			&cli.StringFlag{Name: "max-attempts", Usage: "make a dead letter after this `number` of failures alone (default 5)"},
+			&cli.StringFlag{Name: "max-backlog", Usage: "refuse messages beyond this `number` (default none)"},
+			&cli.StringFlag{Name: "retry-delay", Usage: "wait this `duration` after a first failure (default 500ms)"},
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			var rules batch.Rules

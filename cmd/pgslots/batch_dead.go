@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 
@@ -77,7 +78,7 @@ func deadLetterChange(name, usage, done string, apply func(context.Context, pgsl
 	return &cli.Command{
 		Name: name, ArgsUsage: "DESTINATION", Usage: usage,
 		Description: "Example:\n  pgslots batch dead " + name + " events --id 17,18",
-		Flags:       []cli.Flag{&cli.Int64SliceFlag{Name: "id", Usage: "only these `messages`, instead of all"}},
+		Flags:       []cli.Flag{&cli.Int64SliceFlag{Name: "id", Usage: "only the messages with these `ids`, instead of all"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			var ids []int64
 			if cmd.IsSet("id") {
@@ -85,7 +86,7 @@ func deadLetterChange(name, usage, done string, apply func(context.Context, pgsl
 			}
 			count, err := apply(ctx, conn, argument(cmd, 0), ids)
 			if err == nil {
-				fmt.Printf("%s %d messages.\n", done, count)
+				fmt.Printf("%s %s.\n", done, english.Plural(int(count), "message", ""))
 			}
 			return err
 		}),

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"unicode/utf8"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 	"golang.org/x/text/encoding/unicode"
@@ -29,7 +30,7 @@ func batchEnqueueCommand() *cli.Command {
 		Name: "enqueue", ArgsUsage: "DESTINATION", Usage: "enqueue each line of standard input as a message",
 		Description: "All the lines go in one transaction, so after an error none has been enqueued. Blank lines are skipped.\n\n" +
 			"Example:\n  pgslots batch enqueue events < events.jsonl",
-		Flags: []cli.Flag{&cli.Int32Flag{Name: "priority", Usage: "higher is more urgent"}},
+		Flags: []cli.Flag{&cli.Int32Flag{Name: "priority", Usage: "the messages' priority, a `number`; higher is more urgent"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			destinations, err := batch.Destinations(ctx, conn)
 			if err != nil {
@@ -46,7 +47,7 @@ func batchEnqueueCommand() *cli.Command {
 			}); err != nil {
 				return fmt.Errorf("nothing was enqueued: %w", err)
 			}
-			fmt.Printf("Enqueued %d messages.\n", count)
+			fmt.Printf("Enqueued %s.\n", english.Plural(count, "message", ""))
 			return nil
 		}),
 	}

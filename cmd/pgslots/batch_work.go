@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/pgslots"
@@ -22,7 +23,7 @@ func batchWorkCommand() *cli.Command {
 			"Example:\n  pgslots batch work events --table public.events --until-empty",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "table", Usage: "the `table`, named as in SQL"},
-			&cli.IntFlag{Name: "workers", Value: 1, Usage: "batches to write at once"},
+			&cli.IntFlag{Name: "workers", Value: 1, Usage: "the `number` of batches to write at once, up to 64"},
 			&cli.StringFlag{Name: "queue", Usage: "take a slot of this `queue`, instead of the role's, for each batch"},
 			&cli.BoolFlag{Name: "until-empty", Usage: "stop when no message is left; fail if any became a dead letter"},
 		},
@@ -32,8 +33,11 @@ func batchWorkCommand() *cli.Command {
 
 func runBatchWork(ctx context.Context, cmd *cli.Command) error {
 	destination, table, workers := argument(cmd, 0), cmd.String("table"), cmd.Int("workers")
-	if table == "" || workers < 1 || workers > 64 {
-		return usagef(cmd, "give a --table, and 1 to 64 --workers")
+	if table == "" {
+		return usagef(cmd, "give the table to write to, as --table TABLE")
+	}
+	if workers < 1 || workers > 64 {
+		return usagef(cmd, "--workers must be 1 to 64")
 	}
 	pool, err := openPool(ctx, cmd, workers)
 	if err != nil {
@@ -75,7 +79,8 @@ func runBatchWork(ctx context.Context, cmd *cli.Command) error {
 	case err != nil || ctx.Err() != nil:
 		return cmp.Or(err, ctx.Err())
 	case after > before:
-		return fmt.Errorf("%d messages became dead letters; \"pgslots batch dead list\" shows why", after-before)
+		return fmt.Errorf("%s; \"pgslots batch dead list %s\" shows why",
+			english.Plural(int(after-before), "message became a dead letter", "messages became dead letters"), destination)
 	}
 	fmt.Println("No message is left.")
 	return nil

@@ -21,8 +21,8 @@ func demoCommand() *cli.Command {
 			"in a scratch database that it removes; that needs CREATEDB, and saturates the server while it lasts.\n\n" +
 			"Example:\n  pgslots demo",
 		Flags: []cli.Flag{
-			&cli.IntFlag{Name: "active-limit", Value: 1, Usage: "active reports allowed in the second run"},
-			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "clients that run reports"},
+			&cli.IntFlag{Name: "active-limit", Value: 1, Usage: "the `number` of active reports allowed in the second run"},
+			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "the `number` of clients that run reports"},
 			&cli.StringFlag{Name: "duration", Value: "6s", Usage: "the `duration` of each run"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) (err error) {

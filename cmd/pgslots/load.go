@@ -33,8 +33,8 @@ func loadCommand() *cli.Command {
 			"      query: SELECT task_id, body FROM notes WHERE task_id = ANY($1)\n      parent_key: id\n      key: task_id\n\n" +
 			"Example:\n  pgslots load tasks.yaml --max-bytes 32MiB > tasks.ndjson",
 		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "mode", Value: "snapshot", Usage: "snapshot, read-committed or connection"},
-			&cli.IntFlag{Name: "lanes", Value: 4, Usage: "the most connections to use"},
+			&cli.StringFlag{Name: "mode", Value: "snapshot", Usage: "the `mode`: snapshot, read-committed (no consistency) or connection (only one)"},
+			&cli.IntFlag{Name: "lanes", Value: 4, Usage: "use at most this `number` of connections, up to 64"},
 			&cli.StringFlag{Name: "max-bytes", Value: "64MiB", Usage: "the `size` of rows to hold at once"},
 			&cli.StringFlag{Name: "queue", Usage: "take slots of this `queue` instead of the role's"},
 			&cli.StringFlag{Name: "max-stall", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},

@@ -20,7 +20,7 @@ func proxyCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "proxy",
 		Usage: "queue the transactions of clients that cannot be changed",
-		Description: "Point a client at the proxy instead of the server; it logs in as itself, and the proxy needs no credentials.\n" +
+		Description: "Point a client at the proxy instead of the server; it logs in as itself, so the proxy takes no credentials or --dsn.\n" +
 			"SIGTERM or Ctrl-C stops accepting and lets transactions finish.\n\n" +
 			"Example:\n  pgslots proxy --listen 127.0.0.1:6432 --upstream db.example.com:5432",
 		Flags: []cli.Flag{

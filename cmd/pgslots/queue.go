@@ -42,7 +42,7 @@ func queueCommand() *cli.Command {
 				}),
 			change("queue bind", "QUEUE ROLE", "exports analysts", "make a queue the one that a role and its members use",
 				"Queue %s now serves role %s.", pgslots.BindRole),
-			change("queue unbind", "ROLE", "analysts", "take a role off its queue", "Role %s has no queue of its own.",
+			change("queue unbind", "ROLE", "analysts", "take a role off its queue", "Role %s is bound to no queue.",
 				func(ctx context.Context, db pgslots.Querier, role, _ string) error {
 					return pgslots.UnbindRole(ctx, db, role)
 				}),

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/dustin/go-humanize/english"
 	"github.com/urfave/cli/v3"
 )
 
@@ -49,7 +50,8 @@ func applyUsageRules(cmd *cli.Command) {
 	cmd.Action = func(ctx context.Context, cmd *cli.Command) error {
 		most := len(strings.Fields(cmd.ArgsUsage))
 		if cmd.NArg() < most-strings.Count(cmd.ArgsUsage, "[") || cmd.NArg() > most && !strings.Contains(cmd.ArgsUsage, "...") {
-			return usagef(cmd, "expected \"%s\", but got %d arguments", strings.TrimSpace(cmd.FullName()+" "+cmd.ArgsUsage), cmd.NArg())
+			return usagef(cmd, "expected \"%s\", but got %s", strings.TrimSpace(cmd.FullName()+" "+cmd.ArgsUsage),
+				english.Plural(cmd.NArg(), "argument", ""))
 		}
 		return action(ctx, cmd)
 	}

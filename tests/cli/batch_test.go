@@ -28,7 +28,7 @@ func TestFromJSONLinesToRowsAndThroughDeadLetters(t *testing.T) {
 	h.Contains(t, succeed(db, "batch", "status", "--json").Stdout, `"backlog": 2`, `"consumers_alive": 0`)
 	h.Contains(t, run(db, "batch", "work", "events", "--table", "evnts").Stderr, `"evnts" does not exist`)
 	h.Contains(t, run(db, "batch", "work", "evnts", "--table", "events").Stderr, `destination "evnts"`)
-	h.Contains(t, run(db, "batch", "work", "events", "--table", "events", "--until-empty").Stderr, "1 messages became dead letters")
+	h.Contains(t, run(db, "batch", "work", "events", "--table", "events", "--until-empty").Stderr, `1 message became a dead letter; "pgslots batch dead list events"`)
 	h.Contains(t, succeed(db, "batch", "dead", "list", "events").Stdout, `key "size"`)
 	h.Contains(t, succeed(db, "batch", "dead", "list", "events", "--json").Stdout, `"message_id":2`)
 
