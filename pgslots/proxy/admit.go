@@ -103,14 +103,14 @@ func (s *session) takeSlot() (*pgproto3.ErrorResponse, error) {
 
 // takeSlotUnderFailedTransaction is for a client that rolls a refused BEGIN back and starts anew in one go.
 func (s *session) takeSlotUnderFailedTransaction() (*pgproto3.ErrorResponse, error) {
-	if _, err := s.runScript(rollbackScript); err != nil {
+	if _, err := s.runDespiteCancels(rollbackScript); err != nil {
 		return nil, err
 	}
 	failure, err := s.takeSlot()
 	if err != nil || failure != nil {
 		return failure, err
 	}
-	_, err = s.runScript(failedBeginScript)
+	_, err = s.runDespiteCancels(failedBeginScript)
 	return nil, err
 }
 
@@ -159,7 +159,7 @@ func (s *session) prepareRefusal(inTransaction bool) error {
 		scripts = append(scripts, releaseAgainScript)
 	}
 	for _, script := range scripts {
-		c, err := s.runScript(script)
+		c, err := s.runDespiteCancels(script)
 		if err != nil {
 			return err
 		}
@@ -169,7 +169,7 @@ func (s *session) prepareRefusal(inTransaction bool) error {
 	}
 	var err error
 	if inTransaction {
-		_, err = s.runScript(failedBeginScript)
+		_, err = s.runDespiteCancels(failedBeginScript)
 	}
 	if err == nil {
 		_, err = s.runScript(tidyScript)

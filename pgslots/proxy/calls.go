@@ -51,8 +51,8 @@ type call struct {
 	done      chan struct{}
 }
 
-// maxReleases allows for cancel requests that hit the release instead of the client's statement.
-const maxReleases = 10
+// maxAttempts allows for cancel requests that hit a script instead of the client's statement.
+const maxAttempts = 10
 
 // start sends a script while the client's goroutine has the turn.
 func (s *session) start(script []byte) (*call, error) {
@@ -73,6 +73,16 @@ func (s *session) runScript(script []byte) (*call, error) {
 		return c, nil
 	case <-s.ended:
 		return nil, errEnded
+	}
+}
+
+// runDespiteCancels repeats a script that was hit by a cancel request meant for an earlier statement.
+func (s *session) runDespiteCancels(script []byte) (*call, error) {
+	for attempt := 1; ; attempt++ {
+		c, err := s.runScript(script)
+		if err != nil || c.failure == nil || c.failure.Code != queryCanceled || attempt == maxAttempts {
+			return c, err
+		}
 	}
 }
 
@@ -123,7 +133,7 @@ func (s *session) finish(c *call, status []byte) error {
 		return errEnded
 	}
 	if c.releases > 0 && c.failure != nil {
-		if c.releases == maxReleases {
+		if c.releases == maxAttempts {
 			return refuse(connectionFailure, "Connect again.", "cannot release the slot: %s", c.failure.Message)
 		}
 		c.releases, c.begun, c.failure = c.releases+1, false, nil

@@ -92,12 +92,13 @@ func (s *session) watchClient() (gone <-chan struct{}, stop func()) {
 	}
 }
 
-// cancelWait takes a cancel request if the client's statement has not reached the server.
+// cancelWait takes a cancel request if the client's statement has not reached the server, or is over and the request
+// could only hit the release.
 func (s *session) cancelWait() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.canceled == nil {
-		return false
+		return s.call != nil
 	}
 	select {
 	case <-s.canceled:
