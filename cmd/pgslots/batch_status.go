@@ -21,8 +21,8 @@ type destinationJSON struct {
 	Destination         string               `json:"destination"`
 	Backlog             int64                `json:"backlog"`
 	BacklogBytes        int64                `json:"backlog_bytes"`
-	OldestAgeMs         int64                `json:"oldest_age_ms"`
-	HighestPriority     int                  `json:"highest_priority"`
+	OldestAgeMs         *int64               `json:"oldest_age_ms"`
+	HighestPriority     *int                 `json:"highest_priority"`
 	Retrying            int64                `json:"retrying"`
 	Leased              int64                `json:"leased"`
 	DeadLetters         int64                `json:"dead_letters"`
@@ -52,8 +52,12 @@ func batchStatusCommand() *cli.Command {
 			}
 			destinations := []destinationJSON{}
 			for _, s := range statuses {
+				age, priority := new(s.OldestAge.Milliseconds()), &s.HighestPriority
+				if s.Backlog == 0 {
+					age, priority = nil, nil
+				}
 				destinations = append(destinations, destinationJSON{
-					s.Destination, s.Backlog, s.BacklogBytes, s.OldestAge.Milliseconds(), s.HighestPriority, s.Retrying, s.Leased, s.DeadLetters,
+					s.Destination, s.Backlog, s.BacklogBytes, age, priority, s.Retrying, s.Leased, s.DeadLetters,
 					s.ConsumersRegistered, s.ConsumersAlive, s.RecentBatches, s.RecentMeanCount, s.MaxCount, s.RecentMeanBytes, s.MaxBytes, s.RecentReasons,
 				})
 			}

@@ -39,7 +39,7 @@ const (
 	ReasonRetry    Reason = "retry"
 )
 
-// Handler is a destination's sink. Its context ends when Config.Timeout passes or the batch is lost, and not when Work is
+// Handler is a destination's sink. Its context ends when Config.HandlerTimeout passes or the batch is lost, and not when Work is
 // asked to stop. A panic counts as Reject.
 type Handler struct {
 	inside  func(context.Context, pgx.Tx, Batch) error

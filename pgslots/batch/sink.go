@@ -56,7 +56,7 @@ func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc
 			_ = tx.Rollback(ctx)
 		}()
 	}
-	ctx, cancel := context.WithTimeout(ctx, w.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, w.HandlerTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, giveUp)()
 

@@ -29,14 +29,14 @@ type Config struct {
 	Name string
 	// Lease is how long a batch stays with a worker whose heartbeats have stopped. Zero means 30 seconds.
 	Lease time.Duration
-	// Timeout bounds the handling of one batch, and so a graceful stop. Zero means 5 minutes.
-	Timeout time.Duration
+	// HandlerTimeout bounds the handling of one batch, and so a graceful stop. Zero means 5 minutes.
+	HandlerTimeout time.Duration
 	// PollInterval is how often an idle worker looks for a batch. An urgent message wakes it at once, except behind a
 	// transaction pooler. Zero means 100 ms.
 	PollInterval time.Duration
-	// Pause is how long a worker leaves a destination alone between probes, once three batches in a row have failed there
+	// ProbeInterval is how long a worker leaves a destination alone between probes, once three batches in a row have failed there
 	// with no sign that the messages are at fault. Zero means one second.
-	Pause time.Duration
+	ProbeInterval time.Duration
 	// Budget, if set, is where a worker reserves the largest batch that it could get, before it claims. A smaller budget
 	// makes smaller batches, though a single message always goes.
 	Budget *budget.Budget
@@ -64,7 +64,7 @@ func Work(ctx context.Context, pool *pgxpool.Pool, config Config) error {
 		w.Name += "-" + strings.ToLower(rand.Text()[:8])
 		w.Logger = w.Logger.With("consumer", w.Name)
 		for _, destination := range w.destinations {
-			w.breakers[destination] = newBreaker(config.Pause, w.Logger.With("destination", destination))
+			w.breakers[destination] = newBreaker(config.ProbeInterval, w.Logger.With("destination", destination))
 		}
 		workers.Go(func() error { return w.run(running) })
 	}
@@ -82,11 +82,11 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	host, _ := os.Hostname()
 	c.Name, c.Workers, c.Logger = cmp.Or(c.Name, host, "worker"), cmp.Or(c.Workers, 1), cmp.Or(c.Logger, slog.Default())
-	c.Lease, c.Timeout = cmp.Or(c.Lease, 30*time.Second), cmp.Or(c.Timeout, 5*time.Minute)
-	c.PollInterval, c.Pause = cmp.Or(c.PollInterval, 100*time.Millisecond), cmp.Or(c.Pause, time.Second)
+	c.Lease, c.HandlerTimeout = cmp.Or(c.Lease, 30*time.Second), cmp.Or(c.HandlerTimeout, 5*time.Minute)
+	c.PollInterval, c.ProbeInterval = cmp.Or(c.PollInterval, 100*time.Millisecond), cmp.Or(c.ProbeInterval, time.Second)
 	switch {
-	case c.Workers < 0 || min(c.Timeout, c.PollInterval, c.Pause) < 0:
-		return c, fmt.Errorf("%w: Config.Workers, Timeout, PollInterval and Pause must not be negative", pgslots.ErrInvalid)
+	case c.Workers < 0 || min(c.HandlerTimeout, c.PollInterval, c.ProbeInterval) < 0:
+		return c, fmt.Errorf("%w: Config.Workers, HandlerTimeout, PollInterval and ProbeInterval must not be negative", pgslots.ErrInvalid)
 	case c.Lease < 100*time.Millisecond || c.Lease > 24*time.Hour:
 		return c, fmt.Errorf("%w: Config.Lease must be 100 ms to 24 hours, not %v", pgslots.ErrInvalid, c.Lease)
 	case c.Budget != nil && c.Budget.Stats().Capacity == 0:

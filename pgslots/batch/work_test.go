@@ -51,7 +51,7 @@ func (f fixture) enqueue(count int) {
 // work returns the function that stops the workers and waits for them.
 func (f fixture) work(handler batch.Handler, config batch.Config) (stop func()) {
 	config.Handlers, config.Logger = map[string]batch.Handler{"d": handler}, slog.New(slog.DiscardHandler)
-	config.Pause = 20 * time.Millisecond
+	config.ProbeInterval = 20 * time.Millisecond
 	if config.PollInterval == 0 {
 		config.PollInterval = 5 * time.Millisecond
 	}
@@ -226,7 +226,7 @@ func TestAHandlerThatHangsTimesOut(t *testing.T) {
 	f := setUp(t, 1)
 	f.enqueue(1)
 	_, handler := newGate()
-	f.work(handler, batch.Config{Timeout: 10 * time.Millisecond})
+	f.work(handler, batch.Config{HandlerTimeout: 10 * time.Millisecond})
 	f.awaitCounts(0, 0, 1)
 }
 

@@ -157,7 +157,7 @@ func (w *worker) process(stopping context.Context, b Batch, probing bool) error 
 		}
 		w.Logger.Warn("a batch got no slot or connection", "destination", b.Destination, "error", skipped.error)
 		w.breakers[b.Destination].record(b, verdict{error: skipped, fault: sinkFault})
-		return w.consumer.release(ctx, b, w.Pause)
+		return w.consumer.release(ctx, b, w.ProbeInterval)
 	}
 
 	var v verdict
@@ -175,12 +175,12 @@ func (w *worker) process(stopping context.Context, b Batch, probing bool) error 
 		return w.consumer.ack(ctx, b)
 	case v.fault == sinkFault && probing:
 		// Longer than the pause, so that the next probe tries another message.
-		return w.consumer.release(ctx, b, 2*w.Pause)
+		return w.consumer.release(ctx, b, 2*w.ProbeInterval)
 	case v.fault == sinkFault:
-		return w.consumer.release(ctx, b, w.Pause/4)
+		return w.consumer.release(ctx, b, w.ProbeInterval/4)
 	case v.fault == unknownFault && w.busy && w.breakers[b.Destination].setsAside(b):
 		// Long enough for another retry to fail as slowly, and a new message to get its turn.
-		return w.consumer.release(ctx, b, 2*time.Since(began)+w.Pause)
+		return w.consumer.release(ctx, b, 2*time.Since(began)+w.ProbeInterval)
 	}
 	if err = w.consumer.fail(ctx, b, v, v.messageIDs); errors.Is(err, pgslots.ErrInvalid) {
 		return w.consumer.fail(ctx, b, errors.Join(v, err), nil) // The handler named a message that it was not given.

@@ -132,7 +132,7 @@ func checkUnused(ctx context.Context, conn *pgx.Conn) error {
 		}
 	}
 	if err == nil && tickets+messages > 0 {
-		return fmt.Errorf("%w: %d transactions hold or wait for slots, and %d messages are undelivered", ErrInUse, tickets, messages)
+		return fmt.Errorf("%w: transactions that hold or wait for slots: %d; undelivered messages: %d", ErrInUse, tickets, messages)
 	}
 	return err
 }

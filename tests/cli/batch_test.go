@@ -38,6 +38,7 @@ func TestFromJSONLinesToRowsAndThroughDeadLetters(t *testing.T) {
 	succeed(db, "batch", "work", "events", "--table", "events", "--until-empty")
 	h.Expect(db.Admin, "(1,a,) (2,b,2)", "SELECT string_agg(e::text, ' ' ORDER BY id) FROM events e")
 	h.Contains(t, succeed(db, "batch", "status").Stdout, "1 of 500", "age 1, retry 2")
+	h.Contains(t, succeed(db, "batch", "status", "--json").Stdout, `"oldest_age_ms": null`, `"highest_priority": null`)
 	succeed(db, "batch", "drop", "events")
 	h.Equal(t, "listed", strings.Contains(succeed(db, "batch", "list").Stdout, "events"), false)
 }

@@ -226,6 +226,6 @@ func (c client) work(ctx context.Context, random *mathrand.Rand) error {
 	})
 	return batch.Work(ctx, c.pool, batch.Config{
 		Handlers: map[string]batch.Handler{"events": handler}, Slots: &pgslots.Options{},
-		PollInterval: 20 * time.Millisecond, Pause: 20 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
+		PollInterval: 20 * time.Millisecond, ProbeInterval: 20 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
 	})
 }
