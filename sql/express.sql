@@ -25,8 +25,9 @@ BEGIN
             'limit_key', pgslots._key('limit', queue_id, active_limit),
             'admission', left(ARRAY[current_user::text, NULL, queue_id::text]::text, -1) || ',"{');
     ELSIF rules IS NULL AND config -> 'observed' -> queue_id::text IS NULL AND (queue_id > 0 OR cardinality(groups) <= 16) THEN
-        RETURN route || jsonb_build_object('lane', 'free', 'groups', CASE WHEN queue_id IS NULL THEN groups END,
-            'admission', ARRAY[current_user::text, NULL, queue_id::text, '{}']::text);
+        -- A JSON null is no SQL NULL: it cannot be cast, and it is its own element 0.
+        RETURN jsonb_strip_nulls(route || jsonb_build_object('lane', 'free', 'groups', CASE WHEN queue_id IS NULL THEN groups END,
+            'admission', ARRAY[current_user::text, NULL, queue_id::text, '{}']::text));
     END IF;
     RETURN '{"lane": "none"}'::jsonb;
 END

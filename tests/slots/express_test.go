@@ -61,3 +61,19 @@ func TestAPlannedRouteFollowsAChangeMadeSinceBegin(t *testing.T) {
 		s.Exec("ROLLBACK")
 	}
 }
+
+func TestEveryKindOfQueueAdmitsBesideALimitedOne(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.LimitedRole(0)
+	for _, settings := range []string{"-1", "1", "5, idle_timeout => '1h'", "0, observe => true"} {
+		role, member := db.Role("own"), db.Role("member")
+		db.Admin.Exec("GRANT "+role.Name+" TO "+member.Name).Exec("SELECT pgslots.set_role_limit($1, "+settings+")", role.Name)
+		for _, s := range []*h.Session{db.Connect(role), db.Connect(member)} {
+			h.Equal(t, "under "+settings, passes(s), true)
+			s.Exec(h.Acquire).Exec("SELECT slot_acquire(), pgslots.slot_widen(2), pgslots.slot_hold()")
+			s.Exec("COMMIT").Exec("SELECT pgslots.slot_release()")
+			db.AwaitNoLocks()
+		}
+	}
+}
