@@ -11,7 +11,7 @@ DECLARE
     rules        jsonb := config -> 'rules' -> queue_id::text;
     active_limit integer := (rules -> 'limit')::integer;
     groups       bigint[] := (config ->> 'bound')::bigint[];
-    route        jsonb := jsonb_build_object('role', role::bigint, 'queue_id', queue_id);
+    route        jsonb := jsonb_build_object('role', role::bigint, 'name', current_user, 'queue_id', queue_id);
     slots        bigint[];
 BEGIN
     IF config -> 'rules' = '{}' AND config -> 'observed' = '{}' THEN
@@ -41,9 +41,10 @@ RETURN queue IS NULL AND timeout IS NULL AND weight = 1
    AND (current_setting('pgslots.queue_timeout', true) <> '') IS NOT TRUE
    AND pgslots._refresh();
 
+-- A rename discards no plan, and the route's admission has the name in it.
 CREATE OR REPLACE FUNCTION pgslots._is_own_route(route jsonb) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN current_user = pg_get_userbyid((route -> 'role')::bigint::oid);
+RETURN current_user = route ->> 'name' AND pg_get_userbyid((route -> 'role')::bigint::oid) = route ->> 'name';
 
 -- Admits a caller of whom no queue asks anything. Grants change without a new plan, so they are tested at each call.
 CREATE OR REPLACE FUNCTION pgslots._let_through(route jsonb) RETURNS boolean

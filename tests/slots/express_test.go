@@ -77,3 +77,18 @@ func TestEveryKindOfQueueAdmitsBesideALimitedOne(t *testing.T) {
 		}
 	}
 }
+
+func TestARenamedRoleStaysAdmitted(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.LimitedRole(0)
+	role := db.Role("free")
+	s := db.Connect(role)
+	h.Equal(t, "before the rename", passes(s), true)
+	db.Admin.Exec(fmt.Sprintf("ALTER ROLE %[1]s RENAME TO %[1]s_", role.Name))
+	h.Equal(t, "after it", passes(s.Exec("BEGIN")), true)
+	db.Admin.Exec("SELECT pgslots.set_role_limit($1, 0)", role.Name+"_")
+	again := passes(s)
+	db.Admin.Exec(fmt.Sprintf("ALTER ROLE %[1]s_ RENAME TO %[1]s", role.Name))
+	h.Equal(t, "a second call", again, true)
+}
