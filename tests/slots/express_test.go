@@ -92,3 +92,39 @@ func TestARenamedRoleStaysAdmitted(t *testing.T) {
 	db.Admin.Exec(fmt.Sprintf("ALTER ROLE %[1]s_ RENAME TO %[1]s", role.Name))
 	h.Equal(t, "a second call", again, true)
 }
+
+// Each look at the rules locks _refresh_target, so two lockers in turn stop a call between its first and its second.
+func TestAChangeBetweenTheTwoLooksAtTheRulesApplies(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(2)
+	s, first, second := db.Connect(role), h.Connect(t, db.DSN), h.Connect(t, db.DSN)
+	const lock = "BEGIN; ALTER TYPE pgslots._refresh_target ADD ATTRIBUTE a integer; ALTER TYPE pgslots._refresh_target DROP ATTRIBUTE a"
+	const blocked = "SELECT $2 = ANY (pg_blocking_pids($1))"
+	for _, arguments := range []string{"", "weight => 2"} {
+		for _, limit := range []int{0, 1} {
+			db.SetLimit(role, 2+limit)
+			holder := h.Connect(t, db.DSN).Exec("BEGIN")
+			if limit > 0 {
+				holder.Exec("SELECT slot_acquire($1)", role.Name)
+			}
+			first.Exec(lock)
+			call := s.Start("SELECT set_config('test.passed', slot_try_acquire(" + arguments + ")::text, false)")
+			h.AwaitValue(db.Admin, true, blocked, s.PID, first.PID)
+			locked := second.Start(lock)
+			h.AwaitValue(db.Admin, true, blocked, second.PID, first.PID)
+			first.Exec("COMMIT")
+			h.Check(t, h.Receive(t, "the second lock", locked))
+			h.AwaitValue(db.Admin, true, blocked, s.PID, second.PID)
+			h.Expect(db.Admin, true, "SELECT count(*) > 1 FROM pg_locks WHERE pid = $1 AND locktype = 'advisory'", s.PID)
+			second.Exec("SELECT pgslots.set_role_limit($1, $2)", role.Name, limit).Exec("COMMIT")
+			if err := h.Receive(t, "the call", call); arguments != "" && limit > 0 {
+				h.WantSQLState(t, "a weight above the new limit", err, "55Q03")
+			} else {
+				h.Check(t, err)
+				h.Expect(s, "false", "SHOW test.passed")
+			}
+			holder.Exec("COMMIT")
+		}
+	}
+}
