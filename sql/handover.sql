@@ -48,7 +48,11 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._await_slot(queue_id integer, slot integer) RETURNS boolean
 LANGUAGE plpgsql STRICT SET lock_timeout = 1 AS $$
 BEGIN
-    RETURN pg_advisory_xact_lock(pgslots._key('slot', queue_id, slot)) IS NOT NULL;
+    -- A timeout that comes with the grant is raised at the next statement, which must be in this block too.
+    IF pg_advisory_xact_lock(pgslots._key('slot', queue_id, slot)) IS NOT NULL THEN
+        RETURN true;
+    END IF;
+    RETURN false;
 EXCEPTION WHEN lock_not_available THEN
     RETURN false;
 END

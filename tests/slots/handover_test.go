@@ -1,6 +1,7 @@
 package slots_test
 
 import (
+	"strings"
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
@@ -39,4 +40,16 @@ func TestTheHeadPicksTheSlotAfterTheNewest(t *testing.T) {
 	h.Expect(holder, false, "SELECT pg_try_advisory_lock_shared(pgslots._key('slot', 7, 2))")
 	h.Expect(db.Admin, "0", "SHOW lock_timeout")
 	db.Admin.Exec("ROLLBACK")
+}
+
+// The timer can fire between the grant and its own disarming. Outside _await_slot, that error would pass for the
+// queue's timeout. The window is too narrow to hit, so a cancel that is left pending in the same way stands in.
+func TestTheHeadsOwnLockTimeoutNeverEscapes(t *testing.T) {
+	t.Parallel()
+	s := h.NewDB(t).Admin
+	const lock = "pg_advisory_xact_lock(pgslots._key('slot', queue_id, slot))"
+	source := h.Value[string](s, "SELECT pg_get_functiondef('pgslots._await_slot'::regproc)")
+	h.Contains(t, source, lock, "lock_not_available")
+	s.Exec(strings.NewReplacer(lock, "pg_cancel_backend(pg_backend_pid())", "lock_not_available", "query_canceled").Replace(source))
+	h.Expect(s, false, "SELECT pgslots._await_slot(7, 1)")
 }
