@@ -18,7 +18,8 @@ BEGIN
         -- The wait's own trace would end with this transaction, before the next head has looked for it.
         trace := CASE WHEN waited > 0 THEN pgslots._trace((admission[4]::bigint[])[1], pgslots._tick()) END;
         FOREACH key IN ARRAY admission[4]::bigint[] || trace LOOP
-            CONTINUE WHEN pg_advisory_lock_shared(key) IS NOT NULL; -- Far cheaper than a PERFORM.
+            -- Far cheaper than a PERFORM. The next head may be probing the trace, which is not worth a wait.
+            CONTINUE WHEN CASE WHEN key = trace THEN pg_try_advisory_lock_shared(key) ELSE pg_advisory_lock_shared(key) IS NOT NULL END;
         END LOOP;
         admission := admission || ARRAY[usual, current_setting('idle_in_transaction_session_timeout'), trace::text];
         RETURN CASE WHEN set_config('pgslots.admission', admission::text, false) <> ''

@@ -53,3 +53,39 @@ func TestTheHeadsOwnLockTimeoutNeverEscapes(t *testing.T) {
 	s.Exec(strings.NewReplacer(lock, "pg_cancel_backend(pg_backend_pid())", "lock_not_available", "query_canceled").Replace(source))
 	h.Expect(s, false, "SELECT pgslots._await_slot(7, 1)")
 }
+
+func TestAHoldNeverWaitsForItsTrace(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	// The wait takes the trace of tick 1 and the hold that of tick 2, which the next head may be probing.
+	db.Admin.Exec(`CREATE SEQUENCE ticks; GRANT USAGE ON ticks TO PUBLIC;
+		CREATE OR REPLACE FUNCTION pgslots._tick() RETURNS bigint LANGUAGE sql RETURN nextval('ticks')`)
+	for _, probe := range []string{"", "SELECT pg_advisory_xact_lock(pgslots._trace(pgslots._key('slot', id, 1), 2)) FROM pgslots._queue"} {
+		db.Admin.Exec("ALTER SEQUENCE ticks RESTART")
+		prober, holder := h.Connect(t, db.DSN).Exec("BEGIN; "+probe), db.Hold(role)
+		waiter := db.WaitIn(db.Connect(role), "SET lock_timeout = '50ms'; SELECT pgslots.slot_hold()")
+		holder.Exec("COMMIT")
+		s := waiter.Admitted()
+		prober.Exec("COMMIT")
+		h.Expect(s, true, "SELECT pgslots.slot_release()")
+		h.Equal(t, "notices", len(s.Notices), 0)
+		db.AwaitNoLocks()
+	}
+}
+
+func TestAHeadThatHasGatheredPartOfItsWeightIsStillAWaiter(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(4)
+	holder := db.Hold(role)
+	heavy := db.WaitIn(db.Connect(role), weighing(4))
+	const slots = "SELECT count(*) FROM pg_locks WHERE pid = $1 AND classid::bigint >> 12 = pgslots._key('slot', 0, 0) >> 44"
+	h.AwaitValue(db.Admin, 3, slots, heavy.PID)
+	db.AwaitCounts(1, 1)
+	db.SetLimit(role, 8)
+	h.Expect(db.Admin, 4, slots+" AND mode = 'ShareLock'", heavy.Admitted().PID)
+	db.AwaitCounts(5, 0)
+	holder.Exec("COMMIT")
+	h.Expect(holder, true, "SELECT slot_try_acquire(weight => 4)")
+}
