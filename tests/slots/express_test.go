@@ -128,3 +128,28 @@ func TestAChangeBetweenTheTwoLooksAtTheRulesApplies(t *testing.T) {
 		}
 	}
 }
+
+func TestAPlannedRouteHoldsUnderTheCallersSettings(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role, closed := db.LimitedRole(1), db.LimitedRole(0)
+	db.Admin.Exec(`CREATE FUNCTION as_closed() RETURNS boolean LANGUAGE sql SECURITY DEFINER RETURN slot_try_acquire();
+		ALTER FUNCTION as_closed OWNER TO ` + closed.Name)
+	parallel := "debug_parallel_query = on"
+	if h.Value[bool](db.Admin, "SELECT current_setting('debug_parallel_query', true) IS NULL") {
+		parallel = "force_parallel_mode = on"
+	}
+	s := db.Connect(role)
+	for _, setting := range []string{
+		"plan_cache_mode = force_custom_plan", parallel, "IntervalStyle = sql_standard", "DateStyle = German", "search_path = public, pg_catalog",
+	} {
+		holder := db.Hold(role)
+		h.Equal(t, "a full queue under "+setting, passes(s.Exec("SET "+setting)), false)
+		waiter := db.WaitIn(s, h.Acquire)
+		holder.Exec("COMMIT")
+		waiter.Admitted().Exec("COMMIT")
+		h.Equal(t, "an empty one", passes(s), true)
+		h.Expect(s, false, "SELECT as_closed()")
+		db.AwaitNoLocks()
+	}
+}
