@@ -116,7 +116,7 @@ var errTorn = errors.New("a load's lanes saw different snapshots")
 
 func classify(err error) string {
 	switch code := pgcall.SQLState(err); {
-	case errors.Is(err, errTorn):
+	case errors.Is(err, errTorn), errors.Is(err, errOwnTimeout):
 		return err.Error()
 	case code == "":
 		return noSQLState
@@ -128,9 +128,13 @@ func classify(err error) string {
 
 const noSQLState = "lost connection or deadline"
 
+// errOwnTimeout is a 55Q01 that the client asked for. The queue has no timeout, so any other is a wrong answer.
+var errOwnTimeout = errors.New("the caller's own timeout")
+
 // expected is what a fault, or a client's own timeout, may cause.
 var expected = map[string]bool{
-	noSQLState: true, "55Q01": true, "57014": true, "57P01": true, "57P02": true, "57P03": true, "08001": true, "08006": true, "25P02": true,
+	noSQLState: true, errOwnTimeout.Error(): true,
+	"57014": true, "57P01": true, "57P02": true, "57P03": true, "08001": true, "08006": true, "25P02": true,
 }
 
 // stay spends a few milliseconds in the server, and reports when by the server's clock.
@@ -169,7 +173,11 @@ func (c client) callWrapper(ctx context.Context, random *mathrand.Rand) error {
 		Timeout:   []time.Duration{0, 0, 0, 10 * time.Millisecond}[random.IntN(4)],
 		TxOptions: pgx.TxOptions{IsoLevel: []pgx.TxIsoLevel{"", pgx.RepeatableRead}[random.IntN(2)]},
 	}
-	return pgslots.BeginFunc(ctx, c.pool, opts, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
+	err := pgslots.BeginFunc(ctx, c.pool, opts, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
+	if opts.Timeout > 0 && pgcall.SQLState(err) == "55Q01" {
+		return errOwnTimeout
+	}
+	return err
 }
 
 func (c client) callThroughProxy(ctx context.Context, random *mathrand.Rand) error {

@@ -51,6 +51,7 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 	}{
 		"a gate that newcomers pass": {"_nobody_waits", "ELSE false", "ELSE true", (*history).outOfOrder},
 		"a limit that is one high":   {"_read_config", "THEN q.active_limit ELSE", "THEN q.active_limit + 1 ELSE", (*history).overLimit},
+		"a head that gives up early": {"_poll", "EXIT WHEN left_ms <= 0", "EXIT WHEN left_ms <= 0 OR random() < 0.05", (*history).wrongAnswers},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
