@@ -153,3 +153,17 @@ func TestAPlannedRouteHoldsUnderTheCallersSettings(t *testing.T) {
 		db.AwaitNoLocks()
 	}
 }
+
+// A real head takes free slots within milliseconds, which would hide a missing probe. This one stays between two looks.
+func TestNobodyTakesAFreeSlotPastTheHead(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(4)
+	holder, s := db.Hold(role), db.Connect(role)
+	head := h.Connect(t, db.DSN).Exec("BEGIN; SELECT pgslots._pass_gate(id) FROM pgslots._queue")
+	h.Equal(t, "a plain call", passes(s), false)
+	h.Expect(s, false, "SELECT slot_try_acquire($1)", role.Name)
+	h.Expect(holder, 1, "SELECT pgslots.slot_widen(2)")
+	head.Exec("COMMIT")
+	h.Equal(t, "with no line", passes(s), true)
+}
