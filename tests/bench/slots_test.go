@@ -65,18 +65,18 @@ func BenchmarkSlotsFromGo(b *testing.B) {
 	unprepared := func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec }
 	peer := transactions(b, 256, h.Pool(b, h.PgBouncer(b, db.Role("free").DSN, "transaction", 4), 256, unprepared).Begin)
 	for _, c := range []struct {
-		name  string
-		pool  *pgxpool.Pool
-		front int
+		name string
+		pool *pgxpool.Pool
 	}{
-		{"front 1", h.Pool(b, role.DSN, 10, unprepared), 1},
-		{"front 2", h.Pool(b, role.DSN, 10, unprepared), 2},
-		{"front 1, prepared select", h.Pool(b, role.DSN, 10), 1},
+		{"a Line", h.Pool(b, role.DSN, 10, unprepared)},
+		{"a Line and a prepared select", h.Pool(b, role.DSN, 10)},
 	} {
-		opts := pgslots.Options{Line: pgslots.NewLine(c.front)}
+		opts := pgslots.Options{Line: pgslots.NewLine(1)}
 		compare("Go, 256 goroutines, limit 4, "+c.name+", against PgBouncer", "a second", 7,
 			transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, c.pool, opts) }), peer)
 	}
+	compare("Go, 256 goroutines, a pool of 4 and no pgslots, against PgBouncer", "a second", 7,
+		transactions(b, 256, h.Pool(b, role.DSN, 4, unprepared).Begin), peer)
 }
 
 func BenchmarkSlotsUncontended(b *testing.B) {
@@ -84,7 +84,7 @@ func BenchmarkSlotsUncontended(b *testing.B) {
 	limited, free := db.LimitedRole(4), db.Role("free")
 	db.Admin.Exec("CREATE FUNCTION nothing() RETURNS float8 LANGUAGE plpgsql AS 'BEGIN RETURN 0; END'")
 	measure := func(name, dsn, begin string) {
-		compare("uncontended, "+name+", against no call", "a second", 9, pgbench(b, dsn, 1, 1, begin+pointSelect), pgbench(b, dsn, 1, 1, plainBegin+pointSelect))
+		compare("uncontended, "+name+", against no call", "a second", 15, pgbench(b, dsn, 1, 1, begin+pointSelect), pgbench(b, dsn, 1, 1, plainBegin+pointSelect))
 	}
 	measure("an empty function", free.DSN, "BEGIN \\; SELECT nothing();\n")
 	measure("role with a limit", limited.DSN, acquiringBegin)

@@ -13,7 +13,7 @@ func TestPauseDrainEvictResume(t *testing.T) {
 	role := db.LimitedRole(3)
 	idle, busy, named := db.Hold(role), db.Hold(role), db.Hold(role)
 	busy.Start("SELECT pg_sleep(600)")
-	h.AwaitValue(db.Admin, 2, "SELECT idle FROM pgslots.queues")
+	h.AwaitValue(db.Admin, 2, "SELECT idle_holders FROM pgslots.queues")
 	h.Contains(t, succeed(db, "pause", role.Name).Stdout, "is paused: 3 active")
 	waiter := db.Wait(role)
 	h.Contains(t, succeed(db, "pause", role.Name, "--reject").Stdout, "rejecting")

@@ -40,7 +40,7 @@ func TestViewsHideWhatPgStatActivityHides(t *testing.T) {
 	db.Hold(role)
 	db.Wait(role)
 	const details = "SELECT ARRAY[count(*), count(since) + count(idle) + count(idle_since) + count(query)] FROM pgslots.tickets WHERE role = $1"
-	const summary = "SELECT concat_ws(' ', active, waiting, idle, waiting_since IS NOT NULL) FROM pgslots.queues"
+	const summary = "SELECT concat_ws(' ', active, waiting, idle_holders, waiting_since IS NOT NULL) FROM pgslots.queues"
 	reader := db.Connect(stranger)
 	h.Expect(reader, [2]int{2, 0}, details, role.Name)
 	h.Expect(reader, "1 1 f", summary)
