@@ -7,18 +7,19 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
-// Plan is a query for rows of type T, and the relations to load beneath them. It is immutable, and safe to share.
+// Plan is a query for rows of type T, and the relations to load beneath them. It is safe to share.
 type Plan[T any] struct {
 	sql       string
 	args      []any
 	scan      pgx.RowToFunc[T]
 	relations []Relation[T]
+	pace      *pace
 }
 
 // Query plans a query whose columns fill the fields of the struct T by name, as pgx.RowToStructByNameLax does. The query
 // of a relation takes its parents' keys as an array: WHERE task_id = ANY($1).
 func Query[T any](sql string, relations ...Relation[T]) Plan[T] {
-	return Plan[T]{sql: sql, scan: pgx.RowToStructByNameLax[T], relations: slices.Clone(relations)}
+	return Plan[T]{sql: sql, scan: pgx.RowToStructByNameLax[T], relations: slices.Clone(relations), pace: new(pace)}
 }
 
 // WithArgs returns the plan with arguments for its query. In a relation they come after the keys.

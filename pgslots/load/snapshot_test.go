@@ -29,12 +29,13 @@ func TestSnapshotLoadsBalanceWhereReadCommittedTears(t *testing.T) {
 		}
 		return err
 	})
-	plan := load.Query("SELECT id, own AS value FROM accounts",
-		child("a", "SELECT id AS parent, a AS value FROM accounts WHERE id = ANY($1)"),
-		child("b", "SELECT id AS parent, b AS value FROM accounts WHERE id = ANY($1)"))
 	pool := h.Pool(t, db.DSN, 2)
 	for _, run := range loaders[item]() {
 		balances := func(source load.Source) bool {
+			// A new plan each time, since one that has proved quick would use one lane.
+			plan := load.Query("SELECT id, own AS value FROM accounts",
+				child("a", "SELECT id AS parent, a AS value FROM accounts WHERE id = ANY($1)"),
+				child("b", "SELECT id AS parent, b AS value FROM accounts WHERE id = ANY($1)"))
 			var total int64
 			for _, account := range finished(t, start(t.Context(), run, source, plan, load.Options{MaxBytes: 4096})) {
 				total += account.Value + account.Below["a"][0].Value + account.Below["b"][0].Value

@@ -1,10 +1,12 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -12,12 +14,19 @@ import (
 
 // All loads every root of the plan with everything beneath it, in the root query's order. The context governs the whole
 // load. The first error cancels the other queries and gives no rows; every connection and slot is back on return.
+//
+// A plan whose loads keep taking under 2 ms runs on one lane of a snapshot pool, until it takes longer.
 func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) ([]T, error) {
 	roots := []T{}
 	var t tree
 	root := plan.query(RootPath, nil, &roots)
 	root.then = func() ([]*query, error) { return plan.startRelations("", roots, &t), nil }
-	err := using(ctx, source, opts, demand{width: plan.widestLevel()}, func(r runner) error {
+	pace, width := cmp.Or(plan.pace, new(pace)), plan.widestLevel()
+	if pace.isQuick() {
+		width = 1
+	}
+	err := using(ctx, source, opts, demand{width: width}, func(r runner) error {
+		defer func(started time.Time) { pace.record(time.Since(started)) }(time.Now())
 		if g, own := r.(*Group); own && g.Lanes() == 1 {
 			t.ending = &query{path: RootPath, sql: "ROLLBACK"}
 		}

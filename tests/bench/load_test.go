@@ -56,12 +56,14 @@ func notesOf(sql string) load.Relation[Task] {
 	return load.Many("notes", load.Query[Note](sql), taskID, func(n *Note) *int64 { return &n.TaskID }, func(t *Task, n []Note) { t.Notes = n })
 }
 
-var tree = load.Query(tasksSQL,
-	load.One("assignee", load.Query[User](usersSQL), func(t *Task) *int64 { return t.AssigneeID }, userID, func(t *Task, u *User) { t.Assignee = u }),
-	notesOf(notesSQL),
-	load.Many("subtasks", load.Query(subtasksSQL, load.One("assignee", load.Query[User](usersSQL),
-		func(s *Subtask) *int64 { return s.AssigneeID }, userID, func(s *Subtask, u *User) { s.Assignee = u })),
-		taskID, func(s *Subtask) *int64 { return &s.TaskID }, func(t *Task, s []Subtask) { t.Subtasks = s }))
+func tree() load.Plan[Task] {
+	return load.Query(tasksSQL,
+		load.One("assignee", load.Query[User](usersSQL), func(t *Task) *int64 { return t.AssigneeID }, userID, func(t *Task, u *User) { t.Assignee = u }),
+		notesOf(notesSQL),
+		load.Many("subtasks", load.Query(subtasksSQL, load.One("assignee", load.Query[User](usersSQL),
+			func(s *Subtask) *int64 { return s.AssigneeID }, userID, func(s *Subtask, u *User) { s.Assignee = u })),
+			taskID, func(s *Subtask) *int64 { return &s.TaskID }, func(t *Task, s []Subtask) { t.Subtasks = s }))
+}
 
 func loading(b *testing.B, source load.Source, plan load.Plan[Task], roots int) func() {
 	return func() {
@@ -127,13 +129,10 @@ func BenchmarkLoadOfTenRoots(b *testing.B) {
 	for _, c := range []struct{ name, dsn string }{{"no queue", db.Role("free").DSN}, {"a limit", db.LimitedRole(4).DSN}} {
 		conn, pool := h.Connect(b, c.dsn).Conn, h.Pool(b, c.dsn, 4)
 		peer := milliseconds(500, byHand(b, conn))
-		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Conn(conn), tree, 10)), peer)
-		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Snapshot(pool), tree, 10)), peer)
-		compare("opening and closing 3 lanes with no query, role with "+c.name+", against the same", "ms", 9, milliseconds(500, func() {
-			group, err := load.OpenGroup(context.Background(), pool, load.Options{Lanes: 3})
-			h.Check(b, err)
-			h.Check(b, group.Close(context.Background()))
-		}), peer)
+		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Conn(conn), tree(), 10)), peer)
+		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Snapshot(pool), tree(), 10)), peer)
+		compare("the same with a new plan each time, and so 3 lanes, role with "+c.name, "ms", 9,
+			milliseconds(500, func() { loading(b, load.Snapshot(pool), tree(), 10)() }), peer)
 	}
 }
 
@@ -157,7 +156,7 @@ func BenchmarkLoadAgainstGORM(b *testing.B) {
 		var tasks []Task
 		h.Check(b, orm.Preload("Assignee").Preload("Notes").Preload("Subtasks.Assignee").Order("id").Find(&tasks).Error)
 		h.Equal(b, "subtasks", len(tasks[9999].Subtasks), 3)
-	}), milliseconds(3, loading(b, load.Snapshot(h.Pool(b, role.DSN, 4)), tree, 10_000)))
+	}), milliseconds(3, loading(b, load.Snapshot(h.Pool(b, role.DSN, 4)), tree(), 10_000)))
 }
 
 func BenchmarkLoadMemory(b *testing.B) {
