@@ -17,6 +17,8 @@ func BenchmarkProxyThroughput(b *testing.B) {
 		compare(fmt.Sprintf("proxy, role with no queue, `pgbench -S -c %d`, against PgBouncer in session mode", clients), "a second", 7,
 			pgbench(b, h.Via(b, proxy.Address, free.DSN), clients, 2, ""), pgbench(b, sessionPool, clients, 2, ""))
 	}
+	compare("proxy, role with a limit, `pgbench -S -c 1`, against PgBouncer in session mode", "a second", 5,
+		pgbench(b, h.Via(b, proxy.Address, limited.DSN), 1, 2, ""), pgbench(b, sessionPool, 1, 2, ""))
 	const script = plainBegin + "SELECT pg_sleep(0.005);\nCOMMIT;\n"
 	compare("proxy, 32 clients, limit 4, 5 ms, against PgBouncer", "a second", 5,
 		pgbench(b, h.Via(b, proxy.Address, limited.DSN), 32, 3, script), pgbench(b, h.PgBouncer(b, free.DSN, "transaction", 4), 32, 3, script))
