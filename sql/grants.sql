@@ -16,6 +16,10 @@ BEGIN
               SELECT oid, 'SCHEMA pgslots', nspowner, nspacl FROM pg_namespace WHERE nspname = 'pgslots'
              ) o (id, name, owner, acl), aclexplode(o.acl) a
         WHERE o.id <> ALL (existing) AND a.grantee NOT IN (0, o.owner)
+        UNION
+        -- Not ON ALL TABLES: a REVOKE takes no lock, and collides with a claim's TRUNCATE over the table's catalog row.
+        SELECT format('REVOKE ALL ON TABLE %s FROM PUBLIC', c.oid::regclass) FROM pg_class c, aclexplode(c.relacl) a
+        WHERE c.relnamespace = 'pgslots'::regnamespace AND a.grantee = 0
     LOOP
         EXECUTE statement;
     END LOOP;
@@ -23,7 +27,6 @@ END
 $$;
 
 REVOKE ALL ON SCHEMA pgslots FROM PUBLIC;
-REVOKE ALL ON ALL TABLES IN SCHEMA pgslots FROM PUBLIC;
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgslots FROM PUBLIC;
 
 GRANT USAGE ON SCHEMA pgslots TO PUBLIC;

@@ -80,6 +80,18 @@ func TestMigratingAgainKeepsLimitsGrantsAndTheLine(t *testing.T) {
 	second.Admitted()
 }
 
+// Writing those rows with no lock fails, or fails a claim, when it meets the claim's TRUNCATE.
+func TestMigratingAgainLeavesTheMessageTablesCatalogRowsAlone(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	const versions = "SELECT string_agg(xmin::text, ' ' ORDER BY oid) FROM pg_class WHERE relname LIKE '\\_batch\\_message%'"
+	before := h.Value[string](db.Admin, versions)
+	db.Admin.Exec("GRANT SELECT ON pgslots.batch_dead_letters TO PUBLIC")
+	migrate(t, db.DSN)
+	h.Expect(db.Admin, before, versions)
+	h.Expect(db.Admin, false, "SELECT has_table_privilege('public', 'pgslots.batch_dead_letters', 'SELECT')")
+}
+
 func TestSeveralInstallersAtOnce(t *testing.T) {
 	t.Parallel()
 	db, owner := emptyDB(t)
