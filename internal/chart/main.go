@@ -73,7 +73,7 @@ func draw(bars []bar) string {
 	svg := fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" width="%.0f" height="%d" font-family="sans-serif" font-size="13">
 <rect width="100%%" height="100%%" fill="white"/>
 <text x="10" y="20" font-weight="bold">Share of the peer's rate: median and range. A diamond is the target; orange misses it.</text>
-<path d="M%.0f %d V%d" stroke="#999" stroke-dasharray="3"/><text x="%[3].0f" y="%[6]d" text-anchor="middle">the peer</text>
+<path d="M%.0f %d V%d" stroke="#999" stroke-dasharray="3"/><text x="%.0[3]f" y="%[6]d" text-anchor="middle">the peer</text>
 `, width, bottom+26, x(1), top-8, bottom, bottom+16)
 	for i, b := range bars {
 		y, colour := top+i*rowHeight+rowHeight/2, "#4c8bc4"
