@@ -29,7 +29,7 @@ func TestTicketsShowWhoHoldsAndWhoWaits(t *testing.T) {
 	const between = "SELECT since BETWEEN $2::timestamptz - interval '1 ms' AND $3::timestamptz + interval '1 ms' FROM pgslots.tickets WHERE pid = $1"
 	h.Expect(db.Admin, true, between, idler.PID, beforeAdmission, beforeArrival)
 	h.Expect(db.Admin, true, between, first.PID, beforeArrival, now())
-	h.Expect(db.Admin, "3 3 2 1 t", `SELECT concat_ws(' ', active_limit, active, waiting, idle,
+	h.Expect(db.Admin, "3 3 2 1 t", `SELECT concat_ws(' ', active_limit, active, waiting, idle_holders,
 		waiting_since = (SELECT since FROM pgslots.tickets WHERE position = 1)) FROM pgslots.queues`)
 }
 
