@@ -6,5 +6,5 @@ import "embed"
 
 // Files holds the migrations.
 //
-//go:embed *.sql
+//go:embed *.sql */*.sql
 var Files embed.FS

@@ -99,7 +99,7 @@ func Uninstall(ctx context.Context, config *pgx.ConnConfig, force bool) (removed
 	if err != nil {
 		return false, err
 	}
-	drop, err := fs.ReadFile(sql.Files, "uninstall.sql")
+	drop, err := fs.ReadFile(sql.Files, "install/uninstall.sql")
 	if err != nil {
 		return false, err
 	}

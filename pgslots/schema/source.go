@@ -14,7 +14,7 @@ import (
 )
 
 // Latest is the schema version that this release installs.
-const Latest = 2
+const Latest = 3
 
 // source is the embedded SQL with its templates filled in, in the order it runs.
 type source struct {
@@ -41,7 +41,7 @@ var loadSource = sync.OnceValues(func() (source, error) {
 	if err != nil {
 		return source{}, err
 	}
-	beginTemplate, err := template.ParseFS(sql.Files, "begin_install.sql")
+	beginTemplate, err := template.ParseFS(sql.Files, "install/start.sql")
 	if err != nil {
 		return source{}, err
 	}

@@ -1,0 +1,2 @@
+-- Queues and their roles.
+SELECT;

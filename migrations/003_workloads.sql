@@ -1,0 +1,2 @@
+{{ template "003/slots.sql" . }}
+{{ template "003/batches.sql" . }}

@@ -1,0 +1,9 @@
+{{ template "batch/common.sql" . }}
+{{ template "batch/tracks.sql" . }}
+{{ template "batch/destinations.sql" . }}
+{{ template "batch/enqueue.sql" . }}
+{{ template "batch/settle.sql" . }}
+{{ template "batch/consumers.sql" . }}
+{{ template "batch/sweep.sql" . }}
+{{ template "batch/claim.sql" . }}
+{{ template "batch/views.sql" . }}
