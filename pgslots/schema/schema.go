@@ -13,7 +13,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/tern/v2/migrate"
 
 	"github.com/pgslots/pgslots/sql"
 )
@@ -51,26 +50,16 @@ func Migrate(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
 		if _, err := conn.Exec(ctx, src.begin); err != nil {
 			return err
 		}
-		// tern runs RESET ALL after each migration, so each later step first puts these back.
-		var settings string
-		if err := conn.QueryRow(ctx, `
-			SELECT string_agg(format('SELECT pg_catalog.set_config(%L, %L, true);', name, current_setting(name)), ''),
-			       (SELECT version FROM `+versionTable+`)
-			FROM unnest('{lock_timeout,statement_timeout,search_path,pgslots.existing_objects}'::text[]) name`,
-		).Scan(&settings, &result.From); err != nil {
+		if err := conn.QueryRow(ctx, "SELECT version FROM "+versionTable).Scan(&result.From); err != nil {
 			return err
 		}
-		migrator, err := migrate.NewMigratorEx(ctx, conn, versionTable, &migrate.MigratorOptions{DisableTx: true})
-		if err != nil {
-			return err
+		// Not tern's Migrator, whose one advisory lock is shared with every other program that uses tern.
+		for _, m := range src.migrations[result.From:] {
+			if _, err := conn.Exec(ctx, fmt.Sprintf("%s\n;UPDATE %s SET version = %d", m.UpSQL, versionTable, m.Sequence)); err != nil {
+				return fmt.Errorf("%s: %w", m.Name, err)
+			}
 		}
-		for _, m := range src.migrations {
-			migrator.AppendMigration(m.Name, settings+m.UpSQL, "")
-		}
-		if err := migrator.Migrate(ctx); err != nil {
-			return err
-		}
-		_, err = conn.Exec(ctx, settings+src.code)
+		_, err := conn.Exec(ctx, src.code)
 		return err
 	})
 	if err != nil {
@@ -143,8 +132,7 @@ func isInstalled(ctx context.Context, conn *pgx.Conn) (found bool, err error) {
 	return found, err
 }
 
-// inTransaction leaves a failed transaction to the closing connection. A pooler then drops its server connection,
-// and tern's session lock with it.
+// inTransaction leaves a failed transaction to the closing connection.
 func inTransaction(ctx context.Context, config *pgx.ConnConfig, work func(*pgx.Conn) error) error {
 	config = config.Copy()
 	config.DefaultQueryExecMode = pgx.QueryExecModeExec

@@ -1,54 +1,50 @@
--- Privileges. Grants that an administrator made on existing objects stay as they are.
+-- Privileges. Functions get theirs by rule:
+--   * One that runs with its caller's rights gives the caller nothing new, so everyone may call it.
+--   * A public SECURITY DEFINER function is for the owner, and whoever the owner grants it to.
+--   * A private one is SECURITY DEFINER only to lend its rights to an acquire or a view, so everyone may call it, and it
+--     must be safe for that. A helper of the administrative functions has their rights already.
+--   * A trigger function is for nobody.
+-- On objects that were there before, an administrator's grants to roles stay, and so does what was revoked from PUBLIC.
 DO $$
 DECLARE
+    -- The tables say no more than the views, and an acquire reads them after a restore.
+    readable regclass[] := ARRAY[
+        'pgslots.queues', 'pgslots.tickets', 'pgslots.bypassers', 'pgslots.schema_version',
+        'pgslots._settings', 'pgslots._queue', 'pgslots._queue_role',
+        'pgslots.batch_destinations', 'pgslots.batch_status', 'pgslots.batch_history', 'pgslots.batch_consumers'];
     existing  oid[] := current_setting('pgslots.existing_objects');
+    upgrading boolean := current_setting('pgslots.installed_version')::integer < {{ .version }};
+    -- A restore without privileges leaves every function open to everyone, and all else closed.
+    lost boolean := (SELECT bool_and(has_function_privilege('public', p.oid, 'EXECUTE')) FROM pg_proc p
+                     WHERE p.pronamespace = 'pgslots'::regnamespace AND p.prosecdef AND p.oid = ANY (existing));
+    shortcuts oid[] := ARRAY(SELECT p.oid FROM pg_proc p WHERE {{ template "is_shortcut" }} AND pg_has_role(p.proowner, 'USAGE'));
     statement text;
 BEGIN
-    -- The installer's default privileges must not hand out the right to change limits.
+    -- Only what must change: a GRANT or REVOKE takes no lock, and collides with a claim's TRUNCATE over the catalog row.
     FOR statement IN
-        SELECT DISTINCT format('REVOKE ALL ON %s FROM %s', o.name, a.grantee::regrole)
-        FROM (SELECT oid, 'FUNCTION ' || oid::regprocedure, proowner, proacl FROM pg_proc
-              WHERE pronamespace = 'pgslots'::regnamespace
-              UNION ALL
-              SELECT oid, 'TABLE ' || oid::regclass, relowner, relacl FROM pg_class
-              WHERE relnamespace = 'pgslots'::regnamespace
-              UNION ALL
-              SELECT oid, 'SCHEMA pgslots', nspowner, nspacl FROM pg_namespace WHERE nspname = 'pgslots'
-             ) o (id, name, owner, acl), aclexplode(o.acl) a
+        WITH objects (id, name, owner, acl, for_everyone, renew) AS (
+            SELECT p.oid, 'ROUTINE ' || p.oid::regprocedure, p.proowner, coalesce(p.proacl, acldefault('f', p.proowner)),
+                   CASE WHEN p.prorettype <> 'trigger'::regtype AND (NOT p.prosecdef OR starts_with(p.proname, '_')) THEN 'EXECUTE' END,
+                   -- A new release may call, with the caller's rights, a helper that the last one kept closed.
+                   upgrading AND NOT p.prosecdef AND starts_with(p.proname, '_')
+            FROM pg_proc p WHERE p.pronamespace = 'pgslots'::regnamespace OR p.oid = ANY (shortcuts)
+            UNION ALL
+            SELECT c.oid, 'TABLE ' || c.oid::regclass, c.relowner, c.relacl, CASE WHEN c.oid = ANY (readable::oid[]) THEN 'SELECT' END, false
+            FROM pg_class c WHERE c.relnamespace = 'pgslots'::regnamespace
+            UNION ALL
+            SELECT n.oid, 'SCHEMA pgslots', n.nspowner, n.nspacl, 'USAGE', false FROM pg_namespace n WHERE n.nspname = 'pgslots'
+        )
+        -- The installer's default privileges must not hand out the right to change limits.
+        SELECT format('REVOKE ALL ON %s FROM %s', o.name, a.grantee::regrole) FROM objects o, aclexplode(o.acl) a
         WHERE o.id <> ALL (existing) AND a.grantee NOT IN (0, o.owner)
         UNION
-        -- Not ON ALL TABLES: a REVOKE takes no lock, and collides with a claim's TRUNCATE over the table's catalog row.
-        SELECT format('REVOKE ALL ON TABLE %s FROM PUBLIC', c.oid::regclass) FROM pg_class c, aclexplode(c.relacl) a
-        WHERE c.relnamespace = 'pgslots'::regnamespace AND a.grantee = 0
+        SELECT format('REVOKE %s ON %s FROM PUBLIC', a.privilege_type, o.name) FROM objects o, aclexplode(o.acl) a
+        WHERE a.grantee = 0 AND a.privilege_type IS DISTINCT FROM o.for_everyone
+        UNION
+        SELECT format('GRANT %s ON %s TO PUBLIC', o.for_everyone, o.name) FROM objects o
+        WHERE o.for_everyone IS NOT NULL AND (o.id <> ALL (existing) OR lost OR o.renew)
     LOOP
         EXECUTE statement;
     END LOOP;
 END
 $$;
-
-REVOKE ALL ON SCHEMA pgslots FROM PUBLIC;
-REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgslots FROM PUBLIC;
-
-GRANT USAGE ON SCHEMA pgslots TO PUBLIC;
-GRANT SELECT ON pgslots.batch_destinations, pgslots.batch_status, pgslots.batch_history, pgslots.batch_consumers TO PUBLIC;
--- These tables say no more than the views, and an acquire reads them after a restore.
-GRANT SELECT ON pgslots.queues, pgslots.tickets, pgslots.bypassers, pgslots.schema_version,
-    pgslots._settings, pgslots._queue, pgslots._queue_role TO PUBLIC;
-
-GRANT EXECUTE ON FUNCTION
-    pgslots.slot_acquire, pgslots.slot_try_acquire, pgslots.prepare_wait, pgslots.slot_hold, pgslots.slot_release,
-    pgslots.slot_reserve, pgslots.slot_adopt, pgslots.slot_unreserve, pgslots.slot_widen, pgslots.slot_share, pgslots.is_enabled,
-    -- What those and the views call with the caller's rights.
-    pgslots._kinds, pgslots._key, pgslots._stamp, pgslots._nobody_holds, pgslots._nobody_waits,
-    pgslots._config, pgslots._origin, pgslots._read_config, pgslots._refresh,
-    pgslots._queue_name, pgslots._named_queue, pgslots._group_queue, pgslots._inherited_queue, pgslots._oids,
-    pgslots._raise_no_queue, pgslots._check_range, pgslots._check_weight_fits,
-    pgslots._milliseconds, pgslots._caller_timeout, pgslots._restore_timeouts, pgslots._apply_idle_timeout,
-    pgslots._fits_beside_earlier_holders, pgslots._gather, pgslots._take, pgslots._observe, pgslots._session_holds,
-    pgslots._check_may_wait, pgslots._database_oid, pgslots._take_seat, pgslots._pass_gate, pgslots._poll, pgslots._wait,
-    pgslots._route, pgslots._is_plain_call, pgslots._is_own_route, pgslots._let_through, pgslots._limit_key_if_no_line,
-    pgslots._try_slots, pgslots._announce, pgslots._confirm,
-    pgslots._is_brisk, pgslots._trace, pgslots._tick, pgslots._next_slot, pgslots._await_slot,
-    pgslots._already_admitted, pgslots._admit, pgslots._tickets, pgslots._bypassers, pgslots._role_names,
-    pgslots._batch_measure_backlogs, pgslots._batch_disconnected, pgslots._batch_own_registrations
-TO PUBLIC;

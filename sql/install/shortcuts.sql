@@ -1,4 +1,7 @@
 -- The unqualified names. They record no dependency on schema pgslots, so a dump of public alone still restores.
+{{- define "is_shortcut" -}}
+p.pronamespace = to_regnamespace('public') AND p.proname IN ('slot_acquire', 'slot_try_acquire') AND strpos(p.prosrc, 'pgslots._admit(') > 0
+{{- end }}
 DO $$
 DECLARE
     obstacle text := CASE
@@ -17,6 +20,5 @@ BEGIN
     END IF;
     CREATE OR REPLACE FUNCTION public.{{ template "slot_acquire" }};
     CREATE OR REPLACE FUNCTION public.{{ template "slot_try_acquire" }};
-    GRANT EXECUTE ON FUNCTION public.slot_acquire, public.slot_try_acquire TO PUBLIC;
 END
 $$;

@@ -52,9 +52,10 @@ BEGIN
     DELETE FROM pgslots.schema_version;
     INSERT INTO pgslots.schema_version VALUES (installed);
 
+    PERFORM set_config('pgslots.installed_version', installed::text, true);
     -- grants.sql resets the privileges of new objects only.
     PERFORM set_config('pgslots.existing_objects', CASE WHEN installed = 0 THEN '{}' ELSE ARRAY(
-        SELECT oid FROM pg_proc WHERE pronamespace = 'pgslots'::regnamespace
+        SELECT oid FROM pg_proc WHERE pronamespace = 'pgslots'::regnamespace OR proname IN ('slot_acquire', 'slot_try_acquire')
         UNION ALL SELECT oid FROM pg_class WHERE relnamespace = 'pgslots'::regnamespace
         UNION ALL SELECT 'pgslots'::regnamespace::oid)::text END, true);
 END
