@@ -37,17 +37,60 @@ type Role struct {
 
 // CreateDatabase creates a database with pgslots installed. An error leaves nothing behind.
 func (s *Server) CreateDatabase(ctx context.Context) (*Database, error) {
-	db := &Database{Name: uniqueName("pgslots"), server: s}
-	db.DSN = withParameters(s.DSN, "dbname", db.Name)
-	config, err := pgx.ParseConfig(db.DSN)
+	// On a server that outlives this process, a template could be left behind.
+	if s.template == nil {
+		return s.install(ctx)
+	}
+	name, err := s.templateName(ctx)
 	if err != nil {
 		return nil, err
 	}
+	return s.clone(ctx, name)
+}
+
+// template is a database with pgslots installed, made at first use. Copying it is quicker than installing.
+type template struct {
+	mu   sync.Mutex
+	name string
+}
+
+func (s *Server) templateName(ctx context.Context) (string, error) {
+	s.template.mu.Lock()
+	defer s.template.mu.Unlock()
+	if s.template.name == "" {
+		db, err := s.install(ctx)
+		if err != nil {
+			return "", err
+		}
+		// A database cannot be copied while anyone is connected to it.
+		if err := s.exec(ctx, "ALTER DATABASE "+db.Name+" IS_TEMPLATE true ALLOW_CONNECTIONS false"); err != nil {
+			return "", err
+		}
+		s.template.name = db.Name
+	}
+	return s.template.name, ctx.Err()
+}
+
+func (s *Server) clone(ctx context.Context, original string) (*Database, error) {
+	db := &Database{Name: uniqueName("pgslots"), server: s}
+	db.DSN = withParameters(s.DSN, "dbname", db.Name)
 	// Not cancellable: a database whose creation outran the cancel would be left behind.
-	if err := s.exec(context.WithoutCancel(ctx), "CREATE DATABASE "+db.Name+" TEMPLATE template0"); err != nil {
+	if err := s.exec(context.WithoutCancel(ctx), "CREATE DATABASE "+db.Name+" TEMPLATE "+original); err != nil {
 		return nil, fmt.Errorf("cannot create a scratch database (the role needs CREATEDB): %w", err)
 	}
-	if _, err := schema.Migrate(ctx, config); err != nil {
+	return db, nil
+}
+
+func (s *Server) install(ctx context.Context) (*Database, error) {
+	db, err := s.clone(ctx, "template0")
+	if err != nil {
+		return nil, err
+	}
+	config, err := pgx.ParseConfig(db.DSN)
+	if err == nil {
+		_, err = schema.Migrate(ctx, config)
+	}
+	if err != nil {
 		return nil, errors.Join(err, db.Drop(ctx))
 	}
 	return db, nil

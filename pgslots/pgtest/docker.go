@@ -38,8 +38,9 @@ func startContainer(ctx context.Context) (*Server, error) {
 		return nil, err
 	}
 	server := &Server{
-		DSN:  fmt.Sprintf("postgres://postgres:%s@127.0.0.1:%s/postgres?sslmode=disable", password, container.GetPort("5432/tcp")),
-		stop: container.Close,
+		DSN:      fmt.Sprintf("postgres://postgres:%s@127.0.0.1:%s/postgres?sslmode=disable", password, container.GetPort("5432/tcp")),
+		stop:     container.Close,
+		template: new(template),
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)

@@ -23,8 +23,9 @@ import (
 // Server is a PostgreSQL server on which scratch databases and roles may be created.
 type Server struct {
 	// DSN connects as a role that may create databases and roles.
-	DSN  string
-	stop func() error
+	DSN      string
+	stop     func() error
+	template *template
 }
 
 // Start returns the first of these that is available: the server in PGSLOTS_TEST_DSN; a new one from the binaries
@@ -53,7 +54,7 @@ func Start(ctx context.Context) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Server{DSN: cluster.DSN(), stop: cluster.Close}, nil
+	return &Server{DSN: cluster.DSN(), stop: cluster.Close, template: new(template)}, nil
 }
 
 // Close removes a server that Start created, and leaves any other running. One from installed binaries also goes
