@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
@@ -73,13 +74,9 @@ func acquire(ctx context.Context, opts Options, cancel func(context.Context) err
 func begin[D DB](ctx context.Context, db D, opts Options, mayWait bool) (pgx.Tx, error) {
 	var tx pgx.Tx
 	err := attempt(ctx, opts, mayWait, func(ctx context.Context, r *request) error {
-		conn, release, err := connection(ctx, db)
+		conn, release, err := idleConnection(ctx, db)
 		if err != nil {
 			return err
-		}
-		if conn.PgConn().IsBusy() || conn.PgConn().TxStatus() != 'I' {
-			release()
-			return fmt.Errorf("%w: the connection is in use or in a transaction; call Acquire for an open transaction", ErrInvalid)
 		}
 		s := &pgxSession{conn: conn, begin: "BEGIN " + modesSQL(r.TxOptions) + "; "}
 		err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, s) })
@@ -92,6 +89,15 @@ func begin[D DB](ctx context.Context, db D, opts Options, mayWait bool) (pgx.Tx,
 		return nil
 	})
 	return tx, err
+}
+
+func idleConnection[D DB](ctx context.Context, db D) (*pgx.Conn, func(), error) {
+	conn, release, err := connection(ctx, db)
+	if err == nil && (conn.PgConn().IsBusy() || conn.PgConn().TxStatus() != 'I') {
+		release()
+		return nil, nil, fmt.Errorf("%w: the connection is in use or in a transaction; call Acquire for an open transaction", ErrInvalid)
+	}
+	return conn, release, err
 }
 
 func connection[D DB](ctx context.Context, db D) (conn *pgx.Conn, release func(), err error) {
@@ -148,7 +154,7 @@ func (s *pgxSession) abandon(ctx context.Context, reserved bool) {
 	defer cancel()
 	statements := "ROLLBACK"
 	if reserved {
-		statements = unreserveSQL + "; ROLLBACK"
+		statements = admit.UnreserveSQL + "; ROLLBACK"
 	} else if s.conn.PgConn().TxStatus() == 'I' {
 		return
 	}

@@ -11,6 +11,8 @@
 // [Acquire] is for a transaction that is already open. [BeginFuncSQL], [BeginSQL], [TryBeginSQL] and [AcquireSQL] do
 // the same for database/sql.
 //
+// [Hold] keeps a slot for work that is not one transaction, and ends that work's context if the slot is lost.
+//
 // # Many goroutines
 //
 // A waiter occupies a connection. Share a [Line] among the goroutines that use one queue, and they wait in the process

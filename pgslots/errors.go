@@ -3,6 +3,7 @@ package pgslots
 import (
 	"errors"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
@@ -20,6 +21,8 @@ var (
 	ErrHoldsLocks = errors.New("pgslots: cannot wait while holding locks")
 	// ErrAlreadyAdmitted means that the transaction holds a slot of another queue, or less weight than it asks for.
 	ErrAlreadyAdmitted = errors.New("pgslots: the transaction is already admitted")
+	// ErrSlotLost means that the connection behind a Hold ended, or went silent, while the work ran.
+	ErrSlotLost = admit.ErrLost
 	// ErrNotFound means that there is no such queue or role.
 	ErrNotFound = errors.New("pgslots: not found")
 	// ErrExists means that the queue's name is taken.

@@ -94,3 +94,19 @@ func ExampleBeginFuncSQL() {
 	fmt.Println(state)
 	// Output: active
 }
+
+func ExampleHold() {
+	ctx := context.Background()
+	pool, drop := exampleDatabase(ctx)
+	defer drop()
+
+	err := pgslots.Hold(ctx, pool, pgslots.Options{Queue: "exports"}, func(ctx context.Context) error {
+		// An administrator ends the session that holds the slot.
+		_, err := pool.Exec(context.WithoutCancel(ctx), "SELECT pg_terminate_backend(pid) FROM pgslots.tickets")
+		must(err)
+		<-ctx.Done()
+		return ctx.Err()
+	})
+	fmt.Println("lost:", errors.Is(err, pgslots.ErrSlotLost))
+	// Output: lost: true
+}

@@ -6,6 +6,7 @@ import (
 	"database/sql/driver"
 	"fmt"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
@@ -113,7 +114,7 @@ func (s *sqlSession) abandon(ctx context.Context, conn *sql.Conn, reserved bool,
 	defer cancel()
 	context.AfterFunc(ctx, end)
 	if s.tx != nil {
-		clean := !reserved || s.exec(ctx, unreserveSQL) == nil
+		clean := !reserved || s.exec(ctx, admit.UnreserveSQL) == nil
 		if !clean {
 			end() // Drivers close a connection rather than roll back under a dead context, as a pooler needs them to.
 		}

@@ -1,18 +1,14 @@
 package pgslots
 
 import (
-	"fmt"
 	"math"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgslots/pgslots/internal/sqltext"
+	"github.com/pgslots/pgslots/internal/admit"
 )
-
-// unreserveSQL stays inside a transaction throughout, so that a pooler cannot hand the lock to someone else.
-const unreserveSQL = "ROLLBACK AND CHAIN; SELECT pgslots.slot_unreserve()"
 
 func keepsSnapshot(isolation string) bool {
 	return isolation == string(pgx.RepeatableRead) || isolation == string(pgx.Serializable)
@@ -29,29 +25,25 @@ func modesSQL(tx pgx.TxOptions) string {
 
 // trySQL gives an empty string when admitted, and otherwise the isolation level, which the server's default may have set.
 func (r *request) trySQL() string {
-	return fmt.Sprintf("SELECT CASE WHEN pgslots.slot_try_acquire(%s, (%d)::integer) THEN '' "+
-		"ELSE pg_catalog.current_setting('transaction_isolation') END", sqltext.Literal(r.Queue), r.Weight)
+	return "SELECT CASE WHEN " + r.call().TryExpr() + " THEN '' ELSE pg_catalog.current_setting('transaction_isolation') END"
 }
 
-func (r *request) acquireSQL() string {
-	return "SELECT pgslots.prepare_wait(); SELECT pgslots.slot_acquire(" + r.argumentsSQL() + ")"
-}
+func (r *request) acquireSQL() string { return r.waitingCall().AcquireSQL() }
 
-// reserveSQL waits in one transaction and hands the slot to the next, whose snapshot is therefore fresh.
 func (r *request) reserveSQL(isolation string) string {
 	r.reserving = true
-	return "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pgslots.prepare_wait(); " +
-		"SELECT pgslots.slot_reserve(" + r.argumentsSQL() + "); COMMIT AND CHAIN; " +
-		"SET TRANSACTION ISOLATION LEVEL " + isolation + "; SELECT pgslots.slot_adopt()"
+	return r.waitingCall().ReserveSQL(isolation)
 }
 
-func (r *request) argumentsSQL() string {
-	timeout := "NULL"
+func (r *request) call() admit.Call { return admit.Call{Queue: r.Queue, Weight: r.Weight} }
+
+// waitingCall turns the deadline into the server's timeout, so it must be sent at once.
+func (r *request) waitingCall() admit.Call {
+	call := r.call()
 	if left := time.Until(r.deadline); !r.deadline.IsZero() && left.Milliseconds() <= math.MaxInt32 {
 		// A little early, so that the refusal is back by the deadline.
-		left = max(left-min(left/20, 20*time.Millisecond), time.Millisecond).Truncate(time.Millisecond)
-		r.serverDeadline = time.Now().Add(left)
-		timeout = fmt.Sprintf("'%d ms'", left.Milliseconds())
+		call.Timeout = max(left-min(left/20, 20*time.Millisecond), time.Millisecond).Truncate(time.Millisecond)
+		r.serverDeadline = time.Now().Add(call.Timeout)
 	}
-	return fmt.Sprintf("%s, %s, (%d)::integer", sqltext.Literal(r.Queue), timeout, r.Weight)
+	return call
 }

@@ -6,15 +6,13 @@ import (
 	"fmt"
 	"io/fs"
 	"os/exec"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/cmd/pgslots/internal/supervise"
-	"github.com/pgslots/pgslots/internal/interrupt"
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/pgcall"
-	"github.com/pgslots/pgslots/internal/sqltext"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -23,11 +21,6 @@ const (
 	exitNoSlot     = 125
 	exitCannotRun  = 126
 	exitNoSuchFile = 127
-)
-
-const (
-	heartbeatInterval = time.Second
-	heartbeatTimeout  = 5 * time.Second
 )
 
 func runCommand() *cli.Command {
@@ -73,10 +66,11 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 	} else if err != nil {
 		return exitError{err, exitCannotRun}
 	}
-	stillHeld, err := holdSlot(ctx, cmd, conn)
+	hold, err := holdSlot(ctx, cmd, conn)
 	if err != nil {
 		return err
 	}
+	defer hold.Release(ctx)
 
 	if !cmd.IsSet("queue") {
 		if err := warnIfUnlimited(ctx, conn); err != nil {
@@ -85,19 +79,11 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 	}
 
 	// From here on, signals are the command's.
-	held, lose := context.WithCancelCause(context.WithoutCancel(ctx))
-	watched := make(chan struct{})
-	go func() {
-		defer close(watched)
-		lose(watchSlot(held, conn, stillHeld))
-	}()
-	code, err := supervise.Run(held, args, killAfter)
-	lost := context.Cause(held)
-	lose(nil)
-	<-watched
+	var code int
+	lost := hold.Watch(context.WithoutCancel(ctx), func(held context.Context) { code, err = supervise.Run(held, args, killAfter) })
 	switch {
 	case lost != nil:
-		return fmt.Errorf("stopped the command, because the slot was lost: %w", lost)
+		return fmt.Errorf("stopped the command: %w", lost)
 	case err != nil:
 		return exitError{err, exitCannotRun}
 	case code != 0:
@@ -108,70 +94,30 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 
 func warnIfUnlimited(ctx context.Context, conn *pgx.Conn) error {
 	var held bool
-	err := conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = pg_catalog.pg_backend_pid())").Scan(&held)
+	// At read committed, since a DEFERRABLE default would make the query wait.
+	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0"},
+		func(tx pgx.Tx) error {
+			return tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = pg_catalog.pg_backend_pid())").Scan(&held)
+		})
 	if err == nil && !held {
 		warn("no limit is in force for this role, so the command holds no slot; name a queue with --queue")
 	}
 	return err
 }
 
-// holdSlot returns a check that the connection is still the session that was admitted.
-func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (stillHeld func(context.Context) error, err error) {
-	timeout := "NULL"
+// holdSlot leaves the timeout to the server alone, so that the shortest one still gets a slot that is free.
+func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (hold *admit.Hold, err error) {
+	call := admit.Call{Queue: cmd.String("queue"), Weight: cmd.Int("weight")}
 	if cmd.IsSet("timeout") {
-		d, err := positiveDuration(cmd, "timeout")
-		if err != nil {
+		if call.Timeout, err = positiveDuration(cmd, "timeout"); err != nil {
 			return nil, err
 		}
-		timeout = sqltext.Literal(*pgcall.Interval(&d))
 	}
-	const identitySQL = "SELECT pg_catalog.pg_backend_pid(), pg_catalog.current_setting('pgslots.admission', true)"
-	var admitted string
-	identify := func(ctx context.Context, statements string) (string, error) {
-		results, err := conn.PgConn().Exec(ctx, statements+identitySQL).ReadAll()
-		if err != nil {
-			return "", err
-		}
-		return fmt.Sprintf("%q", results[len(results)-1].Rows), nil
-	}
-	err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) (err error) {
-		// Between heartbeats the session is idle, and so holds no snapshot.
-		admitted, err = identify(ctx, fmt.Sprintf("BEGIN NOT DEFERRABLE; SET default_transaction_deferrable = off; SET idle_session_timeout = 0; "+
-			"SELECT pgslots.prepare_wait(); "+
-			"SELECT pgslots.slot_hold(%s, %s, (%d)::integer); COMMIT; ", sqltext.Literal(cmd.String("queue")), timeout, cmd.Int("weight")))
-		return err
-	})
-	switch {
+	switch hold, err = admit.HoldInSession(ctx, conn.PgConn(), call); {
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
 	case pgcall.SQLState(err) == "3F000":
 		return nil, pgslots.ErrNotInstalled
-	case err != nil:
-		return nil, err
 	}
-	stillHeld = func(ctx context.Context) error {
-		ctx, cancel := context.WithTimeout(ctx, heartbeatTimeout)
-		defer cancel()
-		now, err := identify(ctx, "")
-		if err == nil && now != admitted {
-			return errors.New("the session is not ours alone; connect to the server itself, not through a transaction pooler or the proxy")
-		}
-		return err
-	}
-	return stillHeld, stillHeld(ctx)
-}
-
-// watchSlot notices at once when the server ends the session, and by a heartbeat when it goes silent.
-func watchSlot(ctx context.Context, conn *pgx.Conn, stillHeld func(context.Context) error) error {
-	for {
-		listening, cancel := context.WithTimeout(ctx, heartbeatInterval)
-		err := conn.PgConn().WaitForNotification(listening)
-		cancel()
-		if !conn.IsClosed() {
-			err = stillHeld(ctx)
-		}
-		if err != nil {
-			return err
-		}
-	}
+	return hold, err
 }

@@ -44,30 +44,66 @@ func (w *worker) handleWithHeartbeats(stopping context.Context, b Batch) (acknow
 
 // handle calls giveUp when the timeout passes, which also ends the heartbeats of a handler that hangs.
 func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc, b Batch) (acknowledged bool, err error) {
+	timed := func(ctx context.Context, work func(context.Context) error) error {
+		ctx, cancel := context.WithTimeout(ctx, w.HandlerTimeout)
+		defer cancel()
+		defer time.AfterFunc(w.HandlerTimeout, func() { <-ctx.Done(); giveUp() }).Stop()
+		return work(ctx)
+	}
 	handler := w.Handlers[b.Destination]
-	var tx pgx.Tx
-	if handler.inside != nil || w.Slots != nil {
-		if tx, err = w.begin(ctx, stopping); err != nil {
-			return false, notRun{err}
+	if handler.inside == nil {
+		return false, w.holdingSlot(ctx, stopping, func(ctx context.Context) error {
+			return timed(ctx, func(ctx context.Context) error { return handler.call(ctx, nil, b) })
+		})
+	}
+	tx, err := w.begin(ctx, stopping)
+	if err != nil {
+		return false, notRun{err}
+	}
+	defer func() {
+		ctx, cancel := interrupt.CleanupContext(ctx)
+		defer cancel()
+		_ = tx.Rollback(ctx)
+	}()
+	err = timed(ctx, func(ctx context.Context) error {
+		if err := handler.call(ctx, tx, b); err != nil {
+			return err
 		}
-		defer func() {
-			ctx, cancel := interrupt.CleanupContext(ctx)
-			defer cancel()
-			_ = tx.Rollback(ctx)
-		}()
-	}
-	ctx, cancel := context.WithTimeout(ctx, w.HandlerTimeout)
-	defer cancel()
-	defer context.AfterFunc(ctx, giveUp)()
-
-	if err := handler.call(ctx, tx, b); err != nil || handler.inside == nil {
-		return false, err
-	}
-	if _, err := tx.Exec(ctx, ackSQL, b.ID); err != nil {
-		return false, errorsBySQLState.Classify(err)
-	}
-	err = tx.Commit(ctx)
+		if _, err := tx.Exec(ctx, ackSQL, b.ID); err != nil {
+			return errorsBySQLState.Classify(err)
+		}
+		return tx.Commit(ctx)
+	})
 	return err == nil, err
+}
+
+// holdingSlot gives way to a stop until the work has started.
+func (w *worker) holdingSlot(ctx, stopping context.Context, work func(context.Context) error) error {
+	if w.Slots == nil {
+		return work(ctx)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	ignoreStop := context.AfterFunc(stopping, cancel)
+	defer ignoreStop()
+	opts := *w.Slots
+	opts.TxOptions = pgx.TxOptions{}
+	var ran bool
+	var workErr error
+	err := pgslots.Hold(ctx, w.pool, opts, func(ctx context.Context) error {
+		if ran = ignoreStop(); !ran {
+			return stopping.Err()
+		}
+		workErr = work(ctx)
+		return workErr
+	})
+	switch {
+	case !ran:
+		return notRun{err}
+	case workErr != nil && errors.Is(err, pgslots.ErrSlotLost):
+		return Unavailable(err)
+	}
+	return workErr // Work that succeeded is not repeated for a slot that it lost.
 }
 
 // begin gives way to a stop, since no work has been done yet.

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/sqltext"
 	"github.com/pgslots/pgslots/pgslots"
 )
@@ -21,7 +22,7 @@ type leaderState struct {
 	weight int
 	// ticket says that the weight is slots held, rather than the absence of a limit.
 	ticket   bool
-	pid      string
+	pid      int
 	snapshot string
 	// server tells servers apart, on which one snapshot id can mean different things.
 	server      string
@@ -91,8 +92,7 @@ func (g *Group) keepFirstLanes(count int) {
 
 // tryToLead begins, takes the slots and exports the snapshot in one round trip, if there is no need to wait.
 func (g *Group) tryToLead(ctx context.Context) error {
-	queue := sqltext.Literal(g.opts.Queue)
-	weightSQL := fmt.Sprintf("CASE WHEN pgslots.slot_try_acquire(%s) THEN %s ELSE 0 END", queue, g.widenSQL())
+	weightSQL := fmt.Sprintf("CASE WHEN %s THEN %s ELSE 0 END", g.call().TryExpr(), g.widenSQL())
 	if g.lanes[0].conn.PgConn().CustomData()[uninstalledKey] != nil && g.opts.Queue == "" {
 		weightSQL = "CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NOT NULL THEN 0 END"
 	}
@@ -142,11 +142,13 @@ func (g *Group) waitForSlot(ctx context.Context, conn *pgx.Conn) error {
 	return pgslots.Acquire(ctx, tx, opts)
 }
 
+func (g *Group) call() admit.Call { return admit.Call{Queue: g.opts.Queue, Weight: 1} }
+
 func (g *Group) widenSQL() string {
 	if len(g.lanes) == 1 {
 		return "1"
 	}
-	return fmt.Sprintf("pgslots.slot_widen(%d)", len(g.lanes))
+	return admit.WidenExpr(len(g.lanes))
 }
 
 func (g *Group) beginSQL(snapshot string) []string {
@@ -193,7 +195,10 @@ func (g *Group) lead(ctx context.Context, begin []string, weightSQL string) erro
 		}
 	}
 	if len(row) > 1 {
-		g.leader.pid, g.leader.snapshot, g.leader.server = row[1], row[2], row[3]
+		if g.leader.pid, err = strconv.Atoi(row[1]); err != nil {
+			return err
+		}
+		g.leader.snapshot, g.leader.server = row[2], row[3]
 		var seconds float64
 		seconds, err = strconv.ParseFloat(row[4], 64)
 		g.leader.idleTimeout = time.Duration(seconds * float64(time.Second))
@@ -210,7 +215,7 @@ func (g *Group) joinLanes(ctx context.Context) {
 	join := strings.Join(append(g.beginSQL(g.leader.snapshot), g.cursorSettingsSQL()...), "; ") +
 		"; SELECT " + serverSQL + ", " + g.lockTimeoutSQL()
 	if g.leader.ticket {
-		join += fmt.Sprintf(", pgslots.slot_share(%s, %s)", g.leader.pid, sqltext.Literal(g.opts.Queue))
+		join += ", " + g.call().ShareExpr(g.leader.pid)
 	}
 	patience := laneTimeout
 	if g.leader.idleTimeout > 0 {
