@@ -103,12 +103,12 @@ func (p *parser) node(value *yaml.Node, name, path string, depth int) (*Node, er
 func (n *Node) set(key string, value *yaml.Node) (want string) {
 	switch key {
 	case "query":
-		if value.Decode(&n.query) != nil {
+		if !yamlfile.Decode(value, &n.query) {
 			return "text"
 		}
 		n.query = strings.TrimRight(n.query, "; \t\r\n")
 	case "one":
-		if value.Decode(&n.one) != nil {
+		if !yamlfile.Decode(value, &n.one) {
 			return "true or false, without quotes"
 		}
 	default:
@@ -117,9 +117,9 @@ func (n *Node) set(key string, value *yaml.Node) (want string) {
 			columns = &n.parentKey
 		}
 		var column string
-		if value.Decode(&column) == nil && column != "" {
+		if yamlfile.Decode(value, &column) && column != "" {
 			*columns = []string{column}
-		} else if value.Decode(columns) != nil {
+		} else if !yamlfile.Decode(value, columns) {
 			return "a column's name, or a list of them"
 		}
 	}

@@ -135,7 +135,7 @@ func (r *reader) set(it *item, key string, e *yamlfile.Entry) (err error) {
 		return err
 	case "observe":
 		var on bool
-		if yamlfile.IsNull(&e.Value) || e.Value.Decode(&on) != nil {
+		if yamlfile.IsNull(&e.Value) || !yamlfile.Decode(&e.Value, &on) {
 			return atLine(e.Line, "observe must be true or false, without quotes")
 		}
 		it.values[key] = value{text: strconv.FormatBool(on), line: e.Line}
@@ -155,7 +155,7 @@ func (r *reader) set(it *item, key string, e *yamlfile.Entry) (err error) {
 
 func scalar(e *yamlfile.Entry) (value, error) {
 	v := value{line: e.Line}
-	if yamlfile.IsNull(&e.Value) || e.Value.Decode(&v.text) != nil {
+	if yamlfile.IsNull(&e.Value) || !yamlfile.Decode(&e.Value, &v.text) {
 		return v, atLine(e.Line, "%s needs one value; leave the key out to keep what is there", e.Key)
 	}
 	return v, nil
@@ -166,7 +166,7 @@ func (r *reader) names(e *yamlfile.Entry) (names []string, err error) {
 		return []string{one.text}, nil
 	}
 	var elements []*string // Decoded as strings, a null would be dropped.
-	if e.Value.Decode(&elements) != nil {
+	if !yamlfile.Decode(&e.Value, &elements) {
 		return nil, atLine(e.Line, "%s must be a name, or a list of them", e.Key)
 	}
 	for _, name := range elements {

@@ -3,7 +3,6 @@ package yamlfile
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -42,40 +41,19 @@ func Read(file io.Reader, kind, tip string) (root *yaml.Node, err error) {
 // IsNull reports whether a value was left empty.
 func IsNull(value *yaml.Node) bool { return value.ShortTag() == "!!null" }
 
-// Entry is one pair of a mapping.
-type Entry struct {
-	Key string
-	// Line is the key's.
-	Line  int
-	Value yaml.Node
+// Decode reads one value, or a list of them, and reports whether it could. It refuses a mapping by itself, since the
+// library would first compare every pair of its keys.
+func Decode[T any](value *yaml.Node, into *T) bool {
+	if value = resolved(value); value.Kind == yaml.MappingNode ||
+		slices.ContainsFunc(value.Content, func(element *yaml.Node) bool { return resolved(element).Kind != yaml.ScalarNode }) {
+		return false
+	}
+	return value.Decode(into) == nil
 }
 
-// Entries returns a mapping's pairs in the file's order, with merge keys applied.
-func Entries(mapping *yaml.Node) ([]Entry, error) {
-	if mapping.Kind == yaml.AliasNode {
-		mapping = mapping.Alias
+func resolved(value *yaml.Node) *yaml.Node {
+	if value.Kind == yaml.AliasNode {
+		return value.Alias
 	}
-	if mapping.Kind != yaml.MappingNode && !IsNull(mapping) {
-		return nil, errors.New(`found a list or a bare value; write "name: value" pairs, without dashes`)
-	}
-	lines := map[string]int{}
-	for i := 0; i < len(mapping.Content); i += 2 {
-		key := mapping.Content[i]
-		if IsNull(key) { // Decode would drop it.
-			return nil, fmt.Errorf("YAML reads the name %q on line %d as null; put it in quotes", key.Value, key.Line)
-		}
-		lines[key.Value] = key.Line
-	}
-	var values map[string]yaml.Node
-	if err := mapping.Decode(&values); err != nil {
-		return nil, err
-	}
-	var pairs []Entry
-	for key, value := range values {
-		pairs = append(pairs, Entry{Key: key, Line: cmp.Or(lines[key], value.Line), Value: value})
-	}
-	slices.SortFunc(pairs, func(a, b Entry) int {
-		return cmp.Or(a.Value.Line-b.Value.Line, a.Value.Column-b.Value.Column, cmp.Compare(a.Key, b.Key))
-	})
-	return pairs, nil
+	return value
 }
