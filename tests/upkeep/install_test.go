@@ -3,7 +3,6 @@ package upkeep_test
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -15,9 +14,7 @@ import (
 // emptyDB is a database without pgslots, and its owner, who is no superuser.
 func emptyDB(t *testing.T) (*h.DB, pgtest.Role) {
 	t.Helper()
-	db := h.NewDB(t)
-	_, err := schema.Uninstall(t.Context(), h.Config(t, db.DSN), false)
-	h.Check(t, err)
+	db := h.NewEmptyDB(t)
 	owner := db.Role("owner")
 	db.Admin.Exec("ALTER DATABASE " + db.Name + " OWNER TO " + owner.Name)
 	return db, owner
@@ -138,11 +135,7 @@ func TestTheScriptInstallsWhatMigrateDoes(t *testing.T) {
 	scripted.Admin.Exec("COMMIT")
 	h.Equal(t, "has a Flyway placeholder", strings.Contains(script(t), "${"), false)
 
-	unstable := regexp.MustCompile(`(?m)^\\(un)?restrict .*$|_origin\(\) = '[-0-9/]+'`)
-	dump := func(db *h.DB) string {
-		return unstable.ReplaceAllString(h.Succeed(t, h.Tool(t, "pg_dump", db.DSN)).Stdout, "")
-	}
-	h.Equal(t, "dump", dump(scripted), dump(migrated))
+	h.Equal(t, "dump", unstable.ReplaceAllString(dump(t, scripted.DSN), ""), unstable.ReplaceAllString(dump(t, migrated.DSN), ""))
 }
 
 func TestDefaultPrivilegesNeitherOpenNorCloseIt(t *testing.T) {
