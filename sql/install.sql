@@ -1,6 +1,7 @@
 {{ template "install/define.sql" . }}
 {{ template "install/shortcuts.sql" . }}
 {{ template "install/grants.sql" . }}
+{{ template "install/backups.sql" . }}
 {{ template "install/verify.sql" . }}
 
 DO $$

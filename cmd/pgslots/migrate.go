@@ -1,10 +1,17 @@
 package main
 
 import (
+	"bufio"
 	"context"
+	"errors"
 	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
 
 	"github.com/urfave/cli/v3"
+	"golang.org/x/term"
 
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
@@ -15,7 +22,10 @@ func migrateCommand() *cli.Command {
 		Usage: "install pgslots in a database, or upgrade it",
 		Description: "Run it as the database's owner. It is safe to repeat, and keeps limits and grants.\n\n" +
 			"Example:\n  pgslots migrate --dsn postgres://owner@localhost/app\n  pgslots migrate --print > V7__pgslots.sql",
-		Flags: []cli.Flag{&cli.BoolFlag{Name: "print", Usage: "print the SQL, for psql or Flyway, and do not connect"}},
+		Flags: []cli.Flag{
+			&cli.BoolFlag{Name: "print", Usage: "print the SQL, for psql or Flyway, and do not connect"},
+			&cli.BoolFlag{Name: "yes", Usage: "do not ask on a terminal before adding tables to a publication"},
+		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			if cmd.Bool("print") {
 				script, err := schema.Script()
@@ -28,12 +38,26 @@ func migrateCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
+			hazards, err := schema.Preflight(ctx, config)
+			if err != nil {
+				return err
+			}
+			for _, hazard := range hazards {
+				warn(hazard)
+			}
+			if len(hazards) > 0 && !cmd.Bool("yes") {
+				if err := confirmOnTerminal(ctx); err != nil {
+					return err
+				}
+			}
 			result, err := schema.Migrate(ctx, config)
 			if err != nil {
 				return err
 			}
 			for _, warning := range result.Warnings {
-				warn(warning)
+				if !slices.Contains(hazards, warning) {
+					warn(warning)
+				}
 			}
 			switch result.From {
 			case 0:
@@ -46,4 +70,21 @@ func migrateCommand() *cli.Command {
 			return nil
 		},
 	}
+}
+
+// confirmOnTerminal asks only where someone can see the question and answer it, so that scripts go on.
+func confirmOnTerminal(ctx context.Context) error {
+	if !term.IsTerminal(int(os.Stdin.Fd())) || !term.IsTerminal(int(os.Stderr.Fd())) {
+		return nil
+	}
+	fmt.Fprint(os.Stderr, "Go on? [y/N] ")
+	answer, err := readFile(ctx, "-", func(input io.Reader) (*string, error) {
+		lines := bufio.NewScanner(input)
+		lines.Scan()
+		return new(strings.ToLower(strings.TrimSpace(lines.Text()))), lines.Err()
+	})
+	if err == nil && *answer != "y" && *answer != "yes" {
+		return errors.New("nothing was changed")
+	}
+	return err
 }

@@ -14,6 +14,9 @@ import (
 // recheckInterval is how long a role with no queue passes before the proxy asks again.
 const recheckInterval = 500 * time.Millisecond
 
+const privilegesCure = "After a restore without privileges, run pgslots migrate as the owner of schema pgslots. " +
+	"If they were revoked on purpose, grant the role USAGE on that schema and EXECUTE on its slot functions."
+
 var canceledByClient = &pgproto3.ErrorResponse{
 	Severity: "ERROR", SeverityUnlocalized: "ERROR", Code: queryCanceled, Message: "canceling statement due to user request",
 }
@@ -80,6 +83,11 @@ func (s *session) takeSlot() (*pgproto3.ErrorResponse, error) {
 		if c, err = s.runScript(tidyScript); err != nil {
 			return nil, err
 		}
+	}
+
+	if c.failure != nil && c.failure.Code == notPermitted && c.failure.Hint == "" {
+		c.failure.Hint = privilegesCure
+		s.proxy.logOnce("clients fail because they may not use pgslots in this database. "+privilegesCure, s.hello.database)
 	}
 
 	s.mu.Lock()

@@ -14,6 +14,7 @@ const (
 	notSupported       = "0A000"
 	notAuthorized      = "28000"
 	noSchema           = "3F000"
+	notPermitted       = "42501"
 	tooManyConnections = "53300"
 	queueTimeout       = "55Q01"
 	queueFull          = "55Q02"

@@ -28,7 +28,8 @@ const versionTable = "pgslots.schema_version"
 // Result says what Migrate did. From is 0 after a first install, and equals To when there was nothing to upgrade.
 type Result struct {
 	From, To int
-	// Warnings name what the installing role was not allowed to set up, each with its cure.
+	// Warnings name what the installing role was not allowed to set up, and the backups and subscribers that the new
+	// tables would stop, each with its cure.
 	Warnings []string
 }
 
@@ -40,13 +41,7 @@ func Migrate(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
 		return Result{}, err
 	}
 	result := Result{To: len(src.migrations)}
-	config = config.Copy()
-	config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) {
-		if n.SeverityUnlocalized == "WARNING" {
-			result.Warnings = append(result.Warnings, strings.TrimSpace(n.Message+". "+n.Hint))
-		}
-	}
-	err = inTransaction(ctx, config, func(conn *pgx.Conn) error {
+	err = inTransaction(ctx, collectingWarnings(config, &result.Warnings), func(conn *pgx.Conn) error {
 		if _, err := conn.Exec(ctx, src.begin); err != nil {
 			return err
 		}
@@ -66,6 +61,30 @@ func Migrate(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
 		return Result{}, err
 	}
 	return result, nil
+}
+
+// Preflight changes nothing, and returns those of Migrate's warnings that are worth acting on first: each names a
+// publication whose subscribers would stop, and the cure.
+func Preflight(ctx context.Context, config *pgx.ConnConfig) (warnings []string, err error) {
+	src, err := loadSource()
+	if err != nil {
+		return nil, err
+	}
+	err = inTransaction(ctx, collectingWarnings(config, &warnings), func(conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, src.preflight)
+		return err
+	})
+	return warnings, err
+}
+
+func collectingWarnings(config *pgx.ConnConfig, warnings *[]string) *pgx.ConnConfig {
+	config = config.Copy()
+	config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) {
+		if n.SeverityUnlocalized == "WARNING" {
+			*warnings = append(*warnings, strings.TrimSpace(n.Message+". "+n.Hint))
+		}
+	}
+	return config
 }
 
 // Version returns the schema version in the database, or 0 where pgslots is not installed.
@@ -142,7 +161,7 @@ func inTransaction(ctx context.Context, config *pgx.ConnConfig, work func(*pgx.C
 	}
 	defer func() { _ = conn.Close(ctx) }()
 
-	if _, err = conn.Exec(ctx, "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0"); err == nil {
+	if _, err = conn.Exec(ctx, "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; SET LOCAL client_min_messages = warning"); err == nil {
 		err = work(conn)
 	}
 	if err == nil {

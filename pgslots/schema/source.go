@@ -2,6 +2,7 @@ package schema
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -18,6 +19,7 @@ const Latest = 3
 
 // source is the embedded SQL with its templates filled in, in the order it runs.
 type source struct {
+	preflight  string
 	begin      string
 	migrations []*migrate.Migration
 	code       string
@@ -41,13 +43,13 @@ var loadSource = sync.OnceValues(func() (source, error) {
 	if err != nil {
 		return source{}, err
 	}
-	beginTemplate, err := template.ParseFS(sql.Files, "install/start.sql")
+	steps, err := template.ParseFS(sql.Files, "install/*.sql")
 	if err != nil {
 		return source{}, err
 	}
-	var begin strings.Builder
-	err = beginTemplate.Execute(&begin, loader.Data)
-	return source{begin: begin.String(), migrations: loader.Migrations, code: code}, err
+	var preflight, begin strings.Builder
+	err = errors.Join(steps.ExecuteTemplate(&preflight, "publications.sql", loader.Data), steps.ExecuteTemplate(&begin, "start.sql", loader.Data))
+	return source{preflight: preflight.String(), begin: begin.String(), migrations: loader.Migrations, code: code}, err
 })
 
 // Script returns what Migrate does as one SQL statement, for psql, Flyway and the like. Like Migrate it installs,

@@ -14,9 +14,7 @@ DECLARE
         'pgslots.batch_destinations', 'pgslots.batch_status', 'pgslots.batch_history', 'pgslots.batch_consumers'];
     existing  oid[] := current_setting('pgslots.existing_objects');
     upgrading boolean := current_setting('pgslots.installed_version')::integer < {{ .version }};
-    -- A restore without privileges leaves every function open to everyone, and all else closed.
-    lost boolean := (SELECT bool_and(has_function_privilege('public', p.oid, 'EXECUTE')) FROM pg_proc p
-                     WHERE p.pronamespace = 'pgslots'::regnamespace AND p.prosecdef AND p.oid = ANY (existing));
+    lost      boolean := current_setting('pgslots.lost_privileges');
     shortcuts oid[] := ARRAY(SELECT p.oid FROM pg_proc p WHERE {{ template "is_shortcut" }} AND pg_has_role(p.proowner, 'USAGE'));
     statement text;
 BEGIN

@@ -53,6 +53,8 @@ BEGIN
     INSERT INTO pgslots.schema_version VALUES (installed);
 
     PERFORM set_config('pgslots.installed_version', installed::text, true);
+    PERFORM set_config('pgslots.lost_privileges', (
+{{ template "lost_privileges.sql" }})::text, true);
     -- grants.sql resets the privileges of new objects only.
     PERFORM set_config('pgslots.existing_objects', CASE WHEN installed = 0 THEN '{}' ELSE ARRAY(
         SELECT oid FROM pg_proc WHERE pronamespace = 'pgslots'::regnamespace OR proname IN ('slot_acquire', 'slot_try_acquire')
@@ -60,3 +62,5 @@ BEGIN
         UNION ALL SELECT 'pgslots'::regnamespace::oid)::text END, true);
 END
 $$;
+
+{{ template "publications.sql" . }}

@@ -207,7 +207,7 @@ func TestAnUpgradeEqualsAFreshInstall(t *testing.T) {
 }
 
 func TestWhatWasRevokedFromPublicStaysRevoked(t *testing.T) {
-	fromEachRelease(t, func(t *testing.T, db *h.DB, upgrade func()) {
+	fromEachRelease(t, func(_ *testing.T, db *h.DB, upgrade func()) {
 		app, stranger := db.LimitedRole(1), db.Role("stranger")
 		db.Admin.Exec(`REVOKE ALL ON SCHEMA pgslots FROM PUBLIC; REVOKE ALL ON ALL TABLES IN SCHEMA pgslots FROM PUBLIC;
 			REVOKE ALL ON ALL FUNCTIONS IN SCHEMA pgslots, public FROM PUBLIC;

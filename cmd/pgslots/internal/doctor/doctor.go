@@ -67,9 +67,12 @@ func faultIf(harmful bool) Level {
 	return Warning
 }
 
-// Examine runs every check, or only the first if the schema is not this release's.
+// Examine runs every check, or only one if the schema has lost its privileges or is not this release's.
 func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Result, error) {
 	e := &exam{conn: conn, tooLong: tooLong}
+	if err := e.lostPrivileges(ctx); err != nil || e.found != nil {
+		return []Result{{"privileges", e.found}}, err
+	}
 	if err := e.schemaVersion(ctx); err != nil {
 		return nil, err
 	}
@@ -92,6 +95,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"foreign_locks", e.foreignLocks}, {"dropped_roles", e.droppedRoles}, {"other_databases", e.otherDatabases},
 		{"statement_timeout", e.statementTimeout}, {"visibility", e.visibility}, {"old_waiters", e.oldWaiters},
 		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
+		{"privileges", e.closedToPublic}, {"publications", e.publications},
 	} {
 		e.found = nil
 		if err := check.run(ctx); err != nil {
