@@ -185,7 +185,10 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 		return nil
 	})
 	err = using(ctx, source, opts, demand{width: 1, held: true}, func(r runner) error {
-		return w.load(ctx, r, []*query{root})
+		if err := w.load(ctx, r, []*query{root}); err != nil {
+			return err
+		}
+		return r.checkTables(ctx)
 	})
 	if err != nil {
 		return nil, Entities{}, err

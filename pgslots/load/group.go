@@ -77,12 +77,15 @@ func (k keptOpen) run(ctx context.Context, level []*query) error {
 	return k.group.runOn(ctx, k.width, level)
 }
 
+func (k keptOpen) checkTables(ctx context.Context) error { return k.group.checkTables(ctx) }
+
 func (keptOpen) Close(context.Context) error { return nil }
 
 // Run runs the functions, as many at once as there are lanes. They must leave the connection's transaction open, and must
-// not wait for each other. The first error cancels the rest; after one, close the group.
+// not wait for each other. The first error cancels the rest; after one, close the group. Once they have all
+// returned it can still give ErrTableChanged, and what they read must then not be used.
 func (g *Group) Run(ctx context.Context, functions ...func(context.Context, *pgx.Conn) error) error {
-	return g.each(ctx, len(functions), func(ctx context.Context, conn *pgx.Conn, i int) error {
+	err := g.each(ctx, len(functions), func(ctx context.Context, conn *pgx.Conn, i int) error {
 		if err := functions[i](ctx, conn); err != nil {
 			return err
 		}
@@ -90,6 +93,19 @@ func (g *Group) Run(ctx context.Context, functions ...func(context.Context, *pgx
 			return fmt.Errorf("load: function %d ended its lane's transaction, or hid an error", i)
 		}
 		return nil
+	})
+	if err != nil || len(functions) == 0 {
+		return err
+	}
+	return g.checkTables(ctx)
+}
+
+func (g *Group) checkTables(ctx context.Context) error {
+	if g.isolation == pgx.ReadCommitted {
+		return nil
+	}
+	return g.each(ctx, len(g.lanes), func(ctx context.Context, conn *pgx.Conn, _ int) error {
+		return interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return checkTables(ctx, conn) })
 	})
 }
 

@@ -64,6 +64,9 @@ var (
 	ErrStrayRow = errors.New("a row's key is not one that was asked for")
 	// ErrTooLarge means that one root with its descendants does not fit MaxBytes, or that a graph outgrew MaxEntities.
 	ErrTooLarge = errors.New("too large")
+	// ErrTableChanged means that a table which the load read was truncated, rewritten or replaced after the snapshot was
+	// taken, so that rows may be missing. Run the load again, in a new transaction.
+	ErrTableChanged = errors.New("load: a table changed under the snapshot")
 	// ErrStalled means that a Stream's consumer took longer than MaxStall.
 	ErrStalled = errors.New("load: the consumer stalled")
 )

@@ -85,6 +85,9 @@ func (p *pager[T]) next(ctx context.Context, permit *budget.Permit) (page[T], er
 			}
 			continue
 		}
+		if err == nil {
+			err = p.runner.checkTables(ctx)
+		}
 		if err != nil {
 			return page[T]{}, err
 		}

@@ -32,6 +32,8 @@ type demand struct {
 type runner interface {
 	// run runs a level. The first query always goes to the same connection, if they are held.
 	run(ctx context.Context, level []*query) error
+	// checkTables gives ErrTableChanged if the queries so far may have missed rows.
+	checkTables(ctx context.Context) error
 	// Close gives back what open took.
 	Close(ctx context.Context) error
 }
@@ -106,6 +108,8 @@ type borrowed struct{ db querier }
 
 func (b borrowed) run(ctx context.Context, level []*query) error { return pipeline(ctx, b.db, level) }
 
+func (b borrowed) checkTables(ctx context.Context) error { return checkTables(ctx, b.db) }
+
 func (borrowed) Close(context.Context) error { return nil }
 
 type queryByQuery struct {
@@ -128,5 +132,7 @@ func (r queryByQuery) run(ctx context.Context, level []*query) error {
 	}
 	return queries.Wait()
 }
+
+func (queryByQuery) checkTables(context.Context) error { return nil }
 
 func (queryByQuery) Close(context.Context) error { return nil }

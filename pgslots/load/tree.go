@@ -27,10 +27,14 @@ func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) 
 	}
 	err := using(ctx, source, opts, demand{width: width}, func(r runner) error {
 		defer func(started time.Time) { pace.record(time.Since(started)) }(time.Now())
+		doubt := true
 		if g, own := r.(*Group); own && g.Lanes() == 1 {
-			t.ending = &query{path: RootPath, sql: "ROLLBACK"}
+			t.ending = glance(&doubt)
 		}
-		return t.load(ctx, r, []*query{root})
+		if err := t.load(ctx, r, []*query{root}); err != nil || !doubt {
+			return err
+		}
+		return r.checkTables(ctx)
 	})
 	if err != nil {
 		return nil, err

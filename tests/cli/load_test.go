@@ -254,3 +254,17 @@ func TestProgressEndsWithTheTrueCount(t *testing.T) {
 	out := h.Succeed(t, h.Command(t, env, "script", "-qec", `"$CLI" load "$PLAN" > /dev/null`, os.DevNull))
 	h.Contains(t, out.Stdout, "5,000 rows in all")
 }
+
+func TestLoadFailsWhenATableIsTruncatedUnderIt(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec("CREATE TABLE notes AS SELECT 1 AS id; SELECT pg_advisory_lock(1)")
+	cmd := h.CLI(t, []string{"PGSLOTS_DSN=" + db.DSN}, "load", "-")
+	cmd.Stdin = strings.NewReader(`{query: "SELECT 1 AS id FROM pg_advisory_xact_lock(1)",
+  children: {notes: {query: "SELECT id FROM notes WHERE id = ANY($1)", parent_key: id, key: id}}}`)
+	running := h.Start(t, cmd)
+	h.AwaitValue(db.Admin, 1, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'")
+	db.Admin.Exec("TRUNCATE notes; INSERT INTO notes VALUES (1)").Exec("SELECT pg_advisory_unlock(1)")
+	h.Equal(t, "exit code", running.ExitCode(), 1)
+	h.Contains(t, running.Output.String(), "public.notes was truncated")
+}
