@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"go.uber.org/goleak"
 
+	"github.com/pgslots/pgslots/internal/localpg"
 	"github.com/pgslots/pgslots/pgslots/pgtest"
 )
 
@@ -24,6 +25,9 @@ const Patience = 30 * time.Second
 
 // Server is the server of the running test binary.
 var Server *pgtest.Server
+
+// AsInProduction, set before Main, gives up the shortcuts of localpg.Quick: for other drivers, and for benchmarks.
+var AsInProduction bool
 
 // T is what testing.T and rapid.T have in common.
 type T interface {
@@ -35,13 +39,18 @@ type T interface {
 
 // Main runs a package's tests on a server, and then the checks. Without a server the tests fail.
 func Main(m *testing.M, checks ...func() error) {
-	var err error
+	localpg.Quick = !AsInProduction
+	err := watchRaces()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
 	if Server, err = pgtest.Start(context.Background()); err != nil {
 		fmt.Fprintln(os.Stderr, "these tests need PostgreSQL:", err)
 		os.Exit(1)
 	}
 	code := m.Run()
-	for _, check := range append([]func() error{Server.Close, removeCLI}, checks...) {
+	for _, check := range append([]func() error{Server.Close, noRaceReported}, checks...) {
 		if err := check(); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			code = 1

@@ -4,13 +4,10 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
-	"sync"
 
 	"github.com/pgslots/pgslots/internal/localpg"
 	"github.com/pgslots/pgslots/pgslots/pgtest"
@@ -111,32 +108,6 @@ func Standby(t T, primary *localpg.Cluster) *localpg.Cluster {
 		"--write-recovery-conf", "--checkpoint=fast", "--no-sync"))
 	Check(t, standby.Start(context.Background()))
 	return standby
-}
-
-var cliFolder string
-
-var buildCLI = sync.OnceValues(func() (path string, err error) {
-	if cliFolder, err = os.MkdirTemp("", "pgslots-cli-"); err != nil {
-		return "", err
-	}
-	_, thisFile, _, _ := runtime.Caller(0)
-	install := exec.CommandContext(context.Background(), "go", "install", "./cmd/pgslots")
-	install.Dir = filepath.Join(thisFile, "../../..")
-	install.Env = append(os.Environ(), "GOBIN="+cliFolder)
-	if output, err := install.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("go install: %w\n%s", err, output)
-	}
-	return filepath.Join(cliFolder, "pgslots"), nil
-})
-
-func removeCLI() error { return os.RemoveAll(cliFolder) }
-
-// CLI prepares the pgslots command, as go install makes it, to run outside the checkout.
-func CLI(t T, env []string, args ...string) *exec.Cmd {
-	t.Helper()
-	path, err := buildCLI()
-	Check(t, err)
-	return Command(t, env, path, args...)
 }
 
 // OwnServer is Cluster for tests that want scratch databases on it.

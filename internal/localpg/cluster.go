@@ -55,9 +55,21 @@ func (c *Cluster) Tool(ctx context.Context, name string, args ...string) error {
 	return c.Run(ctx, filepath.Join(c.Binaries, name), args...)
 }
 
-// Init creates the data directory. It asks for passwords, since other users of the machine can reach the port.
+// Init creates the data directory.
 func (c *Cluster) Init(ctx context.Context) error {
-	passwordFile, err := c.WriteFile("password", c.Password)
+	if Quick {
+		return c.copyOriginal(ctx)
+	}
+	return c.initdb(ctx)
+}
+
+// initdb asks for passwords, since other users of the machine can reach the port.
+func (c *Cluster) initdb(ctx context.Context) error {
+	password, err := StoredPassword(c.Password)
+	if err != nil {
+		return err
+	}
+	passwordFile, err := c.WriteFile("password", password)
 	if err != nil {
 		return err
 	}

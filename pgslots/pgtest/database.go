@@ -13,6 +13,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/localpg"
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
@@ -102,7 +103,11 @@ func (db *Database) CreateRole(ctx context.Context, prefix string) (Role, error)
 		return Role{}, fmt.Errorf("role prefix %q is longer than 50 bytes", prefix)
 	}
 	name, password := uniqueName(prefix), rand.Text()
-	create := fmt.Sprintf("CREATE ROLE %s LOGIN PASSWORD '%s'", pgx.Identifier{name}.Sanitize(), password)
+	stored, err := localpg.StoredPassword(password)
+	if err != nil {
+		return Role{}, err
+	}
+	create := fmt.Sprintf("CREATE ROLE %s LOGIN PASSWORD '%s'", pgx.Identifier{name}.Sanitize(), stored)
 	if err := db.server.exec(context.WithoutCancel(ctx), create); err != nil {
 		return Role{}, fmt.Errorf("cannot create a scratch role (the role needs CREATEROLE): %w", err)
 	}

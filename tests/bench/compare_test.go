@@ -12,7 +12,10 @@ import (
 	h "github.com/pgslots/pgslots/internal/harness"
 )
 
-func TestMain(m *testing.M) { h.Main(m) }
+func TestMain(m *testing.M) {
+	h.AsInProduction = true
+	h.Main(m)
+}
 
 // sample is one figure, from several rounds.
 type sample []float64

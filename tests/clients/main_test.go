@@ -14,7 +14,10 @@ import (
 	h "github.com/pgslots/pgslots/internal/harness"
 )
 
-func TestMain(m *testing.M) { h.Main(m) }
+func TestMain(m *testing.M) {
+	h.AsInProduction = true
+	h.Main(m)
+}
 
 // interpreter returns the command line that runs a source file. A Go program is built first, in the module that has GORM.
 func interpreter(t *testing.T, file string) []string {
