@@ -38,8 +38,8 @@ func batchDeadCommand() *cli.Command {
 				Flags:       []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print all of them, whole, a line of JSON each"}},
 				Action:      connected(listDeadLetters),
 			},
-			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.Replay),
-			deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.Discard),
+			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.ReplayIDs, batch.ReplayAll),
+			deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.DiscardIDs, batch.DiscardAll),
 		},
 	}
 }
@@ -74,17 +74,21 @@ func listDeadLetters(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) erro
 	}
 }
 
-func deadLetterChange(name, usage, done string, apply func(context.Context, pgslots.Querier, string, []int64) (int64, error)) *cli.Command {
+func deadLetterChange(name, usage, done string,
+	some func(context.Context, pgslots.Querier, string, []int64) (int64, error), all func(context.Context, pgslots.Querier, string) (int64, error),
+) *cli.Command {
 	return &cli.Command{
 		Name: name, ArgsUsage: "DESTINATION", Usage: usage,
 		Description: "Example:\n  pgslots batch dead " + name + " events --id 17,18",
 		Flags:       []cli.Flag{&cli.Int64SliceFlag{Name: "id", Usage: "only the messages with these `ids`, instead of all"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			var ids []int64
+			var count int64
+			var err error
 			if cmd.IsSet("id") {
-				ids = append([]int64{}, cmd.Int64Slice("id")...)
+				count, err = some(ctx, conn, argument(cmd, 0), cmd.Int64Slice("id"))
+			} else {
+				count, err = all(ctx, conn, argument(cmd, 0))
 			}
-			count, err := apply(ctx, conn, argument(cmd, 0), ids)
 			if err == nil {
 				fmt.Printf("%s %s.\n", done, english.Plural(int(count), "message", ""))
 			}

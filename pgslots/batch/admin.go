@@ -93,38 +93,6 @@ func ReadStatus(ctx context.Context, db pgslots.Querier) ([]Status, error) {
 	    FROM pgslots.batch_status`)
 }
 
-// DeadLetter is a message that has used up its attempts. Its Attempt is the last one.
-type DeadLetter struct {
-	Message
-	DiedAt time.Time
-	Error  string
-}
-
-// DeadLetters returns up to limit of a destination's dead letters with ids above afterID, in order.
-func DeadLetters(ctx context.Context, db pgslots.Querier, destination string, afterID int64, limit int) ([]DeadLetter, error) {
-	if err := checkExist(ctx, db, []string{destination}); err != nil {
-		return nil, err
-	}
-	return collect(ctx, db, func(row pgx.CollectableRow) (d DeadLetter, err error) {
-		var enqueued, died int64
-		err = row.Scan(&d.ID, &d.Payload, &d.Attempt, &d.Priority, &enqueued, &died, &d.Error)
-		d.EnqueuedAt, d.DiedAt = time.UnixMicro(enqueued), time.UnixMicro(died)
-		return d, err
-	}, `SELECT message_id, payload, attempts, priority, (extract(epoch FROM enqueued_at) * 1e6)::bigint,
-	           (extract(epoch FROM died_at) * 1e6)::bigint, coalesce(error, '')
-	    FROM pgslots.batch_dead_letters WHERE destination = $1 AND message_id > $2 ORDER BY message_id LIMIT $3`, destination, afterID, limit)
-}
-
-// Replay gives dead letters a fresh set of attempts, and returns how many. A nil ids means all of the destination's.
-func Replay(ctx context.Context, db pgslots.Querier, destination string, ids []int64) (int64, error) {
-	return one[int64](ctx, db, "SELECT pgslots.batch_replay($1, $2)", destination, ids)
-}
-
-// Discard deletes dead letters for good, and returns how many. A nil ids means all of the destination's.
-func Discard(ctx context.Context, db pgslots.Querier, destination string, ids []int64) (int64, error) {
-	return one[int64](ctx, db, "SELECT pgslots.batch_discard($1, $2)", destination, ids)
-}
-
 func checkExist(ctx context.Context, db pgslots.Querier, destinations []string) error {
 	missing, err := collect(ctx, db, pgx.RowTo[string],
 		"SELECT unnest($1::text[]) EXCEPT SELECT destination FROM pgslots.batch_destinations", destinations)

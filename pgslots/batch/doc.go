@@ -13,5 +13,5 @@
 // # Failing
 //
 // A handler's error says whose fault it was: [Reject] for the messages', [Unavailable] for the sink's. Messages that keep
-// failing become [DeadLetters], which [Replay] sends again.
+// failing become [DeadLetters], which [ReplayIDs] sends again.
 package batch

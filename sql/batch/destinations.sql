@@ -16,7 +16,10 @@ BEGIN
             pgslots._batch_require(max_attempts > 0, 'max_attempts', 'at least 1'),
             pgslots._batch_require(max_backlog BETWEEN -1 AND 1000000, 'max_backlog', 'at most 1000000, or -1 for no bound'),
             pgslots._batch_require(retry_delay BETWEEN '1 ms' AND '1 hour', 'retry_delay', 'between 1 ms and 1 hour');
-    INSERT INTO pgslots._batch_destination (name) VALUES (name) ON CONFLICT DO NOTHING;
+    -- In a logical copy the next ids may be taken.
+    WHILE NOT EXISTS (SELECT FROM pgslots._batch_destination d WHERE d.name = name COLLATE "C") LOOP
+        INSERT INTO pgslots._batch_destination (name) VALUES (name) ON CONFLICT DO NOTHING;
+    END LOOP;
     UPDATE pgslots._batch_destination d SET
         max_count = coalesce(max_count, d.max_count), max_bytes = coalesce(max_bytes, d.max_bytes),
         max_age = coalesce(max_age, d.max_age), urgent_priority = coalesce(urgent_priority, d.urgent_priority),
@@ -74,3 +77,11 @@ BEGIN
     RETURN discarded;
 END
 $$;
+
+-- array_agg() of no rows is NULL, which here means none. They need the grant of the function that they call.
+
+CREATE OR REPLACE FUNCTION pgslots.batch_replay_ids(destination text, message_ids bigint[]) RETURNS bigint
+LANGUAGE sql RETURN pgslots.batch_replay(destination, coalesce(message_ids, '{}'));
+
+CREATE OR REPLACE FUNCTION pgslots.batch_discard_ids(destination text, message_ids bigint[]) RETURNS bigint
+LANGUAGE sql RETURN pgslots.batch_discard(destination, coalesce(message_ids, '{}'));
