@@ -148,6 +148,7 @@ BEGIN
     END IF;
     -- Before any snapshot that reads messages: a truncate in between would hide those that were moved.
     LOCK TABLE pgslots._batch_message IN ACCESS SHARE MODE;
+    PERFORM pgslots._batch_skip_used_ids() WHERE pgslots._batch_ids_unchecked();
     claimant := pgslots._batch_note_consumer(consumer, destinations, lease);
     PERFORM pgslots._batch_recover_abandoned(consumer);
     choice := pgslots._batch_choose(coalesce(destinations, claimant.destinations));
@@ -163,8 +164,8 @@ BEGIN
     IF choice.why = 'retry' THEN
         SELECT * INTO held.messages, bytes, blocked FROM pgslots._batch_take_returned(rules.id, held.id, max_count, max_bytes);
     END IF;
-    -- Messages from before a restore are older than any since.
-    FOR track IN SELECT * FROM pgslots._batch_tracks(rules.id, rules.id) t ORDER BY t.priority DESC, t.era = pgslots._batch_era() LOOP
+    FOR track IN SELECT t.* FROM pgslots._batch_tracks(rules.id, rules.id) t, LATERAL (SELECT u.id FROM pgslots._batch_unread(t, 1, NULL) u LIMIT 1) head
+                 ORDER BY t.priority DESC, head.id LOOP
         EXIT WHEN blocked OR held.messages = max_count;
         part := pgslots._batch_advance(track, held.id, max_count - held.messages, max_bytes - bytes, held.messages = 0);
         held.runs := held.runs || part.runs;

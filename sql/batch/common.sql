@@ -6,13 +6,6 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET j
 {{- end -}}
 {{ define "batch_inner" }}LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp{{ end -}}
 
--- Immutable so that it is computed once a plan; a restore makes a new table, and new plans.
-CREATE OR REPLACE FUNCTION pgslots._batch_era() RETURNS integer IMMUTABLE {{ template "batch_inner" }} AS $$
-BEGIN
-    RETURN hashtext(format('%s/%s', (pg_control_system()).system_identifier, 'pgslots._batch_message'::regclass::oid));
-END
-$$;
-
 -- current_user is the owner in here.
 CREATE OR REPLACE FUNCTION pgslots._batch_caller() RETURNS text
 LANGUAGE sql STABLE

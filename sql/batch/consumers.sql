@@ -60,6 +60,7 @@ BEGIN
     PERFORM pgslots._check_given('consumer', consumer);
     -- A new number, so that it never waits for an earlier life of this consumer that the server has not yet missed.
     IF NOT pgslots._batch_own_registrations() ? consumer THEN
+        PERFORM pgslots._batch_skip_used_ids() WHERE pgslots._batch_ids_unchecked();
         registration := nextval('pgslots._batch_registration');
         PERFORM set_config('pgslots.consumers', (pgslots._batch_own_registrations() || jsonb_build_object(consumer, registration))::text, false);
     END IF;

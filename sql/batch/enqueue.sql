@@ -47,6 +47,9 @@ BEGIN
         PERFORM pgslots._batch_check_backlog(rules, cardinality(payloads));
     END IF;
 
+    IF pgslots._batch_ids_unchecked() THEN
+        PERFORM pgslots._batch_skip_used_ids();
+    END IF;
     own_xid := pg_current_xact_id()::text::bigint;
     INSERT INTO pgslots._batch_message (xid, id, enqueued_at, destination_id, priority, era, segment, payload)
     SELECT own_xid, nextval('pgslots._batch_message_id'), clock_timestamp(), rules.id, coalesce(new_priority, 0),

@@ -1,9 +1,12 @@
 {{ template "batch/common.sql" . }}
+{{ template "batch/eras.sql" . }}
 {{ template "batch/tracks.sql" . }}
+{{ template "batch/receipts.sql" . }}
 {{ template "batch/destinations.sql" . }}
 {{ template "batch/enqueue.sql" . }}
 {{ template "batch/settle.sql" . }}
 {{ template "batch/consumers.sql" . }}
+{{ template "batch/reclaim.sql" . }}
 {{ template "batch/sweep.sql" . }}
 {{ template "batch/claim.sql" . }}
 {{ template "batch/views.sql" . }}

@@ -41,6 +41,14 @@ BEGIN
 END
 $$;
 
+-- Makes a lease, which the caller has locked, independent of the segments.
+CREATE OR REPLACE FUNCTION pgslots._batch_unpin(held pgslots._batch_lease) RETURNS void {{ template "batch_inner" }} AS $$
+BEGIN
+    PERFORM pgslots._batch_copy_runs(held);
+    UPDATE pgslots._batch_lease l SET runs = '{}' WHERE l.id = held.id;
+END
+$$;
+
 -- Returns whatever still names the batch, spending no attempt.
 CREATE OR REPLACE FUNCTION pgslots._batch_hand_back(batch bigint, due timestamptz) RETURNS void {{ template "batch_inner" }} AS $$
 BEGIN

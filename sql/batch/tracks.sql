@@ -14,7 +14,7 @@ BEGIN ATOMIC
         WHERE t.destination_id <= last_destination
     )
     SELECT t.destination_id, t.priority, t.era, c.version, coalesce(c.after_xid, 0), coalesce(c.after_id, 0),
-           coalesce(c.gap_xids, '{}'), coalesce(c.gap_after_ids, '{}')
+           coalesce(c.gap_xids, '{}'), coalesce(c.gap_after_ids, '{}'), coalesce(c.has_receipts, true)
     FROM track t LEFT JOIN LATERAL (
         SELECT * FROM pgslots._batch_cursor c WHERE (c.destination_id, c.priority, c.era) = (t.destination_id, t.priority, t.era)
         ORDER BY c.version DESC LIMIT 1) c ON true
@@ -36,6 +36,13 @@ BEGIN ATOMIC
      WHERE (m.destination_id, m.priority, m.era) = (track.destination_id, track.priority, track.era)
        AND (m.xid, m.id) > (track.after_xid, track.after_id) AND (only_segment IS NULL OR m.segment = only_segment)
      ORDER BY m.xid, m.id LIMIT most);
+END;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_message_at(destination integer, at_priority integer, at_era integer, at_xid bigint, at_id bigint)
+RETURNS SETOF pgslots._batch_message LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT * FROM pgslots._batch_message m
+    WHERE (m.destination_id, m.priority, m.era, m.xid, m.id) = (destination, at_priority, at_era, at_xid, at_id) LIMIT 1;
 END;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_run_messages(destination integer, runs pgslots._batch_run[])
@@ -89,18 +96,20 @@ BEGIN
         RETURN;
     END IF;
 
+    INSERT INTO pgslots._batch_receipt
+    SELECT batch, sum(hashint8(m.id)), track.destination_id, track.priority, track.era, count(*), m.segment, array_agg(m.xid), array_agg(m.id)
+    FROM pgslots._batch_run_messages(track.destination_id, runs) m GROUP BY m.segment;
+
     last := runs[cardinality(runs)];
     IF (last.xid, last.last_id) > (track.after_xid, track.after_id) THEN
         moved.after_xid := last.xid;
         moved.after_id := last.last_id;
     END IF;
     -- Our own transaction may enqueue more, so it counts as open, and it can be ahead of others that the snapshot does not
-    -- list yet. Those of another era have all ended.
-    IF track.era = pgslots._batch_era() THEN
-        open := ARRAY(SELECT x::text::bigint FROM pg_snapshot_xip(seen) x
-                      UNION SELECT generate_series(pg_snapshot_xmax(seen)::text::bigint, last.xid)
-                      UNION SELECT pg_current_xact_id()::text::bigint);
-    END IF;
+    -- list yet. A prepared transaction stays open from one era to the next.
+    open := ARRAY(SELECT x::text::bigint FROM pg_snapshot_xip(seen) x
+                  UNION SELECT generate_series(pg_snapshot_xmax(seen)::text::bigint, last.xid) WHERE last.xid = pg_current_xact_id()::text::bigint
+                  UNION SELECT pg_current_xact_id()::text::bigint);
     -- A gap stays while its transaction is open, or has rows that we did not reach.
     SELECT coalesce(array_agg(gap.xid ORDER BY gap.xid), '{}'),
            coalesce(array_agg(coalesce((SELECT r.last_id FROM unnest(runs) r WHERE r.xid = gap.xid), gap.after_id) ORDER BY gap.xid), '{}')

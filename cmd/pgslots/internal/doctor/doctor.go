@@ -96,6 +96,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"statement_timeout", e.statementTimeout}, {"visibility", e.visibility}, {"old_waiters", e.oldWaiters},
 		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
 		{"privileges", e.closedToPublic}, {"publications", e.publications},
+		{"stranded_messages", e.strandedMessages},
 	} {
 		e.found = nil
 		if err := check.run(ctx); err != nil {

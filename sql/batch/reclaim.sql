@@ -1,0 +1,184 @@
+-- Giving space back. Producers write to one segment while the other drains, and is then truncated. Where a TRUNCATE
+-- could end a standby's query, rows are deleted instead, and left to vacuum.
+
+CREATE OR REPLACE FUNCTION pgslots._batch_segment_size(segment integer) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN pg_table_size(format('pgslots._batch_message_%s', segment)::regclass);
+
+CREATE OR REPLACE FUNCTION pgslots._batch_segment_needed(old integer) RETURNS boolean {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pgslots._batch_tracks(0, 2147483647) t, pgslots._batch_unread(t, 1, old))
+        OR EXISTS (SELECT FROM pgslots._batch_lease l, pgslots._batch_run_messages(l.destination_id, l.runs) m WHERE m.segment = old);
+END
+$$;
+
+-- Whether what waits in the old segment is at most a quarter of both, so that moving it costs less than it frees. It
+-- gives up at "most" messages.
+CREATE OR REPLACE FUNCTION pgslots._batch_worth_moving(old integer, most integer) RETURNS boolean {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN (SELECT count(*) BETWEEN 1 AND most - 1 AND 4 * sum(w.bytes) <= pgslots._batch_segment_size(0) + pgslots._batch_segment_size(1)
+            FROM (SELECT pg_column_size(m.payload) + 70 AS bytes
+                  FROM pgslots._batch_tracks(0, 2147483647) t, pgslots._batch_unread(t, NULL, old) m LIMIT most) w);
+END
+$$;
+
+-- Moves some waiting messages out of the old segment, so that one slow destination cannot pin it. Their keys stay, and so
+-- do the cursors. Returns their bytes.
+CREATE OR REPLACE FUNCTION pgslots._batch_move_stragglers(old integer) RETURNS bigint {{ template "batch_inner" }} AS $$
+DECLARE
+    straggler record;
+    moved     bigint := 0;
+BEGIN
+    FOR straggler IN
+        SELECT m.destination_id, m.priority, m.era, m.xid, m.id, pg_column_size(m.payload) + 70 AS bytes
+        FROM pgslots._batch_tracks(0, 2147483647) t, pgslots._batch_unread(t, NULL, old) m LIMIT 5000
+    LOOP
+        UPDATE pgslots._batch_message m SET segment = (1 - old)::smallint
+        WHERE (m.segment, m.destination_id, m.priority, m.era, m.xid, m.id)
+            = (old, straggler.destination_id, straggler.priority, straggler.era, straggler.xid, straggler.id);
+        moved := moved + straggler.bytes;
+        EXIT WHEN moved > 8388608;
+    END LOOP;
+    RETURN moved;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_forget_empty_tracks() RETURNS void {{ template "batch_inner" }} AS $$
+BEGIN
+    DELETE FROM pgslots._batch_cursor c WHERE NOT EXISTS (
+        SELECT FROM pgslots._batch_message m WHERE (m.destination_id, m.priority, m.era) = (c.destination_id, c.priority, c.era) OFFSET 0);
+END
+$$;
+
+-- Gives up at once rather than make anyone wait behind a reader such as pg_dump.
+CREATE OR REPLACE FUNCTION pgslots._batch_truncate(old integer) RETURNS void {{ template "batch_inner" }} SET lock_timeout = '10ms' AS $$
+DECLARE
+    tables text := format('pgslots._batch_message_%s, pgslots._batch_receipt_%1$s', old);
+BEGIN
+    EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', tables);
+    -- Only this look is safe: no claim or late producer is under way now.
+    IF NOT pgslots._batch_segment_needed(old) THEN
+        IF NOT pgslots._batch_all_have_receipts(old) THEN
+            RAISE SQLSTATE 'PS000';
+        END IF;
+        EXECUTE 'TRUNCATE ' || tables;
+        PERFORM pgslots._batch_forget_empty_tracks();
+    END IF;
+    UPDATE pgslots._batch_rotation SET drained_at = NULL, drained_xid = NULL;
+EXCEPTION
+    WHEN lock_not_available THEN
+        RETURN;
+    -- With the locks given up. Either a message is stranded, or a claim took one while it was being moved.
+    WHEN SQLSTATE 'PS000' THEN
+        PERFORM pgslots._batch_unpin(held.l) FROM (
+            SELECT l FROM pgslots._batch_lease l
+            WHERE EXISTS (SELECT FROM pgslots._batch_receipt r WHERE r.segment = old AND r.batch_id = l.id) FOR UPDATE SKIP LOCKED) held;
+        IF pgslots._batch_delete_delivered(old) THEN
+            PERFORM pgslots._batch_rescue();
+        END IF;
+END
+$$;
+
+-- Deletes the messages of settled batches by one segment's receipts, the newest first, for a bounded time. Returns whether
+-- it finished.
+CREATE OR REPLACE FUNCTION pgslots._batch_delete_delivered(old integer) RETURNS boolean
+{{ template "batch_inner" }} SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+DECLARE
+    deadline timestamptz := clock_timestamp() + interval '200 ms';
+    receipt  pgslots._batch_receipt;
+BEGIN
+    FOR receipt IN
+        SELECT * FROM pgslots._batch_receipt r WHERE r.segment = old AND NOT EXISTS (
+            SELECT FROM pgslots._batch_lease l WHERE l.id = r.batch_id AND l.runs <> '{}')
+        ORDER BY r.batch_id DESC
+    LOOP
+        DELETE FROM pgslots._batch_message m USING unnest(receipt.xids, receipt.ids) taken (xid, id)
+        WHERE (m.destination_id, m.priority, m.era, m.xid, m.id) = (receipt.destination_id, receipt.priority, receipt.era, taken.xid, taken.id);
+        DELETE FROM pgslots._batch_receipt r
+        WHERE (r.segment, r.batch_id, r.priority, r.era) = (receipt.segment, receipt.batch_id, receipt.priority, receipt.era);
+        IF clock_timestamp() > deadline THEN
+            RETURN false;
+        END IF;
+    END LOOP;
+    RETURN true;
+END
+$$;
+
+-- A standby replays TRUNCATE's lock by ending whoever has read the table. Feedback comes too late to tell whether anyone
+-- has, so having it on is enough. A standby that has just started may not have said yet.
+CREATE OR REPLACE FUNCTION pgslots._batch_standby_may_read() RETURNS boolean {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_replication_slots s WHERE s.slot_type = 'physical' AND s.xmin IS NOT NULL)
+        OR EXISTS (SELECT FROM pg_stat_get_wal_senders() w, pg_stat_get_activity(w.pid) a
+                   WHERE a.datid IS NULL AND (a.backend_xmin IS NOT NULL OR a.backend_start > now() - interval '30 s'));
+END
+$$;
+
+-- A subscriber would keep the messages and lose their cursors.
+CREATE OR REPLACE FUNCTION pgslots._batch_published_without_truncate() RETURNS boolean {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM pg_publication p WHERE (p.pubviaroot OR NOT p.pubtruncate) AND EXISTS (
+        SELECT FROM pg_publication_tables t WHERE t.pubname = p.pubname AND t.schemaname = 'pgslots' OFFSET 0));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_rotate(rotation pgslots._batch_rotation) RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    old     integer := 1 - coalesce(pg_sequence_last_value('pgslots._batch_segment'), 0)::integer;
+    sizes   bigint[] := ARRAY[pg_relation_size('pgslots._batch_message_0'), pg_relation_size('pgslots._batch_message_1')];
+    -- Long enough for consumers to drain the old segment by themselves, and many times what counting it takes.
+    patience interval := make_interval(secs => sizes[old + 1] / 50e6);
+    overdue boolean := rotation.rotated_at + patience < now();
+    moved   bigint := 0;
+BEGIN
+    IF sizes[old + 1] = 0 THEN
+        -- What was moved in is no reason to move it again.
+        IF pgslots._batch_segment_size(1 - old) > 1048576 + 4 * rotation.moved_bytes
+                OR sizes[2 - old] > 0 AND rotation.rotated_at < now() - interval '5 min' THEN
+            PERFORM setval('pgslots._batch_segment', old);
+            UPDATE pgslots._batch_rotation SET rotated_at = now(), moved_bytes = 0, drained_at = NULL, drained_xid = NULL;
+        END IF;
+    ELSIF rotation.drained_at IS NULL THEN
+        IF rotation.moved_bytes > 0 OR pgslots._batch_worth_moving(old, CASE WHEN overdue THEN 2147483647 ELSE 5000 END) THEN
+            moved := pgslots._batch_move_stragglers(old);
+        END IF;
+        IF NOT pgslots._batch_segment_needed(old) THEN
+            UPDATE pgslots._batch_rotation SET moved_bytes = moved_bytes + moved, drained_at = now(), drained_xid = pg_current_xact_id();
+        ELSIF moved > 0 OR overdue AND patience > '1 s' THEN
+            UPDATE pgslots._batch_rotation SET moved_bytes = moved_bytes + moved, rotated_at = now();
+        END IF;
+    -- TRUNCATE ignores snapshots. An older one may be a dump's that has yet to lock the table, so it gets a minute to do so.
+    ELSIF rotation.drained_at < now() - interval '1 min' OR NOT EXISTS (
+            SELECT FROM pg_stat_activity a
+            WHERE a.datname = current_database() AND a.pid <> pg_backend_pid() AND a.usesysid IS NOT NULL
+              AND age(a.backend_xmin) >= age(rotation.drained_xid::xid)) THEN
+        PERFORM pgslots._batch_truncate(old);
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_reclaim() RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    rotation pgslots._batch_rotation;
+BEGIN
+    IF NOT pgslots._batch_adopt() THEN
+        RETURN;
+    END IF;
+    SELECT * INTO rotation FROM pgslots._batch_rotation;
+    IF NOT FOUND THEN
+        INSERT INTO pgslots._batch_rotation (rotated_at, moved_bytes) VALUES (now(), 0) RETURNING * INTO rotation;
+    END IF;
+    IF pgslots._batch_standby_may_read() OR pgslots._batch_published_without_truncate() THEN
+        PERFORM pgslots._batch_delete_delivered(0), pgslots._batch_delete_delivered(1);
+    ELSE
+        PERFORM pgslots._batch_rotate(rotation);
+    END IF;
+    -- The search reads every receipt. While there are many, it is left to the truncate that will remove them.
+    IF rotation.audited_at < now() - interval '10 s' THEN
+        UPDATE pgslots._batch_rotation SET audited_at = now();
+        IF (SELECT coalesce(sum(r.messages), 0) < 20000 FROM (SELECT * FROM pgslots._batch_receipt LIMIT 20000) r) THEN
+            PERFORM pgslots._batch_rescue();
+        END IF;
+    END IF;
+END
+$$;
