@@ -18,7 +18,6 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 	"github.com/pgslots/pgslots/pgslots/load"
@@ -38,9 +37,8 @@ type clientSpec struct {
 type event struct {
 	Visit *visit
 	// Sent is a message whose commit was acknowledged.
-	Sent string
-	// Failure is an SQLSTATE, or what went wrong.
-	Failure string
+	Sent    string
+	Failure *failure
 	Resting bool
 }
 
@@ -87,8 +85,9 @@ func runClient(encoded string) {
 		random := mathrand.New(mathrand.NewPCG(spec.Seed, uint64(i)))
 		goroutines.Go(func() {
 			for working.Err() == nil {
+				began := time.Now()
 				if err := kinds[spec.Kind].step(c, working, random); err != nil {
-					report(event{Failure: classify(err)})
+					report(event{Failure: &failure{span{began, time.Now()}, classify(err)}})
 					time.Sleep(10 * time.Millisecond) // Spares a server that is starting.
 				}
 			}
@@ -114,28 +113,8 @@ func report(e event) { must(json.NewEncoder(os.Stdout).Encode(e)) }
 
 var errTorn = errors.New("a load's lanes saw different snapshots")
 
-func classify(err error) string {
-	switch code := pgcall.SQLState(err); {
-	case errors.Is(err, errTorn), errors.Is(err, errOwnTimeout):
-		return err.Error()
-	case code == "":
-		return noSQLState
-	case expected[code]:
-		return code
-	}
-	return err.Error()
-}
-
-const noSQLState = "lost connection or deadline"
-
-// errOwnTimeout is a 55Q01 that the client asked for. The queue has no timeout, so any other is a wrong answer.
+// errOwnTimeout is a timeout that the client asked for. The queue has no timeout, so any other is a wrong answer.
 var errOwnTimeout = errors.New("the caller's own timeout")
-
-// expected is what a fault, or a client's own timeout, may cause.
-var expected = map[string]bool{
-	noSQLState: true, errOwnTimeout.Error(): true,
-	"57014": true, "57P01": true, "57P02": true, "57P03": true, "08001": true, "08006": true, "25P02": true,
-}
 
 // stay spends a few milliseconds in the server, and reports when by the server's clock.
 func stay(ctx context.Context, db pgslots.Querier, random *mathrand.Rand, asked time.Time, weight int) error {
@@ -174,7 +153,7 @@ func (c client) callWrapper(ctx context.Context, random *mathrand.Rand) error {
 		TxOptions: pgx.TxOptions{IsoLevel: []pgx.TxIsoLevel{"", pgx.RepeatableRead}[random.IntN(2)]},
 	}
 	err := pgslots.BeginFunc(ctx, c.pool, opts, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
-	if opts.Timeout > 0 && pgcall.SQLState(err) == "55Q01" {
+	if opts.Timeout > 0 && errors.Is(err, pgslots.ErrTimeout) {
 		return errOwnTimeout
 	}
 	return err

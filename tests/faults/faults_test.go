@@ -2,6 +2,7 @@ package faults_test
 
 import (
 	"os"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -13,24 +14,31 @@ type fault struct {
 	name     string
 	perRound int
 	strike   func(*world)
+	// causes are the kinds of failure that clients may see because of it.
+	causes []string
 }
 
 var faults = []fault{
-	{"cancels", 10, func(w *world) { w.signal("pg_cancel_backend", 20) }},
-	{"terminated backends", 5, func(w *world) { w.signal("pg_terminate_backend", 3) }},
-	{"killed clients", 5, (*world).killClient},
-	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }},
-	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }},
-	{"migrations", 2, (*world).migrate},
-	{"crashes", 1, (*world).crash},
-	{"promotions", 1, (*world).promote},
+	{"cancels", 10, func(w *world) { w.signal("pg_cancel_backend", 20) }, []string{cancelled}},
+	{"terminated backends", 5, func(w *world) { w.signal("pg_terminate_backend", 3) }, disconnections},
+	{"killed clients", 5, (*world).killClient, nil},
+	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }, disconnections},
+	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }, nil},
+	{"migrations", 2, (*world).migrate, nil},
+	{"crashes", 1, (*world).crash, disconnections},
+	{"promotions", 1, (*world).promote, disconnections},
+	{"clones", 1, (*world).cutOverToClone, append([]string{loginRefused}, disconnections...)},
 }
 
 func (w *world) inject(f fault) {
 	w.awaitProgress()
+	struck := time.Now()
 	f.strike(w)
-	w.history.update(func() { w.history.faults[f.name]++ })
 	w.awaitProgress()
+	w.history.update(func() {
+		w.history.faults[f.name]++
+		w.history.excuses = append(w.history.excuses, excuse{span{struck, time.Now()}, f.causes})
+	})
 }
 
 func (w *world) signal(function string, times int) {

@@ -32,13 +32,15 @@ type history struct {
 	visits []visit
 	reigns []reign
 	// waits has, for each transaction that was seen in the line, when it was surely there.
-	waits            map[string]span
-	sent             []string
-	faults, failures map[string]int
+	waits    map[string]span
+	sent     []string
+	faults   map[string]int
+	failures []failure
+	excuses  []excuse
 }
 
 func newHistory() *history {
-	return &history{waits: map[string]span{}, faults: map[string]int{}, failures: map[string]int{}}
+	return &history{waits: map[string]span{}, faults: map[string]int{}}
 }
 
 func (y *history) update(change func()) {
@@ -89,22 +91,13 @@ func (y *history) outOfOrder() (violations []string) {
 	return violations
 }
 
-// wrongAnswers are the failures that no fault explains.
-func (y *history) wrongAnswers() (violations []string) {
-	y.mu.Lock()
-	defer y.mu.Unlock()
-	for failure, times := range y.failures {
-		if !expected[failure] {
-			violations = append(violations, fmt.Sprintf("%d times: %s", times, failure))
-		}
-	}
-	return violations
-}
-
 func (y *history) summary() string {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	admissions := map[string]int{}
+	admissions, failures := map[string]int{}, map[string]int{}
+	for _, f := range y.failures {
+		failures[f.Kind]++
+	}
 	for _, v := range y.visits {
 		admissions[v.kind]++
 	}
@@ -117,5 +110,5 @@ func (y *history) summary() string {
 		return fmt.Sprintf("%d (%s)", total, strings.Join(parts, ", "))
 	}
 	return fmt.Sprintf("faults: %s\nadmissions: %s\nwaiters seen in line: %d\nmessages: %d\nerrors at clients: %s",
-		list(y.faults), list(admissions), len(y.waits), len(y.sent), list(y.failures))
+		list(y.faults), list(admissions), len(y.waits), len(y.sent), list(failures))
 }

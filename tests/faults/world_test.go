@@ -152,7 +152,7 @@ func (p *process) record(events *json.Decoder, y *history) {
 			case e.Resting:
 				p.resting.Store(true)
 			default:
-				y.failures[e.Failure]++
+				y.failures = append(y.failures, *e.Failure)
 			}
 		})
 	}

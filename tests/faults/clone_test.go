@@ -1,0 +1,20 @@
+package faults_test
+
+import (
+	"os"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+// cutOverToClone is a blue/green upgrade. The clone's transaction ids and sequences are behind the rows that it is sent.
+func (w *world) cutOverToClone() {
+	blue := w.server
+	green := h.LogicalClone(w.t, blue)
+	w.awaitProgress()
+	w.admin.Exec("ALTER ROLE app NOLOGIN")
+	h.AwaitValue(w.admin, 0, "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename = 'app'")
+	h.EndSubscription(w.admin, h.Connect(w.t, green.DSN()))
+	h.Check(w.t, blue.Tool(w.t.Context(), "pg_ctl", "stop", "--pgdata", blue.Data, "--mode", "immediate"))
+	h.Check(w.t, os.RemoveAll(blue.Data))
+	w.moveTo(green)
+}
