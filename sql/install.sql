@@ -9,5 +9,6 @@ BEGIN
     PERFORM pgslots._lock_config();
     PERFORM pgslots._follow_roles();
     PERFORM pgslots._publish();
+    PERFORM pgslots._publish_switch();
 END
 $$;

@@ -12,7 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 

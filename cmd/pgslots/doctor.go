@@ -8,8 +8,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/doctor"
+	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/doctor"
 )
 
 // These types are the format of "doctor --json". Fields may be added, and never renamed or removed.

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/pgslots/pgslots/cmd/pgslots/internal/plan"
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots/load"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/urfave/cli/v3"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/gauges"
+	"github.com/pgslots/pgslots/internal/ops/gauges"
 )
 
 func metricsCommand() *cli.Command {

@@ -28,8 +28,8 @@ $definitions$;
     dependents text;
 BEGIN
     IF current_setting('pgslots.installed_version') <> '0' THEN
-        -- A change of limit replaces _config(), and must not do so while it is being renamed.
-        LOCK TABLE pgslots._settings IN EXCLUSIVE MODE;
+        -- A change of limit replaces a function, and must not do so while it is being renamed.
+        LOCK TABLE pgslots._ledger, pgslots._settings IN EXCLUSIVE MODE;
         BEGIN
             FOR f IN private LOOP
                 EXECUTE format(set_aside, f.signature, f.oid);

@@ -9,7 +9,7 @@ DO $$
 DECLARE
     -- The tables say no more than the views, and an acquire reads them after a restore.
     readable regclass[] := ARRAY[
-        'pgslots.queues', 'pgslots.tickets', 'pgslots.bypassers', 'pgslots.schema_version',
+        'pgslots.queues', 'pgslots.tickets', 'pgslots.bypassers', 'pgslots.bindings', 'pgslots.schema_version',
         'pgslots._settings', 'pgslots._queue', 'pgslots._queue_role',
         'pgslots.batch_destinations', 'pgslots.batch_status', 'pgslots.batch_history', 'pgslots.batch_consumers'];
     existing  oid[] := current_setting('pgslots.existing_objects');

@@ -1,23 +1,22 @@
 -- Checks on the server itself.
 
--- The line relies on lock ownership that the PostgreSQL manual does not promise: see _wait().
+-- The line relies on lock ownership that the PostgreSQL manual does not promise: see slots/line/keeper.sql.
 DO $$
 DECLARE
-    keeper refcursor;
-    held   bigint[];
+    keeper refcursor := pgslots._new_keeper();
+    gate   bigint := pgslots._key('gate', 0, 0);
+    slot   bigint := pgslots._key('slot', 0, 1);
+    kept   bigint[];
 BEGIN
-    OPEN keeper FOR SELECT pg_advisory_xact_lock(pgslots._key('slot', 0, 1));
     BEGIN
-        PERFORM pg_advisory_xact_lock(pgslots._key('gate', 0, 0)), pg_advisory_xact_lock(pgslots._key('slot', 0, 1));
-        MOVE keeper;
+        PERFORM pg_advisory_xact_lock(gate), pg_advisory_xact_lock(slot), pgslots._keep(keeper, ARRAY[slot]);
         RAISE SQLSTATE 'PS000';
     EXCEPTION WHEN SQLSTATE 'PS000' THEN
-        CLOSE keeper;
+        kept := ARRAY(SELECT l.key FROM pgslots._locks() l WHERE l.pid = pg_backend_pid() AND l.key IN (gate, slot));
     END;
-    SELECT array_agg(key) INTO held FROM pg_locks l, LATERAL (SELECT (l.classid::bigint << 32) + l.objid::bigint AS key) k
-    WHERE l.pid = pg_backend_pid() AND key IN (pgslots._key('gate', 0, 0), pgslots._key('slot', 0, 1));
-    IF held IS DISTINCT FROM ARRAY[pgslots._key('slot', 0, 1)] THEN
-        RAISE EXCEPTION 'this server does not let a cursor keep its locks past a subtransaction, as pgslots needs'
+    PERFORM pgslots._dismiss(keeper);
+    IF kept <> ARRAY[slot] OR EXISTS (SELECT FROM pgslots._locks() l WHERE l.pid = pg_backend_pid() AND l.key = slot) THEN
+        RAISE EXCEPTION 'this server does not let a cursor own its locks, as pgslots needs'
             USING ERRCODE = '0A000', HINT = 'pgslots runs on stock PostgreSQL 14 to 18.';
     END IF;
 END

@@ -50,8 +50,8 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 		check                 func(*history) []string
 	}{
 		"a gate that newcomers pass": {"_nobody_waits", "ELSE false", "ELSE true", (*history).outOfOrder},
-		"a limit that is one high":   {"_read_config", "THEN q.active_limit ELSE", "THEN q.active_limit + 1 ELSE", (*history).overLimit},
-		"a head that gives up early": {"_poll", "EXIT WHEN left_ms <= 0", "EXIT WHEN left_ms <= 0 OR random() < 0.05", (*history).wrongAnswers},
+		"a limit that is one high":   {"_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit},
+		"a head that gives up early": {"_look", "turn := turn + 1;", "IF random() < 0.05 THEN RAISE lock_not_available; END IF;", (*history).wrongAnswers},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)

@@ -54,6 +54,10 @@ func TestLimitsSurviveARestoreIntoAnotherServer(t *testing.T) {
 	s := h.Connect(t, target.DSN()).Exec("CREATE ROLE innocent; CREATE ROLE kept; CREATE ROLE other; CREATE ROLE renamed")
 	h.Expect(old, h.Value[uint32](s, "SELECT 'innocent'::regrole::oid"), "SELECT min(role::oid) FROM pgslots._queue_role")
 
+	h.Contains(t, h.Run(t, h.CLI(t, nil, "doctor", "--dsn", source.DSN())).Stdout, `role "before"`, `"renamed"`, "before the next backup")
+	// Only the rename is noted, so that the dump still has the dropped roles.
+	old.Exec("UPDATE pgslots._queue_role SET seen_name = 'renamed' WHERE seen_name = 'before'")
+
 	archive := filepath.Join(t.TempDir(), "archive")
 	dump(t, source.DSN(), "--format=custom", "--file", archive)
 	s.Exec("CREATE DATABASE parallel")

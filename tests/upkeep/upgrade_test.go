@@ -168,7 +168,8 @@ func TestAnUpgradeKeepsMessages(t *testing.T) {
 	})
 }
 
-var unstable = regexp.MustCompile(`(?m)^\\(un)?restrict .*$|_origin\(\) = '[-0-9/]+'`)
+// The published copy of the tables is data, and says where and after how many changes it was made.
+var unstable = regexp.MustCompile(`(?m)^\\(un)?restrict .*$|IF pgslots\._origin\(\) = .*$`)
 
 // definitions are the lines of a schema dump. Privileges come last and sorted, since a dump has them in the order granted.
 func definitions(t *testing.T, dsn string) []string {

@@ -5,38 +5,48 @@
 CREATE OR REPLACE FUNCTION pgslots.slot_widen(up_to integer) RETURNS integer
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    admission text[] := nullif(current_setting('pgslots.admission', true), '')::text[];
-    keys      bigint[] := admission[4]::bigint[];
+    admission pgslots._admission := pgslots._read_record('pgslots.admission');
+    weight    integer;
+    version   text := pgslots._version(pgslots._published(), pgslots._enabled());
+    route     pgslots._route;
     taken     bigint[];
 BEGIN
-    IF keys = '{}' THEN
+    IF admission.keys = '{}' THEN
         RETURN NULL;
-    ELSIF keys IS NULL THEN
+    ELSIF admission.keys IS NULL THEN
         RAISE EXCEPTION 'this transaction has not been admitted' USING ERRCODE = '55000', HINT = 'Call slot_acquire() first.';
-    END IF;
-    IF (up_to BETWEEN 1 AND 10000) IS NOT TRUE THEN
+    ELSIF (up_to BETWEEN 1 AND 10000) IS NOT TRUE THEN
         PERFORM pgslots._check_range('up_to', up_to, 1, 'Give the most weight that the work can use.');
     END IF;
-    IF admission[5] IS NOT NULL THEN
+    weight := pgslots._weight_of(admission.keys);
+    route := pgslots._route_now(admission.queue_id, admission.key);
+    IF pgslots._is_held(admission) THEN
         -- Behind the proxy, each further connection would queue for a slot of its own.
-        RETURN greatest(cardinality(keys) - 2, 1);
-    ELSIF cardinality(keys) = 2 THEN
-        PERFORM pgslots._observe(admission[3]::integer, up_to);
+        RETURN greatest(weight, 1);
+    ELSIF weight = 0 THEN
+        PERFORM pgslots._lock_shared(pgslots._marks(route, up_to));
         RETURN up_to;
     END IF;
-    WHILE cardinality(keys) - 2 < up_to AND pgslots._nobody_waits(pgslots._key('gate', admission[3]::integer, 0)) LOOP
-        taken := pgslots._take(admission[3]::integer, 1, keys);
-        EXIT WHEN taken[1] IS NULL;
-        keys := taken[1] || keys;
+    WHILE weight < up_to AND pgslots._was_admitted_under(route, admission.keys) LOOP
+        taken := pgslots._take(route, version, weight + 1, admission.keys);
+        EXIT WHEN taken IS NULL;
+        admission.keys := taken;
+        weight := weight + 1;
     END LOOP;
-    admission[4] := keys::text;
-    RETURN CASE WHEN set_config('pgslots.admission', admission::text, true) <> '' THEN cardinality(keys) - 2 END;
+    RETURN CASE WHEN set_config('pgslots.admission', pgslots._record_text(admission), true) <> '' THEN weight END;
 END
 $$;
+
+-- Whether one session may work under another's ticket. Otherwise it could make a stranger's idle holder look busy.
+CREATE OR REPLACE FUNCTION pgslots._may_share(lane_role oid, leader_role oid) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pg_has_role(lane_role, leader_role, 'MEMBER');
 
 -- Shows this transaction among the lanes of another session's ticket, and lets its own calls for that queue through.
 CREATE OR REPLACE FUNCTION pgslots.slot_share(leader_pid integer, queue text DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    leader_role oid;
 BEGIN
     IF (leader_pid > 0) IS NOT TRUE THEN
         RAISE EXCEPTION 'leader_pid must be a process id, not %', coalesce(leader_pid::text, 'NULL')
@@ -45,7 +55,13 @@ BEGIN
         RAISE EXCEPTION 'this transaction has an admission of its own'
             USING ERRCODE = '25Q02', HINT = 'Call pgslots.slot_share() instead of slot_acquire(), not after it.';
     END IF;
-    RETURN set_config('pgslots.admission', ARRAY[current_user::text, queue, NULL, '{}']::text, true) IS NOT NULL
+    SELECT a.usesysid INTO leader_role FROM pg_stat_get_activity(leader_pid) a;
+    PERFORM pg_stat_clear_snapshot();
+    IF NOT pgslots._may_share(to_regrole(quote_ident(session_user)), leader_role) THEN
+        RAISE EXCEPTION 'process % belongs to role "%", whose slots role "%" may not share', leader_pid, pg_get_userbyid(leader_role), session_user
+            USING ERRCODE = '42501', HINT = 'Log the lanes in as the same role as their leader.';
+    END IF;
+    RETURN pgslots._record(coalesce(queue, nullif(current_setting('pgslots.queue', true), '')), NULL, '{}', NULL)
        AND pg_try_advisory_xact_lock_shared(pgslots._key('lane', 0, leader_pid));
 END
 $$;

@@ -4,49 +4,65 @@ CREATE OR REPLACE FUNCTION pgslots._lock_config() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     -- One writer at a time. Readers, pg_dump among them, are not held up.
-    LOCK TABLE pgslots._settings IN EXCLUSIVE MODE;
+    LOCK TABLE pgslots._ledger IN EXCLUSIVE MODE;
     PERFORM set_config('pgslots.changing', 'on', true);
-    -- Under REPEATABLE READ this fails if another change has committed unseen, rather than publish without it.
-    UPDATE pgslots._settings SET enabled = enabled;
 END
 $$;
 
--- Brings the rows up to date with roles that were dropped, renamed or restored.
+-- Brings the rows up to date with roles that were dropped, renamed, restored, or created since a restore.
 CREATE OR REPLACE FUNCTION pgslots._follow_roles() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     server bigint := (pg_control_system()).system_identifier;
 BEGIN
-    DELETE FROM pgslots._queue_role m
-    WHERE NOT m.valid OR m.role::oid <> 0 AND NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = m.role::oid);
+    DELETE FROM pgslots._queue_role m WHERE m.role <> 0 AND NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = m.role);
 
     UPDATE pgslots._queue_role m SET seen_oid = r.oid, seen_name = r.rolname, seen_on_server = server
     FROM pg_roles r
-    WHERE r.oid = m.role::oid AND (m.seen_oid, m.seen_name, m.seen_on_server) <> (r.oid, r.rolname::text, server);
+    WHERE r.oid = m.role AND (m.seen_oid, m.seen_name, m.seen_on_server) <> (r.oid, r.rolname::text, server);
+
+    UPDATE pgslots._queue_role m SET seen_oid = r.oid, seen_on_server = server
+    FROM pg_roles r
+    WHERE m.role IS NULL AND r.rolname = m.seen_name
+      AND NOT (m.relation IN ('owns', 'bound') AND EXISTS (
+          SELECT FROM pgslots._queue_role own WHERE own.role = r.oid AND own.relation IN ('owns', 'bound')));
 
     -- One rename can free the name that another is waiting for.
     LOOP
         UPDATE pgslots._queue q SET name = m.seen_name
         FROM pgslots._queue_role m
-        WHERE m.queue_id = q.id AND m.relation = 'owns'
-          AND NOT EXISTS (SELECT FROM pgslots._queue other WHERE other.name = m.seen_name);
+        WHERE m.queue_id = q.id AND m.relation = 'owns' AND q.name <> m.seen_name COLLATE "C"
+          AND NOT EXISTS (SELECT FROM pgslots._queue other WHERE other.name = m.seen_name COLLATE "C");
         EXIT WHEN NOT FOUND;
     END LOOP;
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._begin_change() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- A restore without privileges leaves every function executable by everyone.
+CREATE OR REPLACE FUNCTION pgslots._check_privileges_restored() RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    -- A restore without privileges leaves every function executable by everyone.
-    IF (SELECT proacl IS NULL FROM pg_proc WHERE oid = 'pgslots._begin_change'::regproc)
+    IF (SELECT proacl IS NULL FROM pg_proc WHERE oid = 'pgslots.set_enabled'::regproc)
             AND NOT pg_has_role(session_user, current_user, 'MEMBER') THEN
         RAISE EXCEPTION 'pgslots was restored without its privileges, so only role "%" may change limits', current_user
             USING ERRCODE = '42501', HINT = 'Run "pgslots migrate" as that role.';
     END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._begin_change() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    -- On until the change is published. In between, the rest would take as long for each change as for all.
+    begun boolean := current_setting('pgslots.changing', true) = 'on';
+BEGIN
+    PERFORM pgslots._check_privileges_restored();
     PERFORM pgslots._lock_config();
-    INSERT INTO pgslots._settings DEFAULT VALUES ON CONFLICT DO NOTHING;
-    PERFORM pgslots._follow_roles();
+    IF begun IS NOT TRUE THEN
+        -- Under REPEATABLE READ this fails if another change has committed unseen, rather than publish without it.
+        INSERT INTO pgslots._ledger DEFAULT VALUES ON CONFLICT (only_row) DO UPDATE SET only_row = true;
+        PERFORM pgslots._follow_roles();
+    END IF;
 END
 $$;
 
@@ -62,7 +78,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._role_id(role text) RETURNS oid
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    role_id oid := (SELECT r.oid FROM pg_roles r WHERE r.rolname = role);
+    role_id oid := (SELECT r.oid FROM pg_roles r WHERE r.rolname = role::name AND r.rolname = role);
 BEGIN
     PERFORM pgslots._check_given('role', role);
     IF role_id IS NULL THEN
@@ -76,7 +92,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._queue_id(queue text) RETURNS integer
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    queue_id integer := (SELECT q.id FROM pgslots._queue q WHERE q.name = queue);
+    queue_id integer := (SELECT q.id FROM pgslots._queue q WHERE q.name = queue COLLATE "C");
 BEGIN
     PERFORM pgslots._check_given('queue', queue);
     IF queue_id IS NULL THEN
@@ -93,17 +109,17 @@ DECLARE
     queue pgslots._queue;
 BEGIN
     SELECT * INTO queue FROM pgslots._queue q WHERE q.id = target_id;
-    IF coalesce(queue.paused = 'wait', queue.active_limit >= 0 AND NOT queue.observe) AND queue.max_waiting < 0 AND (
+    IF coalesce(queue.paused = 'wait', greatest(queue.active_limit, queue.key_limit) >= 0 AND NOT queue.observe) AND queue.max_waiting < 0 AND (
         WITH RECURSIVE users AS (
-            SELECT m.role::oid AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id
+            SELECT m.role AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id AND m.role IS NOT NULL
             UNION
             SELECT m.member FROM pg_auth_members m JOIN users u ON u.id = m.roleid
-            WHERE NOT to_jsonb(m) @> '{"inherit_option": false, "set_option": false}'
+            WHERE pgslots._is_membership(to_jsonb(m))
         )
         -- A group with no login yet counts as unbounded, and so does PUBLIC.
         SELECT count(*) > 0 AND coalesce(
             bool_or(u.id = 0 OR r.rolconnlimit < 0 OR r.rolsuper) FILTER (WHERE u.id = 0 OR r.rolcanlogin), true)
-        FROM users u LEFT JOIN pg_roles r ON r.oid = u.id
+        FROM users u LEFT JOIN LATERAL (SELECT * FROM pg_roles r WHERE r.oid = u.id OFFSET 0) r ON true
     ) THEN
         RAISE WARNING 'nothing bounds the waiters of queue "%", and each occupies one of the server''s % connections',
                 queue.name, current_setting('max_connections')

@@ -9,56 +9,26 @@ BEGIN
     IF octet_length(queue) NOT BETWEEN 1 AND 63 THEN
         RAISE EXCEPTION 'a queue name must be 1 to 63 bytes long, and this one is %', octet_length(queue)
             USING ERRCODE = '22023', HINT = 'Choose another name.';
-    ELSIF EXISTS (SELECT FROM pgslots._queue q WHERE q.name = queue) THEN
+    ELSIF EXISTS (SELECT FROM pgslots._queue q WHERE q.name = queue COLLATE "C") THEN
         RAISE EXCEPTION 'queue "%" already exists', queue
             USING ERRCODE = '42710', HINT = 'Change it with pgslots.alter_queue(), or choose another name.';
-    ELSIF (SELECT count(*) FROM pgslots._queue) >= 10000 THEN
-        RAISE EXCEPTION 'a database can have at most 10000 queues'
-            USING ERRCODE = '54000', HINT = 'Drop a queue, or let roles share one.';
     END IF;
 
     -- Ids are not reused: holders of a dropped queue may still have its locks.
-    UPDATE pgslots._settings SET last_queue_id = greatest(last_queue_id, (SELECT max(id) FROM pgslots._queue)) + 1
-    RETURNING last_queue_id INTO queue_id;
-    INSERT INTO pgslots._queue (id, name, made_for_role, active_limit) VALUES (queue_id, queue, for_role, -1);
+    queue_id := 1 + greatest((SELECT max(q.id) FROM pgslots._queue q), (SELECT l.last_queue_id FROM pgslots._ledger l),
+                             (SELECT s.last_queue_id FROM pgslots._settings s), 0);
+    INSERT INTO pgslots._queue (id, name, made_for_role, active_limit, revision) VALUES (queue_id, queue, for_role, -1, 0);
     RETURN queue_id;
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._stored_timeout(what text, span interval) RETURNS integer
+CREATE OR REPLACE FUNCTION pgslots._check_queue_count() RETURNS void
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF span > interval '24 days' THEN
-        RAISE EXCEPTION '% must be at most 24 days, not %', what, span
-            USING ERRCODE = '22023', HINT = 'Use ''0'' for no timeout.';
+    IF (SELECT count(*) FROM pgslots._queue) > 10000 THEN
+        RAISE EXCEPTION 'a database can have at most 10000 queues'
+            USING ERRCODE = '54000', HINT = 'Drop a queue, or let roles share one.';
     END IF;
-    RETURN pgslots._milliseconds(what, span)::integer;
-END
-$$;
-
--- Applies the settings that are not NULL, and ends the change.
-CREATE OR REPLACE FUNCTION pgslots._configure(
-    queue_id integer, new_limit integer DEFAULT NULL, new_queue_timeout interval DEFAULT NULL,
-    new_max_waiting integer DEFAULT NULL, new_idle_timeout interval DEFAULT NULL, new_observe boolean DEFAULT NULL)
-RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    queue text;
-BEGIN
-    PERFORM pgslots._check_range('active_limit', coalesce(new_limit, -1), -1, '-1 means no limit; 0 holds everyone back.'),
-            pgslots._check_range('max_waiting', coalesce(new_max_waiting, -1), -1, '-1 means no bound; 0 lets nobody wait.');
-    UPDATE pgslots._queue q SET
-        active_limit = coalesce(new_limit, q.active_limit),
-        former_limits = CASE WHEN q.active_limit > 0 AND q.active_limit <> new_limit AND q.active_limit <> ALL (q.former_limits)
-                             THEN q.former_limits || q.active_limit ELSE q.former_limits END,
-        queue_timeout_ms = coalesce(pgslots._stored_timeout('queue_timeout', new_queue_timeout), q.queue_timeout_ms),
-        max_waiting = coalesce(new_max_waiting, q.max_waiting),
-        idle_timeout_ms = coalesce(pgslots._stored_timeout('idle_timeout', new_idle_timeout), q.idle_timeout_ms),
-        observe = coalesce(new_observe, q.observe)
-    WHERE q.id = queue_id
-    RETURNING q.name INTO queue;
-    PERFORM pgslots._publish();
-    PERFORM pgslots._warn_if_unbounded(queue_id);
-    RETURN queue;
 END
 $$;
 
@@ -69,7 +39,7 @@ RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_
 BEGIN
     PERFORM pgslots._begin_change();
     RETURN pgslots._configure(pgslots._insert_queue(queue, false, active_limit),
-                              active_limit, queue_timeout, max_waiting, idle_timeout, observe);
+                              pgslots._given(active_limit, queue_timeout, max_waiting, idle_timeout, observe));
 END
 $$;
 
@@ -79,7 +49,16 @@ CREATE OR REPLACE FUNCTION pgslots.alter_queue(queue text, active_limit integer 
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pgslots._begin_change();
-    RETURN pgslots._configure(pgslots._queue_id(queue), active_limit, queue_timeout, max_waiting, idle_timeout, observe);
+    RETURN pgslots._configure(pgslots._queue_id(queue), pgslots._given(active_limit, queue_timeout, max_waiting, idle_timeout, observe));
+END
+$$;
+
+-- Takes any of a queue's settings, by name. A JSON null sets one to none.
+CREATE OR REPLACE FUNCTION pgslots.configure_queue(queue text, settings jsonb)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM pgslots._begin_change();
+    RETURN pgslots._configure(pgslots._queue_id(queue), settings);
 END
 $$;
 
@@ -90,7 +69,12 @@ DECLARE
 BEGIN
     PERFORM pgslots._begin_change();
     queue_id := pgslots._queue_id(queue);
+    IF pgslots._children(queue_id) IS NOT NULL THEN
+        RAISE EXCEPTION 'queue "%" is the parent of %', queue, pgslots._children(queue_id)
+            USING ERRCODE = '2BP01', HINT = 'Drop those queues first, or set their parent to none.';
+    END IF;
     DELETE FROM pgslots._queue q WHERE q.id = queue_id;
+    UPDATE pgslots._ledger l SET last_queue_id = queue_id WHERE l.last_queue_id < queue_id;
     PERFORM pgslots._publish();
     RETURN queue;
 END
@@ -106,7 +90,7 @@ BEGIN
     PERFORM pgslots._begin_change();
     queue_id := pgslots._queue_id(queue);
     UPDATE pgslots._queue q SET paused = CASE WHEN reject THEN 'reject' ELSE 'wait' END WHERE q.id = queue_id;
-    RETURN pgslots._configure(queue_id);
+    RETURN pgslots._configure(queue_id, '{}');
 END
 $$;
 
@@ -123,13 +107,13 @@ BEGIN
 END
 $$;
 
+-- It waits for no change of a queue. The table's trigger publishes it.
 CREATE OR REPLACE FUNCTION pgslots.set_enabled(enabled boolean)
 RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM pgslots._check_given('enabled', enabled);
-    PERFORM pgslots._begin_change();
-    UPDATE pgslots._settings SET enabled = set_enabled.enabled;
-    PERFORM pgslots._publish();
+    PERFORM pgslots._check_given('enabled', enabled), pgslots._check_privileges_restored();
+    LOCK TABLE pgslots._settings IN EXCLUSIVE MODE;
+    INSERT INTO pgslots._settings (enabled) VALUES (enabled) ON CONFLICT (only_row) DO UPDATE SET enabled = excluded.enabled;
     RETURN enabled;
 END
 $$;
@@ -138,6 +122,6 @@ CREATE OR REPLACE FUNCTION pgslots.is_enabled() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pgslots._refresh();
-    RETURN (pgslots._config() -> 'enabled')::boolean;
+    RETURN pgslots._enabled();
 END
 $$;

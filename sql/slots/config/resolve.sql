@@ -1,14 +1,15 @@
--- Which queue a call belongs to.
+-- Which queue a call belongs to, and which lines it must walk.
 
 -- A role's own queue follows the role's name at once, unless that name is another queue's.
 CREATE OR REPLACE FUNCTION pgslots._queue_name(queue_id integer) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    queue      jsonb := pgslots._config() -> 'queues' -> queue_id::text;
+    queue      jsonb := pgslots._entry(pgslots._published(), 'queue ' || queue_id);
     owner      oid := (queue ->> 'owner')::oid;
     owner_name text := pg_get_userbyid(owner);
 BEGIN
-    IF to_regrole(quote_ident(owner_name))::oid = owner AND NOT pgslots._config() -> 'names' ? owner_name THEN
+    IF owner_name <> queue ->> 'name' AND to_regrole(quote_ident(owner_name))::oid = owner
+            AND pgslots._entry(pgslots._published(), 'name ' || owner_name) IS NULL THEN
         RETURN owner_name;
     END IF;
     RETURN queue ->> 'name';
@@ -16,17 +17,21 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots._named_queue(queue text) RETURNS integer
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    queue_id integer := coalesce(pgslots._config() -> 'names' ->> queue,
-                                 pgslots._config() -> 'roles' ->> to_regrole(quote_ident(queue))::oid::text)::integer;
-    entry    jsonb := pgslots._config() -> 'queues' -> queue_id::text;
+    queue_id integer := pgslots._entry(pgslots._published(), 'name ' || queue)::integer;
+    entry    jsonb := pgslots._entry(pgslots._published(), 'queue ' || queue_id);
     role     oid;
 BEGIN
-    IF pgslots._queue_name(queue_id) IS DISTINCT FROM queue THEN
-        PERFORM pgslots._raise_no_queue(queue);
+    -- Only a role's own queue can have changed its name since it was published.
+    IF entry IS NULL OR pg_get_userbyid((entry ->> 'owner')::oid) <> queue THEN
+        queue_id := coalesce(queue_id, pgslots._plain_queue(to_regrole(quote_ident(queue))));
+        IF pgslots._queue_name(queue_id) IS DISTINCT FROM queue THEN
+            PERFORM pgslots._raise_no_queue(queue);
+        END IF;
+        entry := pgslots._entry(pgslots._published(), 'queue ' || queue_id);
     END IF;
-    FOREACH role IN ARRAY (entry ->> 'granted')::oid[] || (entry ->> 'bound')::oid[] LOOP
+    FOREACH role IN ARRAY (entry ->> 'users')::oid[] LOOP
         IF role = 0 OR pg_has_role(role, 'MEMBER') THEN
             RETURN queue_id;
         END IF;
@@ -39,60 +44,163 @@ BEGIN
 END
 $$;
 
--- The queue of the nearest role that this one was granted; among equally near ones, the first name in byte order.
-CREATE OR REPLACE FUNCTION pgslots._group_queue(role oid) RETURNS integer
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+-- The queue of the role's own binding that has no condition.
+CREATE OR REPLACE FUNCTION pgslots._plain_queue(role oid) RETURNS integer
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    nearest  oid[] := ARRAY[role];
-    queue_id integer;
+    last jsonb := pgslots._entry(pgslots._published(), 'role ' || role) -> -1;
 BEGIN
-    WHILE queue_id IS NULL AND nearest IS NOT NULL LOOP
-        SELECT array_agg(DISTINCT m.roleid),
-               (array_agg(q.id ORDER BY pg_get_userbyid(m.roleid)) FILTER (WHERE q.id IS NOT NULL))[1]
-        INTO nearest, queue_id
-        FROM pg_auth_members m,
-             LATERAL (SELECT (pgslots._config() -> 'roles' -> m.roleid::text)::integer AS id) q
-        WHERE m.member = ANY (nearest)
-          -- From PostgreSQL 16, creating a role makes one its administrator without making one its member.
-          AND NOT to_jsonb(m) @> '{"inherit_option": false, "set_option": false}';
+    RETURN CASE WHEN NOT last ? 'setting' THEN (last -> 'queue')::integer END;
+END
+$$;
+
+-- From PostgreSQL 16, creating a role makes one its administrator without making one its member.
+CREATE OR REPLACE FUNCTION pgslots._is_membership(grant_row jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN NOT grant_row @> '{"inherit_option": false, "set_option": false}';
+
+-- The roles that this one was granted: the nearest first, and equally near ones by name in byte order.
+CREATE OR REPLACE FUNCTION pgslots._groups(role oid) RETURNS oid[]
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    nearest oid[] := ARRAY[role];
+    groups  oid[] := '{}'::oid[];
+BEGIN
+    WHILE nearest <> '{}' LOOP
+        nearest := ARRAY(SELECT m.roleid FROM pg_auth_members m
+                         WHERE m.member = ANY (nearest) AND m.roleid <> ALL (groups) AND pgslots._is_membership(to_jsonb(m))
+                         ORDER BY pg_get_userbyid(m.roleid));
+        groups := groups || nearest;
     END LOOP;
     RAISE SQLSTATE 'PS000';
 EXCEPTION WHEN SQLSTATE 'PS000' THEN
     -- Rolling back drops the lock on a catalog that every login reads.
-    RETURN queue_id;
-END
-$$;
-
--- The queue of an unnamed call when the current role has none of its own.
-CREATE OR REPLACE FUNCTION pgslots._inherited_queue() RETURNS integer
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    role     oid;
-    bound    oid;
-    queue_id integer;
-BEGIN
-    FOREACH role IN ARRAY CASE WHEN current_user = session_user
-            THEN ARRAY[to_regrole(quote_ident(current_user))]
-            ELSE ARRAY[to_regrole(quote_ident(current_user)), to_regrole(quote_ident(session_user))] END LOOP
-        queue_id := (pgslots._config() -> 'roles' -> role::text)::integer;
-        EXIT WHEN queue_id IS NOT NULL;
-        -- A few cached membership tests are cheaper than reading the grants; many are not.
-        FOREACH bound IN ARRAY pgslots._oids(pgslots._config() ->> 'bound') LOOP
-            IF cardinality(pgslots._oids(pgslots._config() ->> 'bound')) > 64 OR pg_has_role(role, bound, 'MEMBER') THEN
-                queue_id := pgslots._group_queue(role);
-                EXIT;
-            END IF;
-        END LOOP;
-        EXIT WHEN queue_id IS NOT NULL;
-    END LOOP;
-    RETURN queue_id;
+    RETURN groups;
 END
 $$;
 
 -- The plain cast is not immutable, and would parse the list at every call instead of once a plan.
 CREATE OR REPLACE FUNCTION pgslots._oids(list text) RETURNS oid[]
-LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN list::oid[];
+END
+$$;
+
+-- False if neither the role nor any of its groups has a binding. Cached tests are cheaper than reading the grants.
+CREATE OR REPLACE FUNCTION pgslots._may_be_bound(role name, bound oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    other oid;
+BEGIN
+    FOREACH other IN ARRAY coalesce(bound, '{0}') LOOP
+        IF other = 0 OR pg_has_role(role, other, 'MEMBER') THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
+-- The bindings that may apply to a role, in order, up to the first that has no condition.
+CREATE OR REPLACE FUNCTION pgslots._bindings(role oid) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    bindings jsonb := coalesce(pgslots._entry(pgslots._published(), 'role ' || role), '[]');
+    other    oid;
+BEGIN
+    IF (bindings -> -1 ? 'setting') IS NOT false THEN
+        FOREACH other IN ARRAY pgslots._groups(role) LOOP
+            bindings := bindings || coalesce(pgslots._entry(pgslots._published(), 'role ' || other), '[]');
+            EXIT WHEN NOT bindings -> -1 ? 'setting';
+        END LOOP;
+    END IF;
+    RETURN bindings;
+END
+$$;
+
+-- A setting that is unset or empty matches no pattern, or "*" would cover every transaction.
+CREATE OR REPLACE FUNCTION pgslots._matches(binding jsonb, value text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN NOT binding ? 'setting' OR coalesce(value <> '' AND value LIKE binding ->> 'like', false);
+
+CREATE OR REPLACE FUNCTION pgslots._bound_queue(role name) RETURNS integer
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    bindings jsonb := pgslots._bindings(to_regrole(quote_ident(role)));
+    binding  jsonb;
+BEGIN
+    FOR i IN 0 .. jsonb_array_length(bindings) - 1 LOOP
+        binding := bindings -> i;
+        IF pgslots._matches(binding, current_setting(binding ->> 'setting', true)) THEN
+            RETURN (binding -> 'queue')::integer;
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- The queue of a call that names none. SET ROLE to a role with no queue is no way out.
+CREATE OR REPLACE FUNCTION pgslots._inherited_queue() RETURNS integer
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(
+        CASE WHEN pgslots._may_be_bound(current_user, pgslots._oids(pgslots._published() ->> 'bound'))
+             THEN pgslots._bound_queue(current_user) END,
+        CASE WHEN session_user <> current_user THEN pgslots._bound_queue(session_user) END);
+END
+$$;
+
+-- The queue's route for any key. With queuing off, or no such queue, it has no lines.
+CREATE OR REPLACE FUNCTION pgslots._queue_route(queue_id integer) RETURNS pgslots._route
+LANGUAGE plpgsql STABLE STRICT AS $$
+DECLARE
+    route pgslots._route := (CASE WHEN pgslots._enabled() THEN pgslots._entry(pgslots._published(), 'route ' || queue_id) #>> '{}' END)::pgslots._route;
+BEGIN
+    route.queue_id := queue_id;
+    RETURN route;
+END
+$$;
+
+-- Puts the key's line in front. With no key given, it is the caller's.
+CREATE OR REPLACE FUNCTION pgslots._with_key(route pgslots._route, key text) RETURNS pgslots._route
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    line pgslots._line := route.key_line;
+BEGIN
+    route.key := coalesce(key, nullif(current_setting(route.key_from, true), ''), current_setting('pgslots.key', true), '');
+    IF route.lines IS NOT NULL THEN
+        line.id := pgslots._line_of_key(route.queue_id, route.key);
+        route.lines := array_prepend(line, route.lines);
+    END IF;
+    RETURN route;
+END
+$$;
+
+-- The route as it is now. A caller that has a key keeps it, even if the queue no longer asks for one.
+CREATE OR REPLACE FUNCTION pgslots._route_now(queue_id integer, key text) RETURNS pgslots._route
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    route pgslots._route := pgslots._queue_route(queue_id);
+BEGIN
+    RETURN CASE WHEN coalesce(key, route.key_from) IS NULL THEN route ELSE pgslots._with_key(route, key) END;
+END
+$$;
+
+-- These two are immutable so that the commonest answer is worked out once a plan: the route of a role whose first binding
+-- has no condition. Whoever uses it checks that the role is still the planned one.
+CREATE OR REPLACE FUNCTION pgslots._planned_role() RETURNS oid
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN to_regrole(quote_ident(current_user))::oid;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._planned_route(config jsonb, enabled boolean, role oid) RETURNS pgslots._route
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    first jsonb := pgslots._entry(config, 'role ' || role::text) -> 0;
+BEGIN
+    RETURN (CASE WHEN enabled AND NOT first ? 'setting' THEN pgslots._entry(config, 'route ' || (first ->> 'queue')) #>> '{}' END)::pgslots._route;
 END
 $$;

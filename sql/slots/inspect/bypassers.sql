@@ -1,5 +1,34 @@
 -- Transactions of a limited role that hold no slot. It runs with the reader's own rights.
 
+-- The queue that another session's unnamed call would get. Of its settings only these two can be seen, so a condition on any
+-- other counts as unmet. But if that one could have sent it to a queue that gives no ticket, there is no telling.
+CREATE OR REPLACE FUNCTION pgslots._presumed_queue(role oid, application_name text) RETURNS integer
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    binding jsonb;
+    value   text;
+BEGIN
+    FOR binding IN SELECT jsonb_array_elements(pgslots._bindings(role)) LOOP
+        value := CASE binding ->> 'setting' WHEN 'application_name' THEN application_name
+                                            WHEN 'session_authorization' THEN pg_get_userbyid(role) END;
+        IF pgslots._matches(binding, value) THEN
+            RETURN (binding -> 'queue')::integer;
+        END IF;
+        EXIT WHEN value IS NULL AND NOT pgslots._gives_tickets((binding -> 'queue')::integer);
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._gives_tickets(queue_id integer) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    route pgslots._route := pgslots._queue_route(queue_id);
+BEGIN
+    RETURN route.lines IS NOT NULL OR route.observed IS NOT NULL;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgslots._bypassers()
 RETURNS TABLE (queue text, pid integer, role text, since timestamptz, idle boolean, application_name text, query text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -25,14 +54,13 @@ BEGIN
           -- About to acquire, or letting go.
           AND a.query !~* '^\s*((begin|start\s+transaction|set|commit|end|rollback)\M[^;]*(;\s*|$))*$'
           AND NOT (a.query ~* '\mprepare_wait\M' OR a.state = 'active' AND a.query ~* '\mslot_[a-z_]+\s*\(')
-    ), roles AS MATERIALIZED (
-        SELECT s.usesysid, coalesce((pgslots._config() -> 'roles' -> s.usesysid::text)::integer,
-                                    pgslots._group_queue(s.usesysid)) AS queue_id
-        FROM sessions s GROUP BY s.usesysid
+    ), kinds AS MATERIALIZED (
+        SELECT s.usesysid, s.application_name, pgslots._presumed_queue(s.usesysid, s.application_name) AS queue_id
+        FROM sessions s GROUP BY s.usesysid, s.application_name
     )
-    SELECT pgslots._queue_name(r.queue_id), s.pid, s.usename::text, s.xact_start, s.state LIKE 'idle%', s.application_name, s.query
-    FROM sessions s JOIN roles r USING (usesysid)
-    WHERE pgslots._config() -> 'rules' ? r.queue_id::text OR pgslots._config() -> 'observed' ? r.queue_id::text;
+    SELECT pgslots._queue_name(k.queue_id), s.pid, s.usename::text, s.xact_start, s.state LIKE 'idle%', s.application_name, s.query
+    FROM sessions s JOIN kinds k USING (usesysid, application_name)
+    WHERE pgslots._gives_tickets(k.queue_id);
 END
 $$;
 

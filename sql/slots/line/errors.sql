@@ -18,14 +18,46 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._check_weight_fits(queue_id integer, weight integer) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    active_limit integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'limit')::integer;
+-- How a message names a line.
+CREATE OR REPLACE FUNCTION pgslots._describe(route pgslots._route, line pgslots._line) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF active_limit > 0 AND weight > active_limit THEN
-        RAISE EXCEPTION 'weight % is above the limit of % of queue "%"', weight, active_limit, pgslots._queue_name(queue_id)
-            USING ERRCODE = '55Q03', HINT = 'Ask for less weight, or raise the limit.';
-    END IF;
+    RETURN CASE WHEN line.depth = 0 THEN format('key %s of queue "%s"', to_json(left(route.key, 100)), pgslots._queue_name(route.queue_id))
+                ELSE format('queue "%s"', pgslots._queue_name(line.id)) END;
+END
+$$;
+
+-- The same for a whole route, with the limits on the way.
+CREATE OR REPLACE FUNCTION pgslots._describe_limits(route pgslots._route) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN format('queue "%s" (%s)', pgslots._queue_name(route.queue_id), (
+        SELECT string_agg(CASE l.depth WHEN 0 THEN 'key limit ' WHEN 1 THEN 'limit '
+                                       ELSE format('parent "%s" with limit ', pgslots._queue_name(l.id)) END || l.capacity, ', ')
+        FROM unnest(route.lines) l WHERE l.capacity >= 0));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._check_weight_fits(route pgslots._route, weight integer) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    line pgslots._line;
+BEGIN
+    FOREACH line IN ARRAY route.lines LOOP
+        IF line.capacity > 0 AND weight > line.capacity THEN
+            RAISE EXCEPTION 'weight % is above the limit of % of %', weight, line.capacity, pgslots._describe(route, line)
+                USING ERRCODE = '55Q03', HINT = 'Ask for less weight, or raise the limit.';
+        END IF;
+    END LOOP;
+END
+$$;
+
+-- Turns a caller away. The detail is JSON, for programs.
+CREATE OR REPLACE FUNCTION pgslots._refuse(route pgslots._route, cause text, ahead integer, message text, hint text) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RAISE EXCEPTION USING ERRCODE = CASE WHEN cause = 'timeout' THEN '55Q01' ELSE '55Q02' END, MESSAGE = message, HINT = hint,
+        DETAIL = json_strip_nulls(json_build_object(
+            'cause', cause, 'queue', pgslots._queue_name(route.queue_id), 'key', left(route.key, 100), 'ahead', ahead))::text;
 END
 $$;

@@ -1,20 +1,95 @@
--- Advisory lock keys. README.md has the layout and what each kind of lock means.
+-- Advisory lock keys: making them, probing them, and reading them back. README.md says what each kind means.
 
 CREATE OR REPLACE FUNCTION pgslots._kinds() RETURNS text[]
 LANGUAGE sql IMMUTABLE
-RETURN '{gate,slot,limit,seat,weight,arrived,admitted,lane,consumer,destination,observed,trace}'::text[];
+RETURN '[0:15]={spelling,gate,slot,limit,seat,weight,arrived,admitted,lane,consumer,destination,observed,trace,bench,place,install}'::text[];
 
+-- 16 bits of 0x7073, 4 of kind, 28 of line and 16 of number. A kind that belongs to no line has all 44 for its number.
 CREATE OR REPLACE FUNCTION pgslots._key(kind text, queue_id integer, number bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN x'7073000000000000'::bigint
     + (array_position(pgslots._kinds(), kind)::bigint << 44) + (queue_id::bigint << 16) + number;
 
+CREATE OR REPLACE FUNCTION pgslots._kind_of(key bigint) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN key >> 48 = x'7073'::integer THEN (pgslots._kinds())[(key >> 44) & 15] END;
+
+CREATE OR REPLACE FUNCTION pgslots._line_of(key bigint) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN ((key >> 16) & x'fffffff'::bigint)::integer;
+
+CREATE OR REPLACE FUNCTION pgslots._number_of(key bigint) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN (key & x'ffff'::bigint)::integer;
+
+CREATE OR REPLACE FUNCTION pgslots._long_number_of(key bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN key & x'fffffffffff'::bigint;
+
+-- Queues have the lower half of the ids, and keys the upper.
+CREATE OR REPLACE FUNCTION pgslots._line_of_key(queue_id integer, key text) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN (x'8000000'::bigint | (hashtextextended(key COLLATE "C", queue_id) & x'7ffffff'::bigint))::integer;
+
+CREATE OR REPLACE FUNCTION pgslots._is_line_of_key(line_id integer) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN line_id >= x'8000000'::integer;
+
+CREATE OR REPLACE FUNCTION pgslots._now() RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN (date_part('epoch', clock_timestamp()) * 1000)::bigint;
+
 -- A key that carries the time, which an acquire has nowhere else to write.
 CREATE OR REPLACE FUNCTION pgslots._stamp(kind text) RETURNS bigint
 LANGUAGE sql VOLATILE
-RETURN pgslots._key(kind, 0, (date_part('epoch', clock_timestamp()) * 1000)::bigint);
+RETURN pgslots._key(kind, 0, pgslots._now());
 
--- Probes lock and unlock in one expression, so that no cancel can fall between the two.
+-- A place on a bench: 42 bits of the time in steps of 10 microseconds, and 2 of the line's depth.
+CREATE OR REPLACE FUNCTION pgslots._new_place(depth integer) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN pgslots._key('place', 0, pgslots._long_number_of((date_part('epoch', clock_timestamp()) * 100000)::bigint << 2) + depth);
+
+CREATE OR REPLACE FUNCTION pgslots._depth_of(place bigint) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN (place & 3)::integer;
+
+-- Above zero if place is the older. The time wraps round, so the difference is read as a signed number of 44 bits.
+CREATE OR REPLACE FUNCTION pgslots._seniority(place bigint, other bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN ((other - place) << 20) >> 20;
+
+-- The first 25 bytes of a user's key, five to a lock, each after 4 bits that number it.
+CREATE OR REPLACE FUNCTION pgslots._spell(key text) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    digits text := left(encode(convert_to(left(key, 25), getdatabaseencoding()), 'hex'), 50);
+    keys   bigint[];
+BEGIN
+    FOR piece IN 0 .. (length(digits) + 9) / 10 - 1 LOOP
+        keys := keys || pgslots._key('spelling', 0, ('x' || piece || substr(digits, piece * 10 + 1, 10))::bit(44)::bigint);
+    END LOOP;
+    RETURN keys;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._read_spelling(keys bigint[]) RETURNS text
+LANGUAGE plpgsql STABLE STRICT AS $$
+DECLARE
+    bytes bytea := (SELECT rtrim(string_agg(substr(int8send(k), 4), '' ORDER BY k), '\x00'::bytea) FROM (SELECT DISTINCT unnest(keys) k) s);
+BEGIN
+    -- The last character may be cut short.
+    FOR whole IN REVERSE length(bytes) .. 1 LOOP
+        BEGIN
+            RETURN convert_from(substr(bytes, 1, whole), getdatabaseencoding());
+        EXCEPTION WHEN character_not_in_repertoire THEN
+            NULL;
+        END;
+    END LOOP;
+    RETURN '';
+END
+$$;
+
+-- Probes lock and unlock in one expression, so that no cancel can fall between the two. A session's own lock probes as free.
 CREATE OR REPLACE FUNCTION pgslots._nobody_holds(key bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock(key) THEN pg_advisory_unlock(key) ELSE false END;
@@ -23,3 +98,78 @@ RETURN CASE WHEN pg_try_advisory_lock(key) THEN pg_advisory_unlock(key) ELSE fal
 CREATE OR REPLACE FUNCTION pgslots._nobody_waits(gate bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock_shared(gate) THEN pg_advisory_unlock_shared(gate) ELSE false END;
+
+-- Those who sit hold the key shared. If it is held exclusively, or free at a second try, we only met another's probe.
+CREATE OR REPLACE FUNCTION pgslots._nobody_sits(bench bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pgslots._nobody_holds(bench) OR NOT pgslots._nobody_waits(bench) OR pgslots._nobody_holds(bench);
+END
+$$;
+
+-- Always true. On the path of an acquire, a call is assigned or tested, since a PERFORM costs several times as much.
+CREATE OR REPLACE FUNCTION pgslots._lock_shared(keys bigint[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    key    bigint;
+    locked boolean := true;
+BEGIN
+    FOREACH key IN ARRAY keys LOOP
+        locked := pg_advisory_xact_lock_shared(key) IS NOT NULL;
+    END LOOP;
+    RETURN locked;
+END
+$$;
+
+-- The same for the session. Such locks count: each must be released as often as it was taken.
+CREATE OR REPLACE FUNCTION pgslots._lock_for_session(keys bigint[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    key    bigint;
+    locked boolean := true;
+BEGIN
+    FOREACH key IN ARRAY keys LOOP
+        locked := pg_advisory_lock_shared(key) IS NOT NULL;
+    END LOOP;
+    RETURN locked;
+END
+$$;
+
+-- Says whether the session had them all. It hides the warning for one that it had not.
+CREATE OR REPLACE FUNCTION pgslots._unlock_for_session(keys bigint[]) RETURNS boolean
+LANGUAGE plpgsql SET client_min_messages = error AS $$
+DECLARE
+    key bigint;
+    had boolean := true;
+BEGIN
+    FOREACH key IN ARRAY keys LOOP
+        had := pg_advisory_unlock_shared(key) AND had;
+    END LOOP;
+    RETURN had;
+END
+$$;
+
+-- Immutable so that it is read once a plan; a session never changes its database.
+CREATE OR REPLACE FUNCTION pgslots._database_oid() RETURNS oid
+LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    here oid;
+BEGIN
+    SELECT d.oid INTO here FROM pg_database d WHERE d.datname = current_database();
+    RAISE SQLSTATE 'PS000';
+EXCEPTION WHEN SQLSTATE 'PS000' THEN
+    RETURN here; -- The rollback has dropped the catalog lock.
+END
+$$;
+
+-- The whole lock table, with the key of each advisory lock that is one bigint in this database. Reading it costs as much
+-- as the server has locks. The body is a string, because one that named pg_lock_status()'s columns could stop pg_upgrade.
+CREATE OR REPLACE FUNCTION pgslots._locks()
+RETURNS TABLE (pid integer, virtualtransaction text, locktype text, relation oid, transactionid xid, mode text, granted boolean,
+               waitstart timestamptz, key bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT l.pid, l.virtualtransaction, l.locktype, l.relation, l.transactionid, l.mode, l.granted, l.waitstart,
+           CASE WHEN l.objsubid = 1 AND l.locktype = 'advisory' AND l.database = pgslots._database_oid()
+                THEN (l.classid::bigint << 32) + l.objid::bigint END
+    FROM pg_catalog.pg_lock_status() l
+$$;

@@ -1,100 +1,156 @@
--- Taking slots without waiting.
+-- Taking slots. A newcomer and the head of a line use the same two steps: _gather() in each line, then _confirm().
 
--- Locks the key of a limit, takes in catalog changes, and gives the stamp for an admission.
-CREATE OR REPLACE FUNCTION pgslots._announce(limit_key bigint) RETURNS bigint
-LANGUAGE sql VOLATILE
-RETURN CASE WHEN pg_try_advisory_xact_lock_shared(limit_key) AND pgslots._refresh() THEN pgslots._stamp('admitted') END;
-
--- Whether the slots held, ours included, fit the limit. Only holders from before a lowering can make this false.
-CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(queue_id integer, weight integer, rules jsonb)
-RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Whether the slots held, ours included, fit the line's capacity. Only holders from before a lowering can make this false.
+CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(line pgslots._line, weight integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
-    former integer;
-    held   integer := weight;
+    memo    text := 'pgslots._settled_' || line.depth::text;
+    settled text := concat(line.id, '/', line.revision);
+    former  integer;
+    held    integer := weight;
 BEGIN
-    FOREACH former IN ARRAY (rules ->> 'higher_limits')::integer[] LOOP
-        CONTINUE WHEN pgslots._nobody_holds(pgslots._key('limit', queue_id, former));
+    IF current_setting(memo, true) = settled THEN
+        RETURN true;
+    END IF;
+    FOREACH former IN ARRAY line.higher_limits::integer[] LOOP
+        CONTINUE WHEN pgslots._nobody_holds(pgslots._key('limit', line.id, former));
         -- The list descends, so no slot above this one is held. Our own slots probe as free.
         FOR slot IN REVERSE former .. 1 LOOP
-            CONTINUE WHEN pgslots._nobody_holds(pgslots._key('slot', queue_id, slot));
+            CONTINUE WHEN pgslots._nobody_holds(pgslots._key('slot', line.id, slot));
             held := held + 1;
-            IF held > (rules -> 'limit')::integer THEN
-                RETURN false;
-            END IF;
+            EXIT WHEN held > line.capacity;
         END LOOP;
-        EXIT;
+        RETURN held <= line.capacity;
     END LOOP;
+    -- The earlier holders have gone, and there can be no more. Where the list is long, the session remembers that.
+    IF length(line.higher_limits) > 30 THEN
+        PERFORM set_config(memo, settled, false);
+    END IF;
     RETURN true;
 END
 $$;
 
--- Tries the slots in turn from first_slot, and returns the keys of an admission, of which the stamp is yet to be
--- locked. After NULL, the caller may hold part of them. A holder that wants more passes the keys that it has.
-CREATE OR REPLACE FUNCTION pgslots._gather(queue_id integer, weight integer, rules jsonb, first_slot integer, own bigint[])
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+-- Tries each slot of the line, and returns the keys that make up the weight. After NULL, the caller may hold part of
+-- them. A holder that wants more passes the slots that it has.
+CREATE OR REPLACE FUNCTION pgslots._gather(line pgslots._line, weight integer, own bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
 DECLARE
-    active_limit integer := (rules -> 'limit')::integer;
-    key          bigint;
-    keys         bigint[];
+    -- Scattered, so that a half-full line takes about two tries.
+    first integer := hashint4(pg_backend_pid()) & 65535;
+    key   bigint;
+    keys  bigint[] := own;
 BEGIN
-    FOR turn IN first_slot - 1 .. first_slot + active_limit - 2 LOOP
-        key := pgslots._key('slot', queue_id, turn % active_limit + 1);
+    FOR turn IN first .. first + line.capacity - 1 LOOP
+        key := pgslots._key('slot', line.id, turn % line.capacity + 1);
         CONTINUE WHEN CASE WHEN key = ANY (own) THEN true ELSE NOT pg_try_advisory_xact_lock(key) END;
-        keys := keys || key;
+        keys := array_append(keys, key);
         CONTINUE WHEN cardinality(keys) < weight;
 
-        -- The locks come before the second look at the rules: whoever sees newer rules then sees these locks.
-        key := pgslots._key('limit', queue_id, active_limit);
-        keys := keys || ARRAY[key, pgslots._announce(key)];
-        RETURN CASE WHEN keys[weight + 2] IS NOT NULL AND rules = pgslots._config() -> 'rules' -> queue_id::text
-                         -- A holder from under another limit could not count its own slots: they probe as free.
-                         AND (own IS NULL OR key = ANY (own))
-                         AND (NOT rules ? 'higher_limits' OR pgslots._fits_beside_earlier_holders(
-                                  queue_id, weight + coalesce(cardinality(own) - 2, 0), rules))
-                    THEN keys END;
+        key := pgslots._key('limit', line.id, line.capacity);
+        RETURN CASE WHEN pg_try_advisory_xact_lock_shared(key)
+                         AND (line.higher_limits IS NULL OR pgslots._fits_beside_earlier_holders(line, weight))
+                    THEN array_append(keys, key) END;
     END LOOP;
-    RETURN NULL;
+    RETURN CASE WHEN line.capacity < 0 THEN own END;
 END
 $$;
 
--- Takes the whole weight or nothing. Returns the keys now held, no keys when no limit is in force, or NULL when
--- there is no room.
-CREATE OR REPLACE FUNCTION pgslots._take(queue_id integer, weight integer, own bigint[] DEFAULT NULL) RETURNS bigint[]
+-- The keys that tell the views whose ticket this is, where its slots alone would not.
+CREATE OR REPLACE FUNCTION pgslots._marks(route pgslots._route, weight integer) RETURNS bigint[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    keys     bigint[] := ARRAY[pgslots._key('weight', route.queue_id, weight)];
+    observed integer;
+BEGIN
+    FOREACH observed IN ARRAY coalesce(route.observed, '{}') LOOP
+        keys := array_append(keys, pgslots._key('observed', observed, weight));
+    END LOOP;
+    RETURN CASE WHEN route.key <> '' THEN array_cat(keys, pgslots._spell(route.key)) ELSE keys END;
+END
+$$;
+
+-- Takes in others' changes, and says whether the route, which was read at that version, still stands.
+CREATE OR REPLACE FUNCTION pgslots._still_stands(route pgslots._route, version text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- Two statements, so that the second is planned anew if the first finds a change.
+    IF pgslots._refresh() THEN
+        RETURN version = pgslots._version(pgslots._published(), pgslots._enabled())
+            OR pgslots._is_unchanged(route);
+    END IF;
+    RETURN false;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._is_unchanged(route pgslots._route) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN route::text = pgslots._route_now(route.queue_id, route.key)::text;
+END
+$$;
+
+-- Makes the gathered keys an admission, or returns NULL. The locks come before this second look at the rules: whoever
+-- sees newer rules then sees these locks.
+CREATE OR REPLACE FUNCTION pgslots._confirm(route pgslots._route, version text, weight integer, keys bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    rules jsonb;
+    last bigint[] := ARRAY[pgslots._stamp('admitted')];
+BEGIN
+    IF cardinality(route.lines) > 1 OR route.observed IS NOT NULL THEN
+        last := array_cat(pgslots._marks(route, weight), last);
+    END IF;
+    RETURN CASE WHEN pgslots._still_stands(route, version) AND pgslots._lock_shared(last) THEN array_cat(keys, last) END;
+END
+$$;
+
+-- The keys of an admission on a route with no lines, or NULL if the route has changed.
+CREATE OR REPLACE FUNCTION pgslots._pass_freely(route pgslots._route, version text, weight integer) RETURNS bigint[]
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN route.observed IS NULL THEN '{}' ELSE pgslots._confirm(route, version, weight, NULL) END;
+
+-- Takes the whole weight in every line, if nobody waits in any. Otherwise it takes nothing, and returns NULL.
+CREATE OR REPLACE FUNCTION pgslots._take(route pgslots._route, version text, weight integer, own bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    line  pgslots._line;
+    slots bigint[];
     keys  bigint[];
 BEGIN
-    LOOP
-        rules := pgslots._config() -> 'rules' -> queue_id::text;
-        IF rules IS NULL THEN
-            RETURN '{}'::bigint[];
+    FOREACH line IN ARRAY route.lines LOOP
+        -- The gate first, since a waiter takes the bench before it drops the gate.
+        IF NOT (pgslots._nobody_waits(pgslots._key('gate', line.id, 0)) AND pgslots._nobody_sits(pgslots._key('bench', line.id, 0))) THEN
+            RETURN NULL;
         END IF;
-        BEGIN
-            -- Scattered, so that a half-full queue takes about two tries; random() would disturb the caller's seed.
-            keys := pgslots._gather(queue_id, weight, rules,
-                1 + abs(hashint4(pg_backend_pid() + date_part('microseconds', clock_timestamp())::integer) / 2), own);
-            IF pg_try_advisory_xact_lock_shared(keys[weight + 2]) THEN
-                RETURN keys;
-            END IF;
-            RAISE SQLSTATE 'PS000';
-        EXCEPTION WHEN SQLSTATE 'PS000' THEN
-            PERFORM pgslots._refresh();
-        END;
-        EXIT WHEN rules = pgslots._config() -> 'rules' -> queue_id::text;
     END LOOP;
-    RETURN NULL;
+    BEGIN
+        FOREACH line IN ARRAY route.lines LOOP
+            slots := pgslots._gather(line, weight, CASE WHEN own IS NULL THEN '{}' ELSE pgslots._slots_among(own, line.id) END);
+            EXIT WHEN slots IS NULL;
+            keys := array_cat(keys, slots);
+        END LOOP;
+        keys := CASE WHEN slots IS NOT NULL THEN pgslots._confirm(route, version, weight, keys) END;
+        IF keys IS NOT NULL THEN
+            RETURN keys;
+        END IF;
+        RAISE SQLSTATE 'PS000';
+    EXCEPTION WHEN SQLSTATE 'PS000' THEN
+        RETURN NULL;
+    END;
 END
 $$;
 
--- Shows the caller in the views of a queue that is only observed. It takes no slot.
-CREATE OR REPLACE FUNCTION pgslots._observe(queue_id integer, weight integer) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
+-- Whether a holder's keys are those of today's limits. One from under other limits could not count its own slots, which
+-- probe as free, and so may not take more.
+CREATE OR REPLACE FUNCTION pgslots._was_admitted_under(route pgslots._route, keys bigint[]) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    keys bigint[] := ARRAY[pgslots._key('observed', queue_id, weight), pgslots._stamp('admitted')];
+    line pgslots._line;
 BEGIN
-    RETURN CASE WHEN NOT pgslots._config() -> 'observed' ? queue_id::text THEN '{}'
-                WHEN pg_try_advisory_xact_lock_shared(keys[1]) AND pg_try_advisory_xact_lock_shared(keys[2]) THEN keys
-                ELSE '{}' END;
+    FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
+        IF line.capacity >= 0 AND pgslots._key('limit', line.id, line.capacity) <> ALL (keys) THEN
+            RETURN false;
+        END IF;
+    END LOOP;
+    RETURN route.lines IS NOT NULL;
 END
 $$;

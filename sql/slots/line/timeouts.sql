@@ -34,25 +34,27 @@ END
 $$;
 
 -- The server arms these settings before a statement starts, so only an earlier statement can change them for it.
-CREATE OR REPLACE FUNCTION pgslots.prepare_wait() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION pgslots._suspend_timeouts() RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
-    saved text[] := ARRAY[current_setting('statement_timeout'), current_setting('transaction_timeout', true),
+    saved text[] := ARRAY[current_setting('statement_timeout'), coalesce(current_setting('transaction_timeout', true), '0'),
                           current_setting('client_connection_check_interval')];
+    done  text := set_config('pgslots.suspended', saved::text, true);
 BEGIN
-    -- Expressions, here and below, because each PERFORM is a query that costs as much as the rest of the function.
-    IF (CASE WHEN current_setting('pgslots.suspended', true) <> '' THEN false
-             ELSE set_config('pgslots.suspended', saved::text, true) IS NOT NULL
-                  AND (saved[1] = '0' OR set_config('statement_timeout', '0', true) IS NOT NULL)
-                  AND (coalesce(saved[2], '0') = '0' OR set_config('transaction_timeout', '0', true) IS NOT NULL)
-                  AND saved[3] = '0' END) THEN
+    IF saved[1] <> '0' THEN
+        done := set_config('statement_timeout', '0', true);
+    END IF;
+    IF saved[2] <> '0' THEN
+        done := set_config('transaction_timeout', '0', true);
+    END IF;
+    IF saved[3] = '0' THEN
         BEGIN
-            RETURN set_config('client_connection_check_interval', '1s', true) IS NOT NULL;
+            done := set_config('client_connection_check_interval', '1s', true);
         EXCEPTION WHEN invalid_parameter_value THEN
             NULL; -- This operating system cannot report a closed socket.
         END;
     END IF;
-    RETURN true;
+    RETURN done IS NOT NULL;
 END
 $$;
 
@@ -60,23 +62,37 @@ CREATE OR REPLACE FUNCTION pgslots._restore_timeouts() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     saved text[] := current_setting('pgslots.suspended')::text[];
+    done  text := set_config('client_connection_check_interval', saved[3], true);
 BEGIN
-    RETURN set_config('pgslots.suspended', '', true) IS NOT NULL
-       AND (saved[1] = '0' OR set_config('statement_timeout', saved[1], true) IS NOT NULL)
-       AND (coalesce(saved[2], '0') = '0' OR set_config('transaction_timeout', saved[2], true) IS NOT NULL)
-       AND set_config('client_connection_check_interval', saved[3], true) IS NOT NULL;
+    IF saved[1] <> '0' THEN
+        done := set_config('statement_timeout', saved[1], true);
+    END IF;
+    IF saved[2] NOT IN ('0', 'NULL') THEN
+        done := set_config('transaction_timeout', saved[2], true);
+    END IF;
+    done := set_config('pgslots.suspended', '', true);
+    RETURN done IS NOT NULL;
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._apply_idle_timeout(queue_id integer) RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    queues  integer := (pgslots._config() -> 'rules' -> queue_id::text -> 'idle_timeout_ms')::integer;
-    callers interval := current_setting('idle_in_transaction_session_timeout')::interval;
+-- Lowers one of the server's timeouts to that many milliseconds, and keeps a shorter one. It returns the value now in force.
+CREATE OR REPLACE FUNCTION pgslots._shorten(setting text, most integer, is_local boolean) RETURNS text
+LANGUAGE plpgsql AS $$
 BEGIN
-    IF queues > 0 AND (callers = interval '0' OR callers > queues * interval '1 ms') THEN
-        PERFORM set_config('idle_in_transaction_session_timeout', queues::text, true);
+    IF most > 0 AND current_setting(setting)::interval NOT BETWEEN '1 ms' AND most * interval '1 ms' THEN
+        RETURN set_config(setting, most::text, is_local);
     END IF;
-    RETURN true;
+    RETURN current_setting(setting);
 END
 $$;
+
+-- The lock_timeout that ends a wait at that time, or never. It errs on the late side, since _now() is rounded.
+CREATE OR REPLACE FUNCTION pgslots._lock_timeout_until(deadline double precision) RETURNS text
+LANGUAGE sql VOLATILE
+RETURN set_config('lock_timeout', CASE WHEN deadline IS NULL THEN '0'
+                                       ELSE least(greatest(deadline - pgslots._now() + 1, 1), 2147483647)::integer::text END, true);
+
+-- How many milliseconds a head waits before it sits down. Tests shorten it.
+CREATE OR REPLACE FUNCTION pgslots._patience() RETURNS integer
+LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('pgslots._patience', true), '')::integer, 800);

@@ -10,7 +10,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/pgslots"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/yamlfile"
+	"github.com/pgslots/pgslots/internal/yamlfile"
 	"github.com/pgslots/pgslots/pgslots/load"
 )
 

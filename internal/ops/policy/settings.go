@@ -13,7 +13,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/internal/sqltext"
 )
 

@@ -160,7 +160,7 @@ func TestNobodyTakesAFreeSlotPastTheHead(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(4)
 	holder, s := db.Hold(role), db.Connect(role)
-	head := h.Connect(t, db.DSN).Exec("BEGIN; SELECT pgslots._pass_gate(id) FROM pgslots._queue")
+	head := h.Connect(t, db.DSN).Exec("BEGIN; SELECT pg_advisory_xact_lock(pgslots._key('gate', id, 0)) FROM pgslots._queue")
 	h.Equal(t, "a plain call", passes(s), false)
 	h.Expect(s, false, "SELECT slot_try_acquire($1)", role.Name)
 	h.Expect(holder, 1, "SELECT pgslots.slot_widen(2)")

@@ -9,7 +9,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/yamlfile"
+	"github.com/pgslots/pgslots/internal/yamlfile"
 )
 
 // maxValues bounds what aliases can make a small file stand for.

@@ -9,21 +9,14 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 // foreignLocks looks twice, because an acquire holds its first locks for an instant before its stamp.
 func (e *exam) foreignLocks(ctx context.Context) error {
-	const strays = `
-		SELECT coalesce(array_agg(format('%s by pid %s', to_hex(key), pid) ORDER BY key), '{}') FROM (
-			SELECT pid, key, kind, bool_or(kind IN ('arrived', 'admitted')) OVER (PARTITION BY pid, virtualtransaction) AS stamped
-			FROM pg_locks l, LATERAL (SELECT (classid::bigint << 32) + objid::bigint AS key) k,
-			     LATERAL (SELECT (pgslots._kinds())[(key >> 44) & 15] AS kind) n
-			WHERE locktype = 'advisory' AND objsubid = 1 AND key >> 48 = x'7073'::integer AND key <> x'7073f00000000000'::bigint
-			  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-		) l WHERE kind IS NULL OR NOT stamped AND kind NOT IN ('lane', 'consumer', 'destination')`
+	const strays = "SELECT coalesce(array_agg(format('%s by pid %s', to_hex(key), pid) ORDER BY key), '{}') FROM pgslots._stray_locks()"
 	var first, second []string
 	if err := e.conn.QueryRow(ctx, strays).Scan(&first); err != nil || len(first) == 0 {
 		return err

@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/doctor"
+	"github.com/pgslots/pgslots/internal/ops/doctor"
 	"github.com/pgslots/pgslots/internal/waitmetrics"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"

@@ -43,16 +43,9 @@ func (e *exam) readFacts(ctx context.Context) error {
 	}
 
 	rows, _ := e.conn.Query(ctx, `
-		WITH RECURSIVE users AS (
-			SELECT q.queue, r.oid, name = ANY (q.roles) AS bound
-			FROM pgslots.queues q CROSS JOIN unnest(q.roles || q.granted_to) name LEFT JOIN pg_roles r ON r.rolname = name
-			UNION
-			SELECT u.queue, m.member, u.bound FROM pg_auth_members m JOIN users u ON u.oid = m.roleid
-			WHERE NOT to_jsonb(m) @> '{"inherit_option": false, "set_option": false}'
-		)
-		SELECT u.queue, coalesce(r.rolname, ''), bool_or(u.bound), CASE WHEN NOT r.rolsuper THEN r.rolconnlimit ELSE -1 END,
+		SELECT u.queue, coalesce(r.rolname, ''), u.bound, CASE WHEN NOT r.rolsuper THEN r.rolconnlimit ELSE -1 END,
 		       (extract(epoch FROM CASE WHEN t.value ~ '^[0-9.]+$' THEN t.value || 'ms' ELSE t.value END::interval) * 1e9)::bigint
-		FROM users u LEFT JOIN pg_roles r USING (oid),
+		FROM pgslots._users() u LEFT JOIN pg_roles r ON r.oid = u.role,
 		LATERAL (SELECT coalesce(
 			(SELECT split_part(c, '=', 2) FROM pg_db_role_setting s, unnest(s.setconfig) c
 			 WHERE s.setrole IN (r.oid, 0) AND c LIKE 'statement_timeout=%'
@@ -60,8 +53,8 @@ func (e *exam) readFacts(ctx context.Context) error {
 			 ORDER BY s.setrole DESC, s.setdatabase DESC LIMIT 1),
 			(SELECT reset_val FROM pg_settings WHERE name = 'statement_timeout' AND source IN ('configuration file', 'command line')),
 			'0') AS value) t
-		WHERE u.oid IS NULL OR r.rolcanlogin
-		GROUP BY 1, 2, 4, 5 ORDER BY 1, 2`)
+		WHERE u.role = 0 OR r.rolcanlogin
+		ORDER BY 1, 2`)
 	e.logins, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (l login, err error) {
 		err = row.Scan(&l.queue, &l.role, &l.bound, &l.connections, (*int64)(&l.statementTimeout))
 		return l, err

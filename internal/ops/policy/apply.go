@@ -25,7 +25,7 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 	}
 	defer func() { _ = tx.Rollback(ctx) }()
 	// Two at once would each plan from what the other is about to change. The key is the installers'.
-	if _, err := tx.Exec(ctx, "SELECT pg_catalog.pg_advisory_xact_lock(x'7073f00000000000'::bigint)"); err != nil {
+	if _, err := tx.Exec(ctx, "SELECT pg_catalog.pg_advisory_xact_lock(pgslots._key('install', 0, 0))"); err != nil {
 		return nil, err
 	}
 	p := &planner{conn: conn, prune: opts.Prune, kept: map[string]bool{}}

@@ -92,7 +92,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		run  func(context.Context) error
 	}{
 		{"in_force", e.inForce}, {"lock_table", e.lockTable}, {"deadlock_timeout", e.deadlockTimeout}, {"connections", e.connections},
-		{"foreign_locks", e.foreignLocks}, {"dropped_roles", e.droppedRoles}, {"other_databases", e.otherDatabases},
+		{"foreign_locks", e.foreignLocks}, {"dropped_roles", e.droppedRoles}, {"missing_roles", e.missingRoles}, {"other_databases", e.otherDatabases},
 		{"statement_timeout", e.statementTimeout}, {"visibility", e.visibility}, {"old_waiters", e.oldWaiters},
 		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
 		{"privileges", e.closedToPublic}, {"publications", e.publications},

@@ -11,9 +11,9 @@ import (
 	"github.com/agnivade/levenshtein"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/internal/quantity"
 )
 
 // Policy is what a file asks for, or what a database has.

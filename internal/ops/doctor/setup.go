@@ -7,7 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgslots/pgslots/cmd/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
@@ -34,16 +34,29 @@ func (e *exam) visibility(context.Context) error {
 }
 
 func (e *exam) droppedRoles(ctx context.Context) error {
-	rows, _ := e.conn.Query(ctx, `
-		SELECT q.name FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id
-		LEFT JOIN pg_roles r ON m.valid AND r.oid = m.role::oid
-		GROUP BY q.id HAVING (q.made_for_role OR count(m.id) > 0) AND count(*) FILTER (WHERE r.oid IS NOT NULL OR m.role::oid = 0) = 0
-		ORDER BY 1`)
+	rows, _ := e.conn.Query(ctx, "SELECT * FROM pgslots._deserted_queues() ORDER BY 1")
 	queues, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	for _, queue := range queues {
 		e.report(Warning, `Run "pgslots queue drop" on it. A role that was created again has no limit until "pgslots limit".`,
 			"queue %q limits nobody: its role was dropped or unbound", queue)
 	}
+	return err
+}
+
+func (e *exam) missingRoles(ctx context.Context) error {
+	rows, _ := e.conn.Query(ctx, "SELECT stored_name, current_name, queue FROM pgslots._stale_roles() ORDER BY 1, 3")
+	var stored, queue string
+	var current *string
+	_, err := pgx.ForEachRow(rows, []any{&stored, &current, &queue}, func() error {
+		if current == nil {
+			e.report(Warning, `Create the role and run "pgslots migrate". If it is not wanted, "pgslots queue unbind" and "pgslots queue revoke" forget it.`,
+				"role %q of queue %q did not exist on this server when pgslots was restored, and has no limit here", stored, queue)
+		} else {
+			e.report(Warning, `Run "pgslots migrate" before the next backup.`,
+				"role %q of queue %q is now called %q, and a dump would still give its old name", stored, queue, *current)
+		}
+		return nil
+	})
 	return err
 }
 

@@ -1,0 +1,68 @@
+-- What the tables mean: the route of each queue, and the entries through which a call finds it.
+
+CREATE OR REPLACE FUNCTION pgslots._higher_limits(former integer[], capacity integer) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT array_agg(l ORDER BY l DESC)::text FROM unnest(former) l WHERE l > capacity AND capacity > 0);
+
+CREATE OR REPLACE FUNCTION pgslots._key_from(queue pgslots._queue) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(queue.key_from, CASE WHEN queue.key_limit >= 0 OR queue.key_max_waiting >= 0 THEN 'pgslots.key' END);
+
+-- A pause is in force even in a queue that is only observed.
+CREATE OR REPLACE FUNCTION pgslots._routes() RETURNS SETOF pgslots._route
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    WITH in_force AS (
+        SELECT q.id, q.parent_id, q.revision, q.former_limits, q.former_key_limits, q.queue_timeout_ms, q.bounded_at,
+               pgslots._key_from(q) AS key_from, o.observed, CASE WHEN q.paused = 'reject' THEN q.id END AS rejecting,
+               CASE WHEN q.paused IS NOT NULL THEN 0 WHEN o.observed THEN -1 ELSE q.active_limit END AS capacity,
+               CASE WHEN o.observed THEN -1 ELSE q.key_limit END AS key_capacity,
+               CASE WHEN o.observed THEN -1 ELSE q.max_waiting END AS max_waiting,
+               CASE WHEN o.observed THEN -1 ELSE q.key_max_waiting END AS key_max_waiting,
+               CASE WHEN NOT o.observed THEN nullif(q.idle_timeout_ms, 0) END AS idle_timeout_ms
+        FROM pgslots._queue q, LATERAL (SELECT q.observe AND q.paused IS NULL AS observed) o
+    )
+    SELECT q.id,
+           CASE WHEN p.capacity >= 0 THEN ARRAY[l.own, l.parent] WHEN l.limited THEN ARRAY[l.own] END,
+           nullif(array_remove(ARRAY[CASE WHEN q.observed THEN q.id END, CASE WHEN p.observed THEN p.id END], NULL), '{}'),
+           q.key_from, NULL::text,
+           ROW(NULL, 0, q.key_capacity, q.key_max_waiting, pgslots._higher_limits(q.former_key_limits, q.key_capacity), q.revision)::pgslots._line,
+           coalesce(q.rejecting, p.rejecting), nullif(q.queue_timeout_ms, 0), CASE WHEN l.limited THEN q.idle_timeout_ms END,
+           CASE WHEN greatest(q.max_waiting, q.key_max_waiting, p.max_waiting) >= 0 THEN greatest(q.bounded_at, p.bounded_at) END
+    FROM in_force q LEFT JOIN in_force p ON p.id = q.parent_id, LATERAL (
+        SELECT greatest(q.capacity, q.key_capacity, p.capacity) >= 0 AS limited,
+               ROW(q.id, 1, q.capacity, q.max_waiting, pgslots._higher_limits(q.former_limits, q.capacity), q.revision)::pgslots._line AS own,
+               ROW(p.id, 2, p.capacity, p.max_waiting, pgslots._higher_limits(p.former_limits, p.capacity), p.revision)::pgslots._line AS parent) l;
+END;
+
+-- A binding's pattern, for LIKE.
+CREATE OR REPLACE FUNCTION pgslots._like_pattern(pattern text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
+
+-- The entries are:
+--   route ID   the queue's route, as text
+--   queue ID   its name, its owner, and the roles that may name it
+--   name NAME  its id
+--   role OID   the role's bindings, in the order in which they are tried
+--   bound      the roles that have bindings, unless they are too many to test one by one
+CREATE OR REPLACE FUNCTION pgslots._entries() RETURNS TABLE (name text, entry jsonb)
+LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT 'route ' || r.queue_id, to_jsonb(r::text) FROM pgslots._routes() r
+    UNION ALL
+    SELECT 'queue ' || q.id, jsonb_build_object('name', q.name, 'owner', min(m.role::bigint) FILTER (WHERE m.relation = 'owns'),
+                                                'users', array_remove(array_agg(DISTINCT m.role), NULL)::text)
+    FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id GROUP BY q.id, q.name
+    UNION ALL
+    SELECT 'name ' || q.name COLLATE "default", to_jsonb(q.id) FROM pgslots._queue q
+    UNION ALL
+    -- The pattern with the most letters of its own comes first, and the plain binding last.
+    SELECT 'role ' || m.role,
+           jsonb_agg(jsonb_strip_nulls(jsonb_build_object('queue', m.queue_id, 'setting', m.setting, 'like', pgslots._like_pattern(m.pattern)))
+                     ORDER BY length(replace(m.pattern, '*', '')) DESC NULLS LAST, length(m.pattern), m.setting COLLATE "C", m.pattern COLLATE "C")
+    FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role IS NOT NULL GROUP BY m.role
+    UNION ALL
+    SELECT 'bound', to_jsonb(coalesce(array_agg(DISTINCT m.role), '{}')::text) FROM pgslots._queue_role m
+    WHERE m.relation <> 'granted' AND m.role IS NOT NULL HAVING count(DISTINCT m.role) <= 100;
+END;

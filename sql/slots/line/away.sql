@@ -1,0 +1,79 @@
+-- A waiter between two calls of slot_wait(). The setting pgslots._waiter describes it. Its locks stay with its keeper, so
+-- that they end with the transaction, unless it is carried: then the session holds them too.
+
+-- A client that stays away would stop the line, so the server ends its session after this many milliseconds.
+CREATE OR REPLACE FUNCTION pgslots._longest_absence() RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN 15000;
+
+CREATE OR REPLACE FUNCTION pgslots._read_waiter() RETURNS pgslots._waiter
+LANGUAGE sql STABLE
+RETURN nullif(current_setting('pgslots._waiter', true), '')::pgslots._waiter;
+
+-- Lets the waiter's place outlive its transaction.
+CREATE OR REPLACE FUNCTION pgslots._carry(waiter pgslots._waiter) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    waiter.carried := true;
+    RETURN concat(set_config('pgslots._waiter', waiter::text, false), set_config('pgslots._ahead', current_setting('pgslots._ahead'), false)) <> ''
+       AND pgslots._lock_for_session(waiter.kept);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._step_away(waiter pgslots._waiter, for_session boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    former refcursor := waiter.keeper::refcursor;
+    done   text;
+BEGIN
+    waiter.idle_timeouts := ARRAY[current_setting('idle_in_transaction_session_timeout'), current_setting('idle_session_timeout')];
+    done := pgslots._shorten('idle_in_transaction_session_timeout', pgslots._longest_absence(), NOT for_session);
+    IF for_session THEN
+        done := pgslots._shorten('idle_session_timeout', pgslots._longest_absence(), false);
+        RETURN pgslots._carry(waiter);
+    END IF;
+    -- A cursor holds the snapshot of when it was opened, so a new one takes over.
+    waiter.keeper := pgslots._new_keeper()::text;
+    done := set_config('pgslots._waiter', waiter::text, true);
+    RETURN pgslots._keep(waiter.keeper::refcursor, waiter.kept) AND pgslots._dismiss(former) AND done <> '';
+END
+$$;
+
+-- Undoes the settings of _step_away() and _carry(), apart from the list of those ahead.
+CREATE OR REPLACE FUNCTION pgslots._forget(waiter pgslots._waiter) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    names text[] := ARRAY['idle_in_transaction_session_timeout', 'idle_session_timeout'];
+    done  text := set_config('pgslots._waiter', '', NOT waiter.carried);
+BEGIN
+    FOR i IN 1 .. 2 LOOP
+        IF current_setting(names[i]) <> waiter.idle_timeouts[i] AND current_setting(names[i])::interval = pgslots._longest_absence() * interval '1 ms' THEN
+            done := set_config(names[i], waiter.idle_timeouts[i], NOT waiter.carried);
+        END IF;
+    END LOOP;
+    RETURN done IS NOT NULL;
+END
+$$;
+
+-- Returns the waiter, with its locks in a new keeper's hands alone, so that an error leaves nothing behind. A rollback can
+-- bring an old value of the setting back, so the locks have the last word: without them it returns NULL.
+CREATE OR REPLACE FUNCTION pgslots._come_back() RETURNS pgslots._waiter
+LANGUAGE plpgsql AS $$
+DECLARE
+    waiter pgslots._waiter := pgslots._read_waiter();
+    keeper refcursor := pgslots._new_keeper();
+    had    boolean := pgslots._forget(waiter) AND pgslots._keep(keeper, waiter.kept);
+BEGIN
+    had := pgslots._dismiss(waiter.keeper::refcursor) AND had;
+    IF waiter.carried THEN
+        had := pgslots._unlock_for_session(waiter.kept);
+    END IF;
+    IF NOT had THEN
+        PERFORM pgslots._dismiss(keeper);
+        RETURN NULL;
+    END IF;
+    waiter.keeper := keeper::text;
+    waiter.carried := false;
+    RETURN waiter;
+END
+$$;

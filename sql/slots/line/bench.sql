@@ -1,0 +1,83 @@
+-- Sitting on a bench. The setting pgslots._ahead lists the places that were ahead of the waiter's, the youngest first.
+-- It is 'unknown' until the waiter has looked.
+
+-- Reads the lock table, once for each new place. It returns the older places on that bench, and refuses a waiter that
+-- holds a lock which a holder could need.
+CREATE OR REPLACE FUNCTION pgslots._survey(waiter pgslots._waiter, route pgslots._route, for_session boolean) RETURNS bigint[]
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off SET enable_nestloop = off AS $$
+DECLARE
+    line_id integer := waiter.benches[cardinality(waiter.benches)];
+    own     bigint := waiter.places[cardinality(waiter.places)];
+    me      integer := pg_backend_pid();
+    bench   bigint := pgslots._key('bench', line_id, 0);
+    mark    bigint := pgslots._key('weight', line_id, 0);
+    ahead   bigint[];
+    hazard  text;
+BEGIN
+    WITH locks AS MATERIALIZED (
+        SELECT l.* FROM (SELECT l.pid, l.locktype, l.relation, l.mode, l.key FROM pgslots._locks() l WHERE l.granted OFFSET 0) l
+        WHERE l.pid = me OR l.key = bench OR l.key BETWEEN mark AND mark + 65535
+           OR l.key >= pgslots._key('place', 0, 0) AND l.key < pgslots._key('install', 0, 0) AND pgslots._seniority(l.key, own) > 0
+    ), sitters AS (
+        -- A place tells its line only by its depth, which is 1 if the sitter has marked this line as its queue.
+        SELECT l.pid, CASE WHEN pgslots._is_line_of_key(line_id) THEN 0 WHEN bool_or(l.key BETWEEN mark AND mark + 65535) THEN 1 ELSE 2 END AS depth
+        FROM locks l WHERE l.pid <> me GROUP BY l.pid HAVING bool_or(l.key = bench AND l.mode = 'ShareLock')
+    )
+    SELECT ARRAY(SELECT l.key FROM locks l JOIN sitters s USING (pid)
+                 WHERE l.key >= pgslots._key('place', 0, 0) AND l.mode = 'ShareLock' AND pgslots._depth_of(l.key) = s.depth
+                 ORDER BY pgslots._seniority(l.key, own)),
+           (SELECT max(pgslots._hazard(l.locktype, l.relation, l.mode, l.key, for_session)) FROM locks l
+            WHERE l.pid = me AND (l.key = ANY (waiter.kept)) IS NOT TRUE)
+    INTO ahead, hazard;
+    PERFORM pgslots._refuse_hazard(route, hazard);
+    RETURN ahead;
+END
+$$;
+
+-- Returns the waiter's horizon.
+CREATE OR REPLACE FUNCTION pgslots._note_those_ahead(places bigint[]) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('pgslots._ahead', array_to_string(places, ','), true);
+    RETURN places[100];
+END
+$$;
+
+-- Blocks until the place is given up, or until that time. It says which.
+CREATE OR REPLACE FUNCTION pgslots._await_place(place bigint, until double precision) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- A timeout that comes with the grant is raised at the next statement, which must be in this block too.
+    IF pgslots._lock_timeout_until(until) <> '' THEN
+        RETURN pgslots._await(place) AND pgslots._undo();
+    END IF;
+    RETURN false;
+EXCEPTION
+    WHEN SQLSTATE 'PS000' THEN RETURN true;
+    WHEN lock_not_available THEN RETURN false;
+END
+$$;
+
+-- Waits for those ahead to go, or until that time. It says whether the waiter is now the first on its bench.
+CREATE OR REPLACE FUNCTION pgslots._await_turn(until double precision) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    ahead text := current_setting('pgslots._ahead');
+    place bigint;
+    rest  bigint[];
+BEGIN
+    WHILE ahead <> '' LOOP
+        IF NOT pgslots._await_place(split_part(ahead, ',', 1)::bigint, until) THEN
+            RETURN false;
+        END IF;
+        -- The youngest has gone. Usually it was admitted, and so were all before it.
+        rest := '{}';
+        FOREACH place IN ARRAY string_to_array(ahead, ',')::bigint[] LOOP
+            CONTINUE WHEN cardinality(rest) = 0 AND pgslots._nobody_holds(place);
+            rest := array_append(rest, place);
+        END LOOP;
+        ahead := set_config('pgslots._ahead', array_to_string(rest, ','), true);
+    END LOOP;
+    RETURN true;
+END
+$$;

@@ -1,0 +1,48 @@
+-- A keeper is a cursor that owns locks. A transaction's lock cannot be released, only rolled back, and a session's would
+-- leak when a cancel landed badly. But locks taken while a cursor runs belong to the cursor: they outlive the
+-- subtransaction that fetched from it, pass to the transaction when it is closed, and go at once if it fails.
+-- The manual does not promise this, so install/verify.sql refuses a server where it is not so.
+
+CREATE OR REPLACE FUNCTION pgslots._undo() RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE SQLSTATE 'PS000';
+END
+$$;
+
+-- Call it outside the subtransaction that the locks must outlive.
+CREATE OR REPLACE FUNCTION pgslots._new_keeper() RETURNS refcursor
+LANGUAGE plpgsql AS $$
+DECLARE
+    keeper refcursor;
+BEGIN
+    OPEN keeper NO SCROLL FOR VALUES (pgslots._lock_shared(current_setting('pgslots._keys')::bigint[])), (pgslots._undo());
+    RETURN keeper;
+END
+$$;
+
+-- Locks the keys, shared, in a new keeper's name. Always true.
+CREATE OR REPLACE FUNCTION pgslots._keep(keeper refcursor, keys bigint[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    passed text := set_config('pgslots._keys', keys::text, true);
+BEGIN
+    MOVE keeper;
+    RETURN passed IS NOT NULL;
+END
+$$;
+
+-- Releases what a keeper has kept, and closes it. It returns false if the keeper had ended already.
+CREATE OR REPLACE FUNCTION pgslots._dismiss(keeper refcursor) RETURNS boolean
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    MOVE keeper;
+    RETURN false;
+EXCEPTION
+    WHEN SQLSTATE 'PS000' THEN
+        CLOSE keeper;
+        RETURN true;
+    WHEN invalid_cursor_name OR object_not_in_prerequisite_state THEN
+        RETURN false;
+END
+$$;
