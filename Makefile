@@ -1,8 +1,10 @@
 # GOTESTFLAGS=-race adds the race detector, which needs a C compiler.
 GOTESTFLAGS ?=
+# By default a program with the detector sleeps for a second as it exits.
+export GORACE ?= atexit_sleep_ms=0
 GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint bench chart soak
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-api baseline bench chart soak
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -33,6 +35,19 @@ lint:
 	golangci-lint run
 	cd tests/bench && go vet && golangci-lint run
 	$(GOTEST) -tags plpgsqlcheck ./tests/plpgsql
+
+RELEASED = internal/harness/released
+LIBRARY = github.com/pgslots/pgslots/pgslots
+
+# Needs apidiff, from golang.org/x/exp/cmd. It exits with 0 whatever it finds. schema.Latest is meant to rise.
+check-api:
+	changes=$$(apidiff -m -incompatible $(RELEASED)/go-api.zip $(LIBRARY)) && \
+		! printf %s "$$changes" | grep -v 'schema\.Latest: value changed'
+
+# Records this commit as a release, which later ones must stay compatible with.
+baseline: build
+	bin/pgslots migrate --print >$(RELEASED)/v$$(bin/pgslots version | sed 's/.*schema version //').sql
+	GOFLAGS=-trimpath apidiff -m -w $(RELEASED)/go-api.zip $(LIBRARY)
 
 # BENCH picks benchmarks by name.
 BENCH ?= .

@@ -103,12 +103,13 @@ func SeedProperties(checks int) {
 // Await polls until observe gives want.
 func Await[V comparable](t T, what string, want V, observe func() V) {
 	t.Helper()
-	deadline := time.Now().Add(Patience)
+	started := time.Now()
 	for got := observe(); got != want; got = observe() {
-		if time.Now().After(deadline) {
+		if time.Since(started) > Patience {
 			t.Fatalf("%s: still %v, want %v", what, got, want)
 		}
-		time.Sleep(2 * time.Millisecond)
+		// Each look costs the server a query, so a long wait looks less often.
+		time.Sleep(2*time.Millisecond + min(time.Since(started)/8, 20*time.Millisecond))
 	}
 }
 
