@@ -26,7 +26,7 @@ const Patience = 30 * time.Second
 // Server is the server of the running test binary.
 var Server *pgtest.Server
 
-// AsInProduction, set before Main, gives up the shortcuts of localpg.Quick: for other drivers, and for benchmarks.
+// AsInProduction gives up the shortcuts of localpg.Quick, for other drivers and for benchmarks. Set it before Main.
 var AsInProduction bool
 
 // T is what testing.T and rapid.T have in common.
