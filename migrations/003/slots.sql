@@ -62,7 +62,12 @@ CREATE TYPE pgslots._line AS (
     max_waiting   integer,
     -- The earlier capacities above this one, descending, or NULL. It is text so that only its readers parse it.
     higher_limits text,
-    revision      bigint
+    revision      bigint,
+    -- Its lock keys, which would cost more to work out at each use than the locks themselves.
+    gate          bigint,
+    bench         bigint,
+    first_slot    bigint,
+    limit_key     bigint
 );
 
 -- All that an admission needs to know of a queue.
@@ -82,6 +87,14 @@ CREATE TYPE pgslots._route AS (
     idle_timeout_ms  integer,
     -- NULL where nothing bounds the waiters.
     bounded_at       bigint
+);
+
+-- What the express lane knows of a role. With no role it stands for all that have no queue, and lists those that have.
+CREATE TYPE pgslots._express_plan AS (
+    role oid, bound oid[], queue_id integer, idle_timeout_ms integer,
+    -- The queue's one line, if it has a limit. It is text, as it is read only after the limit was lowered.
+    lowered_line text,
+    tries integer, capacity integer, gate bigint, bench bigint, first_slot bigint, limit_key bigint
 );
 
 CREATE TYPE pgslots._admission AS (

@@ -6,6 +6,7 @@
 {{ template "slots/line/timeouts.sql" . }}
 {{ template "slots/line/record.sql" . }}
 {{ template "slots/line/take.sql" . }}
+{{ template "slots/line/express.sql" . }}
 {{ template "slots/line/keeper.sql" . }}
 {{ template "slots/line/seats.sql" . }}
 {{ template "slots/line/deadlocks.sql" . }}

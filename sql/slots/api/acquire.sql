@@ -4,6 +4,9 @@
 slot_acquire(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
 RETURNS double precision LANGUAGE plpgsql AS $body$
 BEGIN
+    IF pgslots._has_no_arguments(queue, timeout, weight) AND pgslots._express() THEN
+        RETURN 0::double precision;
+    END IF;
     RETURN pgslots._admit(queue, timeout, weight, 'wait', false);
 END
 $body$
@@ -12,6 +15,9 @@ $body$
 slot_try_acquire(queue text DEFAULT NULL, weight integer DEFAULT 1)
 RETURNS boolean LANGUAGE plpgsql AS $body$
 BEGIN
+    IF pgslots._has_no_arguments(queue, NULL, weight) AND pgslots._express() THEN
+        RETURN true;
+    END IF;
     RETURN pgslots._admit(queue, NULL, weight, 'try', false) IS NOT NULL;
 END
 $body$

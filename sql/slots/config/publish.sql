@@ -65,7 +65,7 @@ LANGUAGE sql IMMUTABLE
 RETURN '_shard_' || (hashtext(name COLLATE "C") & 31)::text;
 
 CREATE OR REPLACE FUNCTION pgslots._entry_in_shard(name text) RETURNS jsonb
-LANGUAGE plpgsql STABLE STRICT AS $$
+LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     entry jsonb;
 BEGIN
@@ -165,7 +165,7 @@ BEGIN
         PERFORM pgslots._define(s.shard, 'BEGIN RETURN NULL; END')
         FROM (SELECT p.proname::text AS shard FROM pg_proc p WHERE p.pronamespace = 'pgslots'::regnamespace AND p.proname ~ '^_shard_[0-9]+$'
               EXCEPT SELECT pgslots._shard_of(name) FROM jsonb_object_keys(config) name) s;
-        config := jsonb_strip_nulls(jsonb_build_object('sharded', true, 'version', config -> 'version', 'bound', config -> 'bound'));
+        config := jsonb_strip_nulls(jsonb_build_object('sharded', true, 'version', config -> 'version', 'bound', config -> 'bound', 'plan', config -> 'plan'));
     END IF;
     PERFORM pgslots._define('_published', pgslots._constant_body(config::text, 'jsonb', '_read_entries'));
     PERFORM set_config('pgslots.changing', '', true);

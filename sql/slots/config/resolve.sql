@@ -87,14 +87,14 @@ BEGIN
 END
 $$;
 
--- False if neither the role nor any of its groups has a binding. Cached tests are cheaper than reading the grants.
-CREATE OR REPLACE FUNCTION pgslots._may_be_bound(role name, bound oid[]) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
+-- Cached tests, which are cheaper than reading the grants. The express lane calls it, so it leaves no name to resolve.
+CREATE OR REPLACE FUNCTION pgslots._is_member_of_any(roles oid[]) RETURNS boolean
+LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
-    other oid;
+    role pg_catalog.oid;
 BEGIN
-    FOREACH other IN ARRAY coalesce(bound, '{0}') LOOP
-        IF other = 0 OR pg_has_role(role, other, 'MEMBER') THEN
+    FOREACH role IN ARRAY roles LOOP
+        IF pg_catalog.pg_has_role(role, 'MEMBER') THEN
             RETURN true;
         END IF;
     END LOOP;
@@ -145,7 +145,7 @@ CREATE OR REPLACE FUNCTION pgslots._inherited_queue() RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN coalesce(
-        CASE WHEN pgslots._may_be_bound(current_user, pgslots._oids(pgslots._published() ->> 'bound'))
+        CASE WHEN pgslots._is_member_of_any(pgslots._oids(pgslots._published() ->> 'bound')) IS NOT false
              THEN pgslots._bound_queue(current_user) END,
         CASE WHEN session_user <> current_user THEN pgslots._bound_queue(session_user) END);
 END
@@ -171,7 +171,7 @@ BEGIN
     route.key := coalesce(key, nullif(current_setting(route.key_from, true), ''), current_setting('pgslots.key', true), '');
     IF route.lines IS NOT NULL THEN
         line.id := pgslots._line_of_key(route.queue_id, route.key);
-        route.lines := array_prepend(line, route.lines);
+        route.lines := array_prepend(pgslots._new_line(line.id, 0, line.capacity, line.max_waiting, line.higher_limits, line.revision), route.lines);
     END IF;
     RETURN route;
 END
@@ -184,6 +184,16 @@ DECLARE
     route pgslots._route := pgslots._queue_route(queue_id);
 BEGIN
     RETURN CASE WHEN coalesce(key, route.key_from) IS NULL THEN route ELSE pgslots._with_key(route, key) END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._route_of(queue text) RETURNS pgslots._route
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF queue IS NOT NULL THEN
+        RETURN pgslots._queue_route(pgslots._named_queue(queue));
+    END IF;
+    RETURN pgslots._queue_route(CASE WHEN pgslots._enabled() THEN pgslots._inherited_queue() END);
 END
 $$;
 

@@ -4,6 +4,11 @@ CREATE OR REPLACE FUNCTION pgslots._higher_limits(former integer[], capacity int
 LANGUAGE sql STABLE
 RETURN (SELECT array_agg(l ORDER BY l DESC)::text FROM unnest(former) l WHERE l > capacity AND capacity > 0);
 
+CREATE OR REPLACE FUNCTION pgslots._new_line(id integer, depth integer, capacity integer, max_waiting integer, higher_limits text, revision bigint)
+RETURNS pgslots._line LANGUAGE sql IMMUTABLE
+RETURN ROW(id, depth, capacity, max_waiting, higher_limits, revision, pgslots._key('gate', id, 0), pgslots._key('bench', id, 0),
+           pgslots._key('slot', id, 1), pgslots._key('limit', id, capacity))::pgslots._line;
+
 CREATE OR REPLACE FUNCTION pgslots._key_from(queue pgslots._queue) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN coalesce(queue.key_from, CASE WHEN queue.key_limit >= 0 OR queue.key_max_waiting >= 0 THEN 'pgslots.key' END);
@@ -26,13 +31,13 @@ BEGIN ATOMIC
            CASE WHEN p.capacity >= 0 THEN ARRAY[l.own, l.parent] WHEN l.limited THEN ARRAY[l.own] END,
            nullif(array_remove(ARRAY[CASE WHEN q.observed THEN q.id END, CASE WHEN p.observed THEN p.id END], NULL), '{}'),
            q.key_from, NULL::text,
-           ROW(NULL, 0, q.key_capacity, q.key_max_waiting, pgslots._higher_limits(q.former_key_limits, q.key_capacity), q.revision)::pgslots._line,
+           pgslots._new_line(NULL, 0, q.key_capacity, q.key_max_waiting, pgslots._higher_limits(q.former_key_limits, q.key_capacity), q.revision),
            coalesce(q.rejecting, p.rejecting), nullif(q.queue_timeout_ms, 0), CASE WHEN l.limited THEN q.idle_timeout_ms END,
            CASE WHEN greatest(q.max_waiting, q.key_max_waiting, p.max_waiting) >= 0 THEN greatest(q.bounded_at, p.bounded_at) END
     FROM in_force q LEFT JOIN in_force p ON p.id = q.parent_id, LATERAL (
         SELECT greatest(q.capacity, q.key_capacity, p.capacity) >= 0 AS limited,
-               ROW(q.id, 1, q.capacity, q.max_waiting, pgslots._higher_limits(q.former_limits, q.capacity), q.revision)::pgslots._line AS own,
-               ROW(p.id, 2, p.capacity, p.max_waiting, pgslots._higher_limits(p.former_limits, p.capacity), p.revision)::pgslots._line AS parent) l;
+               pgslots._new_line(q.id, 1, q.capacity, q.max_waiting, pgslots._higher_limits(q.former_limits, q.capacity), q.revision) AS own,
+               pgslots._new_line(p.id, 2, p.capacity, p.max_waiting, pgslots._higher_limits(p.former_limits, p.capacity), p.revision) AS parent) l;
 END;
 
 -- A binding's pattern, for LIKE.
@@ -45,11 +50,14 @@ RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
 --   queue ID   its name, its owner, and the roles that may name it
 --   name NAME  its id
 --   role OID   the role's bindings, in the order in which they are tried
+--   plan NAME  the role's plan for the express lane, if it has a plain queue with one line at most
 --   bound      the roles that have bindings, unless they are too many to test one by one
+--   plan       the express lane's plan for all other roles
 CREATE OR REPLACE FUNCTION pgslots._entries() RETURNS TABLE (name text, entry jsonb)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT 'route ' || r.queue_id, to_jsonb(r::text) FROM pgslots._routes() r
+    WITH routes AS (SELECT * FROM pgslots._routes())
+    SELECT 'route ' || r.queue_id, to_jsonb(r::text) FROM routes r
     UNION ALL
     SELECT 'queue ' || q.id, jsonb_build_object('name', q.name, 'owner', min(m.role::bigint) FILTER (WHERE m.relation = 'owns'),
                                                 'users', array_remove(array_agg(DISTINCT m.role), NULL)::text)
@@ -63,6 +71,15 @@ BEGIN ATOMIC
                      ORDER BY length(replace(m.pattern, '*', '')) DESC NULLS LAST, length(m.pattern), m.setting COLLATE "C", m.pattern COLLATE "C")
     FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role IS NOT NULL GROUP BY m.role
     UNION ALL
-    SELECT 'bound', to_jsonb(coalesce(array_agg(DISTINCT m.role), '{}')::text) FROM pgslots._queue_role m
-    WHERE m.relation <> 'granted' AND m.role IS NOT NULL HAVING count(DISTINCT m.role) <= 100;
+    SELECT 'plan ' || m.seen_name, to_jsonb(ROW(m.role, NULL, r.queue_id, r.idle_timeout_ms, CASE WHEN l.higher_limits IS NOT NULL THEN l::text END,
+                                                least(l.capacity, CASE WHEN l.id IS NOT NULL THEN 8 END), l.capacity,
+                                                l.gate, l.bench, l.first_slot, l.limit_key)::text)
+    FROM pgslots._queue_role m JOIN routes r ON r.queue_id = m.queue_id, unnest(ARRAY[r.lines[1]]) l
+    WHERE m.relation IN ('owns', 'bound') AND m.role IS NOT NULL AND r.key_from IS NULL AND r.observed IS NULL AND (r.lines[2]).id IS NULL
+      AND NOT EXISTS (SELECT FROM pgslots._queue_role c WHERE c.role = m.role AND c.relation = 'when')
+    UNION ALL
+    SELECT e.name, to_jsonb(e.entry)
+    FROM (SELECT coalesce(array_agg(DISTINCT m.role), '{}') AS roles FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role IS NOT NULL) b,
+         LATERAL (VALUES ('bound', b.roles::text), ('plan', ROW(NULL, b.roles, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::text)) e (name, entry)
+    WHERE cardinality(b.roles) <= 250;
 END;

@@ -79,11 +79,9 @@ BEGIN
 
         WHILE waiter.kept IS NULL LOOP
             version := pgslots._version(pgslots._published(), pgslots._enabled());
-            route := CASE WHEN queue IS NOT NULL THEN pgslots._queue_route(pgslots._named_queue(queue))
-                          WHEN pgslots._enabled() THEN coalesce(
-                              CASE WHEN pg_get_userbyid(pgslots._planned_role()) = current_user
+            route := coalesce(CASE WHEN queue IS NULL AND pg_get_userbyid(pgslots._planned_role()) = current_user
                                    THEN pgslots._planned_route(pgslots._published(), pgslots._enabled(), pgslots._planned_role()) END,
-                              pgslots._queue_route(pgslots._inherited_queue())) END;
+                              pgslots._route_of(queue));
             IF route.key_from IS NOT NULL THEN
                 route := pgslots._with_key(route, NULL);
             END IF;
@@ -122,6 +120,9 @@ BEGIN
     IF current_setting('pgslots.suspended', true) <> '' THEN
         done := pgslots._restore_timeouts() AND done;
     END IF;
-    RETURN CASE WHEN waiter.arrived IS NULL THEN 0 ELSE greatest(date_part('epoch', clock_timestamp()) * 1000 - waiter.arrived, 0.001) END;
+    IF waiter.arrived IS NULL THEN
+        RETURN 0::double precision;
+    END IF;
+    RETURN greatest(pgslots._now() - waiter.arrived, 1)::double precision;
 END
 $$;

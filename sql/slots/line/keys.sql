@@ -7,8 +7,13 @@ RETURN '[0:15]={spelling,gate,slot,limit,seat,weight,arrived,admitted,lane,consu
 -- 16 bits of 0x7073, 4 of kind, 28 of line and 16 of number. A kind that belongs to no line has all 44 for its number.
 CREATE OR REPLACE FUNCTION pgslots._key(kind text, queue_id integer, number bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
-RETURN x'7073000000000000'::bigint
-    + (array_position(pgslots._kinds(), kind)::bigint << 44) + (queue_id::bigint << 16) + number;
+RETURN x'7073000000000000'::bigint + (array_position(pgslots._kinds(), kind)::bigint << 44) + number + queue_id * 65536::bigint;
+
+-- The slot or seat that a session tries at that turn. Sessions start in different places, so that a half-full line takes
+-- about two tries. first is the key of number 1.
+CREATE OR REPLACE FUNCTION pgslots._nth_try(first bigint, count integer, turn integer) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN first + (pg_backend_pid() * 7919::bigint + turn) % count;
 
 CREATE OR REPLACE FUNCTION pgslots._kind_of(key bigint) RETURNS text
 LANGUAGE sql IMMUTABLE
@@ -37,12 +42,12 @@ RETURN line_id >= x'8000000'::integer;
 
 CREATE OR REPLACE FUNCTION pgslots._now() RETURNS bigint
 LANGUAGE sql VOLATILE
-RETURN (date_part('epoch', clock_timestamp()) * 1000)::bigint;
+RETURN (date_part('epoch', clock_timestamp()) * 1000::float8)::bigint;
 
 -- A key that carries the time, which an acquire has nowhere else to write.
 CREATE OR REPLACE FUNCTION pgslots._stamp(kind text) RETURNS bigint
 LANGUAGE sql VOLATILE
-RETURN pgslots._key(kind, 0, pgslots._now());
+RETURN pgslots._key(kind, 0, 0) + pgslots._now();
 
 -- A place on a bench: 42 bits of the time in steps of 10 microseconds, and 2 of the line's depth.
 CREATE OR REPLACE FUNCTION pgslots._new_place(depth integer) RETURNS bigint
@@ -99,13 +104,22 @@ CREATE OR REPLACE FUNCTION pgslots._nobody_waits(gate bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock_shared(gate) THEN pg_advisory_unlock_shared(gate) ELSE false END;
 
--- Those who sit hold the key shared. If it is held exclusively, or free at a second try, we only met another's probe.
-CREATE OR REPLACE FUNCTION pgslots._nobody_sits(bench bigint) RETURNS boolean
+-- Those who sit hold the key shared. If it is held exclusively, or free at a second try, a probe has only met another.
+CREATE OR REPLACE FUNCTION pgslots._is_only_probed(bench bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN pgslots._nobody_holds(bench) OR NOT pgslots._nobody_waits(bench) OR pgslots._nobody_holds(bench);
+    RETURN NOT pgslots._nobody_waits(bench) OR pgslots._nobody_holds(bench);
 END
 $$;
+
+CREATE OR REPLACE FUNCTION pgslots._nobody_sits(bench bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._nobody_holds(bench) OR pgslots._is_only_probed(bench);
+
+-- The gate first, since a waiter takes the bench before it drops the gate.
+CREATE OR REPLACE FUNCTION pgslots._is_empty(gate bigint, bench bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._nobody_waits(gate) AND pgslots._nobody_sits(bench);
 
 -- Always true. On the path of an acquire, a call is assigned or tested, since a PERFORM costs several times as much.
 CREATE OR REPLACE FUNCTION pgslots._lock_shared(keys bigint[]) RETURNS boolean

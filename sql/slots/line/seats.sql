@@ -13,11 +13,10 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._take_seat(line pgslots._line) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
-    first integer := hashint4(pg_backend_pid()) & 65535;
-    seat  bigint;
+    seat bigint;
 BEGIN
-    FOR turn IN first .. first + line.max_waiting - 1 LOOP
-        seat := pgslots._key('seat', line.id, turn % line.max_waiting + 1);
+    FOR turn IN 1 .. line.max_waiting LOOP
+        seat := pgslots._nth_try(pgslots._key('seat', line.id, 1), line.max_waiting, turn);
         IF pg_try_advisory_xact_lock(seat) THEN
             RETURN seat;
         END IF;
@@ -38,7 +37,7 @@ DECLARE
     arrivals       bigint[];
 BEGIN
     IF pgslots._now() > doubtful_until AND (current_setting(memo, true) = settled
-            OR pgslots._nobody_sits(pgslots._key('bench', line.id, 0)) AND pgslots._nobody_sits(pgslots._key('bench', line.id, 1))) THEN
+            OR pgslots._nobody_sits(line.bench) AND pgslots._nobody_sits(pgslots._key('bench', line.id, 1))) THEN
         RETURN NULL;
     END IF;
     arrivals := pgslots._arrivals(line.id);

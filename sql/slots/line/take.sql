@@ -2,7 +2,7 @@
 
 -- Whether the slots held, ours included, fit the line's capacity. Only holders from before a lowering can make this false.
 CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(line pgslots._line, weight integer) RETURNS boolean
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     memo    text := 'pgslots._settled_' || line.depth::text;
     settled text := concat(line.id, '/', line.revision);
@@ -35,21 +35,17 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._gather(line pgslots._line, weight integer, own bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    -- Scattered, so that a half-full line takes about two tries.
-    first integer := hashint4(pg_backend_pid()) & 65535;
-    key   bigint;
-    keys  bigint[] := own;
+    slot bigint;
+    keys bigint[] := own;
 BEGIN
-    FOR turn IN first .. first + line.capacity - 1 LOOP
-        key := pgslots._key('slot', line.id, turn % line.capacity + 1);
-        CONTINUE WHEN CASE WHEN key = ANY (own) THEN true ELSE NOT pg_try_advisory_xact_lock(key) END;
-        keys := array_append(keys, key);
+    FOR turn IN 1 .. line.capacity LOOP
+        slot := pgslots._nth_try(line.first_slot, line.capacity, turn);
+        CONTINUE WHEN CASE WHEN slot = ANY (own) THEN true ELSE NOT pg_try_advisory_xact_lock(slot) END;
+        keys := array_append(keys, slot);
         CONTINUE WHEN cardinality(keys) < weight;
-
-        key := pgslots._key('limit', line.id, line.capacity);
-        RETURN CASE WHEN pg_try_advisory_xact_lock_shared(key)
+        RETURN CASE WHEN pg_try_advisory_xact_lock_shared(line.limit_key)
                          AND (line.higher_limits IS NULL OR pgslots._fits_beside_earlier_holders(line, weight))
-                    THEN array_append(keys, key) END;
+                    THEN array_append(keys, line.limit_key) END;
     END LOOP;
     RETURN CASE WHEN line.capacity < 0 THEN own END;
 END
@@ -62,9 +58,11 @@ DECLARE
     keys     bigint[] := ARRAY[pgslots._key('weight', route.queue_id, weight)];
     observed integer;
 BEGIN
-    FOREACH observed IN ARRAY coalesce(route.observed, '{}') LOOP
-        keys := array_append(keys, pgslots._key('observed', observed, weight));
-    END LOOP;
+    IF route.observed IS NOT NULL THEN
+        FOREACH observed IN ARRAY route.observed LOOP
+            keys := array_append(keys, pgslots._key('observed', observed, weight));
+        END LOOP;
+    END IF;
     RETURN CASE WHEN route.key <> '' THEN array_cat(keys, pgslots._spell(route.key)) ELSE keys END;
 END
 $$;
@@ -94,12 +92,19 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._confirm(route pgslots._route, version text, weight integer, keys bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    last bigint[] := ARRAY[pgslots._stamp('admitted')];
+    stamp bigint := pgslots._stamp('admitted');
+    marks bigint[];
+    -- Before the next statement, so that it is planned anew if this one finds a change.
+    done  boolean := pgslots._refresh();
 BEGIN
-    IF cardinality(route.lines) > 1 OR route.observed IS NOT NULL THEN
-        last := array_cat(pgslots._marks(route, weight), last);
+    IF version <> pgslots._version(pgslots._published(), pgslots._enabled()) AND NOT pgslots._is_unchanged(route) THEN
+        RETURN NULL;
+    ELSIF cardinality(route.lines) > 1 OR route.observed IS NOT NULL THEN
+        marks := pgslots._marks(route, weight);
+        done := pgslots._lock_shared(marks);
+        keys := array_cat(keys, marks);
     END IF;
-    RETURN CASE WHEN pgslots._still_stands(route, version) AND pgslots._lock_shared(last) THEN array_cat(keys, last) END;
+    RETURN CASE WHEN done AND pg_try_advisory_xact_lock_shared(stamp) THEN array_append(keys, stamp) END;
 END
 $$;
 
@@ -117,8 +122,7 @@ DECLARE
     keys  bigint[];
 BEGIN
     FOREACH line IN ARRAY route.lines LOOP
-        -- The gate first, since a waiter takes the bench before it drops the gate.
-        IF NOT (pgslots._nobody_waits(pgslots._key('gate', line.id, 0)) AND pgslots._nobody_sits(pgslots._key('bench', line.id, 0))) THEN
+        IF NOT pgslots._is_empty(line.gate, line.bench) THEN
             RETURN NULL;
         END IF;
     END LOOP;
@@ -147,7 +151,7 @@ DECLARE
     line pgslots._line;
 BEGIN
     FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
-        IF line.capacity >= 0 AND pgslots._key('limit', line.id, line.capacity) <> ALL (keys) THEN
+        IF line.capacity >= 0 AND line.limit_key <> ALL (keys) THEN
             RETURN false;
         END IF;
     END LOOP;

@@ -77,7 +77,7 @@ $$;
 
 -- Lowers one of the server's timeouts to that many milliseconds, and keeps a shorter one. It returns the value now in force.
 CREATE OR REPLACE FUNCTION pgslots._shorten(setting text, most integer, is_local boolean) RETURNS text
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF most > 0 AND current_setting(setting)::interval NOT BETWEEN '1 ms' AND most * interval '1 ms' THEN
         RETURN set_config(setting, most::text, is_local);

@@ -31,7 +31,7 @@ DECLARE
     slept boolean;
 BEGIN
     LOOP
-        keys := CASE WHEN seated OR pgslots._nobody_sits(pgslots._key('bench', line.id, 0)) THEN pgslots._gather(line, weight, '{}') END;
+        keys := CASE WHEN seated OR pgslots._nobody_sits(line.bench) THEN pgslots._gather(line, weight, '{}') END;
         EXIT WHEN keys IS NOT NULL OR pgslots._now() >= until;
         -- From 1 ms to 10 ms as the wait goes on, and longer where a look at every slot is itself costly.
         turn := turn + 1;
@@ -90,7 +90,7 @@ BEGIN
                 -- In the first line those ahead came earlier, so the queue's timeout is the head's to watch, and a change
                 -- of it reaches everyone.
                 done := pgslots._lock_timeout_until(waiter.arrived + least(waiter.timeout, CASE WHEN step > 1 THEN route.queue_timeout_ms END)) <> '';
-                done := pgslots._await(pgslots._key('gate', line.id, 0));
+                done := pgslots._await(line.gate);
             END IF;
             slots := pgslots._look(route, version, line, waiter.weight, has_place, until);
             EXIT WHEN slots IS NULL;
