@@ -17,12 +17,12 @@ CREATE TABLE pgslots._batch_receipt (
     messages       integer NOT NULL,
     segment        smallint NOT NULL,
     xids           bigint[] NOT NULL,
-    ids            bigint[] NOT NULL,
-    PRIMARY KEY (batch_id, priority, era, segment)
+    ids            bigint[] NOT NULL
 ) PARTITION BY LIST (segment);
 ALTER TABLE pgslots._batch_receipt ALTER xids SET STORAGE EXTERNAL, ALTER ids SET STORAGE EXTERNAL;
 {{ range list 0 1 }}
-CREATE TABLE pgslots._batch_receipt_{{ . }} PARTITION OF pgslots._batch_receipt FOR VALUES IN ({{ . }});
+CREATE TABLE pgslots._batch_receipt_{{ . }} PARTITION OF pgslots._batch_receipt
+    (PRIMARY KEY (batch_id, priority, era)) FOR VALUES IN ({{ . }});
 {{- end }}
 
 -- False where the cursor passed messages before there were receipts.
