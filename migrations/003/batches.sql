@@ -24,6 +24,9 @@ ALTER TABLE pgslots._batch_receipt ALTER xids SET STORAGE EXTERNAL, ALTER ids SE
 CREATE TABLE pgslots._batch_receipt_{{ . }} PARTITION OF pgslots._batch_receipt
     (PRIMARY KEY (batch_id, priority, era)) FOR VALUES IN ({{ . }});
 {{- end }}
+{{- range list "" "_0" "_1" }}
+ALTER TABLE pgslots._batch_receipt{{ . }} REPLICA IDENTITY FULL;
+{{- end }}
 
 -- False where the cursor passed messages before there were receipts.
 ALTER TABLE pgslots._batch_cursor ADD has_receipts boolean NOT NULL DEFAULT false;
