@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -65,48 +66,56 @@ func (s *session) admit(h header) (forward bool, err error) {
 // takeSlot gives the error for the client, if there is one.
 func (s *session) takeSlot() (*pgproto3.ErrorResponse, error) {
 	started := time.Now()
-	var c *call
+	c := new(call)
 	var err error
-	if !s.installed {
-		if c, err = s.runScript(probeScript); err != nil {
-			return nil, err
+	if s.schema != admit.SchemaCurrent && started.Sub(s.probed) >= recheckInterval {
+		if c, err = s.runScript(probeScript); err != nil || c.failure != nil {
+			return c.failed(), err
 		}
-		s.installed = c.gaveValue
+		s.schema, s.probed = c.value, started
 	}
-	if s.installed {
-		if c, err = s.hold(); err != nil {
+	seated := false
+	if s.schema != admit.SchemaNone {
+		if c, seated, err = s.hold(); err != nil {
 			return nil, err
 		}
 	}
 	if c.failure != nil && c.failure.Code == noSchema {
-		s.installed = false
+		s.schema = admit.SchemaNone
 		if c, err = s.runScript(tidyScript); err != nil {
 			return nil, err
 		}
 	}
-
 	if c.failure != nil && c.failure.Code == notPermitted && c.failure.Hint == "" {
 		c.failure.Hint = privilegesCure
 		s.proxy.logOnce("clients fail because they may not use pgslots in this database. "+privilegesCure, s.hello.database)
 	}
+	if c.failure == nil && c.value != admit.SliceAdmitted {
+		return s.believeFree(started)
+	}
 
 	s.mu.Lock()
-	switch {
-	case c.failure != nil:
-		// These classes are raised before any lock is taken. A cancel, say, can land after.
-		s.holding = s.installed && !slices.Contains([]string{"22", "25", "42", "55"}, c.failure.Code[:min(2, len(c.failure.Code))])
-	case c.gaveValue:
-		s.holding = true
-	default:
-		s.freeUntil = started.Add(recheckInterval)
-	}
+	// These classes are raised before any lock is taken. A cancel, say, can land after.
+	s.holding = c.failure == nil || seated || !slices.Contains([]string{"22", "25", "42", "55"}, c.failure.Code[:min(2, len(c.failure.Code))])
 	s.mu.Unlock()
-	if c.failure != nil || c.gaveValue {
-		s.report(time.Since(started), c.failure)
-	} else if !s.installed {
-		s.proxy.logOnce("pgslots is not installed in this database, so its clients pass unqueued", s.hello.database)
-	}
+	s.report(time.Since(started), c.failure)
 	return c.failure, nil
+}
+
+// believeFree lets the session pass unasked for a while, unless a setting could give it a queue: any function can change one.
+func (s *session) believeFree(since time.Time) (*pgproto3.ErrorResponse, error) {
+	switch s.schema {
+	case admit.SchemaNone:
+		s.proxy.logOnce("pgslots is not installed in this database, so its clients pass unqueued", s.hello.database)
+	case admit.SchemaCurrent:
+		if c, err := s.runScript(decidingScript); err != nil || c.failure != nil || c.value != "" {
+			return c.failed(), err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.freeUntil = since.Add(recheckInterval)
+	return nil, nil
 }
 
 // takeSlotUnderFailedTransaction is for a client that rolls a refused BEGIN back and starts anew in one go.

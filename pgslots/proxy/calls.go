@@ -2,6 +2,8 @@ package proxy
 
 import (
 	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/pgslots/pgslots/internal/admit"
 )
 
 // ownStatement is named, because a simple query or an unnamed statement would destroy the client's unnamed one.
@@ -19,24 +21,14 @@ func script(statements ...string) []byte {
 	return encode(append(messages, &pgproto3.Sync{})...)
 }
 
-const (
-	// plainSQL keeps a role's SERIALIZABLE DEFERRABLE default from making our calls wait for a safe snapshot. Unlike
-	// SET TRANSACTION it draws no warning outside a block.
-	plainSQL   = "SET transaction_isolation = 'read committed'"
-	prepareSQL = "SELECT pgslots.prepare_wait()"
-	holdSQL    = "SELECT pgslots.slot_hold()"
-	releaseSQL = "SELECT pgslots.slot_release()"
-)
-
 var (
-	probeScript         = script(plainSQL, "SELECT pg_catalog.to_regnamespace('pgslots')")
-	holdScript          = script(plainSQL, prepareSQL, holdSQL)
-	notifyingHoldScript = script(plainSQL, prepareSQL+", pg_catalog.set_config('pgslots.notify_position', 'on', true)", holdSQL)
-	releaseScript       = script(plainSQL, releaseSQL)
-	releaseAgainScript  = script(plainSQL, "SELECT pg_catalog.set_config('statement_timeout', '0', true)", releaseSQL)
-	tidyScript          = script()
-	failedBeginScript   = script("BEGIN NOT DEFERRABLE", "SELECT 'this transaction was refused a slot'::pg_catalog.int4")
-	rollbackScript      = script("ROLLBACK")
+	probeScript        = script(admit.PlainSQL, admit.SchemaSQL)
+	decidingScript     = script(admit.PlainSQL, admit.DecidingSQL)
+	releaseScript      = script(admit.PlainSQL, admit.ReleaseSQL)
+	releaseAgainScript = script(admit.PlainSQL, admit.NoTimeoutSQL, admit.ReleaseSQL)
+	tidyScript         = script()
+	failedBeginScript  = script("BEGIN NOT DEFERRABLE", "SELECT 'this transaction was refused a slot'::pg_catalog.int4")
+	rollbackScript     = script("ROLLBACK")
 )
 
 // call is a script that has been sent. The server's goroutine fills it in, and then closes done.
@@ -45,10 +37,17 @@ type call struct {
 	releases int
 	// begun says that the server has answered all that the client sent before it.
 	begun bool
-	// gaveValue says that the last row was not NULL.
-	gaveValue bool
-	failure   *pgproto3.ErrorResponse
-	done      chan struct{}
+	// value is the first column of the last row.
+	value   string
+	failure *pgproto3.ErrorResponse
+	done    chan struct{}
+}
+
+func (c *call) failed() *pgproto3.ErrorResponse {
+	if c == nil {
+		return nil
+	}
+	return c.failure
 }
 
 // maxAttempts allows for cancel requests that hit a script instead of the client's statement.
@@ -99,7 +98,9 @@ func (s *session) takeReply(c *call, h header) (taken bool, err error) {
 	switch h.kind {
 	case dataRow:
 		var row pgproto3.DataRow
-		c.gaveValue = row.Decode(body) == nil && len(row.Values) > 0 && row.Values[0] != nil
+		if row.Decode(body) == nil && len(row.Values) > 0 {
+			c.value = string(row.Values[0])
+		}
 	case notice, errorResponse:
 		report := new(pgproto3.ErrorResponse)
 		if !whole || report.Decode(body) != nil {

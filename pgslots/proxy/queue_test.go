@@ -177,7 +177,7 @@ func TestADatabaseWithoutPgslotsPassesThroughAndAnyOtherFailureDoesNot(t *testin
 	s := newScene(t, 1, proxy.Config{})
 	before := s.client().Exec("SELECT 1")
 	s.AwaitNoLocks()
-	s.Admin.Exec("REVOKE EXECUTE ON FUNCTION pgslots.slot_hold FROM PUBLIC")
+	s.Admin.Exec("REVOKE EXECUTE ON FUNCTION pgslots.slot_wait FROM PUBLIC")
 	before.Fails("42501", "SELECT 1")
 	s.Admin.Exec("DROP SCHEMA pgslots CASCADE")
 	h.Expect(before, 1, "SELECT 1")

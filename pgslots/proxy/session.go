@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"regexp"
 	"sync"
 	"time"
 )
@@ -13,6 +14,7 @@ import (
 var (
 	errEnded    = errors.New("the session has ended")
 	errShutdown = refuse(shuttingDown, "Connect again.", "shutting down")
+	setConfig   = regexp.MustCompile(`set_config|SET_CONFIG`)
 )
 
 // session joins a client to its server connection, with a goroutine for each direction.
@@ -27,7 +29,8 @@ type session struct {
 
 	// Only the client's goroutine uses these.
 	statements statements
-	installed  bool
+	schema     string
+	probed     time.Time
 
 	// mu guards the rest, and is never held while reading or writing.
 	mu       sync.Mutex
@@ -119,6 +122,13 @@ func (s *session) fromClient(h header) error {
 		s.mu.Lock()
 		s.exchange.sent(h.kind)
 		s.mu.Unlock()
+	}
+	if h.kind == parse || h.kind == query {
+		if body, _, _ := s.client.peekBody(0, h); setConfig.Match(body) {
+			s.mu.Lock()
+			s.freeUntil = time.Time{}
+			s.mu.Unlock()
+		}
 	}
 	if h.kind == parse || h.kind == closeObject {
 		body, _, err := s.client.peekBody(0, h)

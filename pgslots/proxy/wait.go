@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/pgslots/pgslots/internal/admit"
 )
 
 const (
@@ -22,14 +24,18 @@ var poke = encode(&pgproto3.ParameterStatus{Name: "integer_datetimes", Value: "o
 
 // hold waits for a slot, and leaves the line if the client cancels or hangs up. No cancel request is still on its way
 // when it returns.
-func (s *session) hold() (*call, error) {
-	script := holdScript
+// seated says that a slice ended with a place in line, which only a release gives up.
+func (s *session) hold() (c *call, seated bool, err error) {
+	statements := []string{admit.PlainSQL, admit.PrepareWaitSQL}
 	if s.proxy.NotifyPosition {
-		script = notifyingHoldScript
+		statements = append(statements, admit.NotifySQL)
 	}
-	c, err := s.start(script)
-	if err != nil {
-		return nil, err
+	slice := script(append(statements, admit.HoldSliceSQL)...)
+	if s.schema == admit.SchemaReleased {
+		slice = script(append(statements, admit.HoldWholeSQL)...)
+	}
+	if c, err = s.start(slice); err != nil {
+		return nil, false, err
 	}
 	s.mu.Lock()
 	canceled, key := s.canceled, s.login.cancelKey
@@ -42,10 +48,19 @@ func (s *session) hold() (*call, error) {
 	for {
 		select {
 		case <-c.done:
-			return c, err
+			if c.failure != nil || c.value != admit.SliceWaiting || err != nil {
+				return c, seated, err
+			}
+			if seated = true; cancelAgain != nil {
+				return &call{failure: canceledByClient}, seated, nil
+			}
+			if c, err = s.start(slice); err != nil {
+				return nil, seated, err
+			}
+			continue
 		case <-s.ended:
 			s.proxy.upstream.cancel(key)
-			return nil, errEnded
+			return nil, seated, errEnded
 		case <-watchAfter.C:
 			var stop func()
 			gone, stop = s.watchClient()

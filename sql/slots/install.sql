@@ -19,6 +19,7 @@
 {{ template "slots/api/reserve.sql" . }}
 {{ template "slots/api/hold.sql" . }}
 {{ template "slots/api/lanes.sql" . }}
+{{ template "slots/api/proxy.sql" . }}
 {{ template "slots/config/change.sql" . }}
 {{ template "slots/config/settings.sql" . }}
 {{ template "slots/config/queues.sql" . }}

@@ -1,0 +1,113 @@
+package proxy_test
+
+import (
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/proxy"
+)
+
+// impatient is a client that sits down, and ends each slice of its wait, within a tenth of a second.
+func (s scene) impatient() *h.Session {
+	return h.Connect(s.t, s.dsn(s.role.DSN)+" pgslots._patience=30")
+}
+
+// awaitNextSlice waits until the session waits in a later transaction than it does now.
+func (s scene) awaitNextSlice(pid int) {
+	s.t.Helper()
+	h.AwaitValue(s.Admin, true, "SELECT coalesce(xact_start > $2, false) FROM pg_stat_activity WHERE pid = $1",
+		pid, h.Value[string](s.Admin, "SELECT clock_timestamp()::text"))
+}
+
+func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	s.Admin.Exec("CREATE TABLE arrivals (turn serial, who text); GRANT ALL ON arrivals, arrivals_turn_seq TO PUBLIC; INSERT INTO items VALUES (1)")
+	s.Admin.Exec("SELECT pgslots.pause_queue($1)", s.role.Name)
+	var line []h.Waiter
+	for _, who := range []string{"a", "b", "c"} {
+		line = append(line, s.WaitIn(s.impatient(), "INSERT INTO arrivals (who) VALUES ('"+who+"')"))
+	}
+	s.Admin.Exec("DELETE FROM items")
+	h.Check(t, h.Receive(t, "an index beside the waiters", s.Admin.Start("CREATE INDEX CONCURRENTLY ON items (id)")))
+	h.Await(t, "vacuum removing the dead row", 0, func() int {
+		return h.Value[int](s.Admin.Exec("VACUUM items"), "SELECT pg_relation_size('items')")
+	})
+	s.Admin.Exec("SELECT pgslots.resume_queue($1)", s.role.Name)
+	for _, waiter := range line {
+		h.Expect(waiter.Admitted(), "0 0", "SELECT current_setting('idle_session_timeout') || ' ' || current_setting('idle_in_transaction_session_timeout')")
+	}
+	h.Expect(s.Admin, "abc", "SELECT string_agg(who, '' ORDER BY turn) FROM arrivals")
+	s.AwaitNoLocks()
+}
+
+func TestLeavingTheBenchLeavesNothing(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	sit := func() h.Waiter {
+		waiter := s.WaitIn(s.impatient(), "INSERT INTO items VALUES (1)")
+		s.awaitNextSlice(waiter.PID)
+		return waiter
+	}
+	waiter := sit()
+	h.Check(t, waiter.Conn.PgConn().CancelRequest(t.Context()))
+	waiter.Refused("57014")
+	s.AwaitNoLocks()
+
+	h.Check(t, sit().Conn.PgConn().Conn().Close())
+	s.AwaitNoLocks()
+
+	waiter = sit()
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, queue_timeout => '1ms')", s.role.Name)
+	waiter.Refused("55Q01")
+	s.AwaitNoLocks()
+	s.SetLimit(s.role, 1)
+	h.Expect(waiter.Session, "0 0", "SELECT count(*) || ' ' || current_setting('idle_session_timeout') FROM items")
+}
+
+func TestSettingsPickTheKeyAndTheParentCounts(t *testing.T) {
+	s := newScene(t, 5, proxy.Config{})
+	s.Admin.Exec("SELECT pgslots.create_queue('total', 2)").
+		Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant", "key_limit": 1, "parent": "total"}')`, s.role.Name)
+	first := h.Connect(t, s.dsn(s.role.DSN)+" options='-c app.tenant=a'").Exec("BEGIN")
+	second, third := s.client().Exec("SET app.tenant = 'b'"), s.client().Exec("SELECT set_config('app.tenant', 'c', false)")
+	sameKey := s.WaitIn(s.client().Exec("SET app.tenant = 'a'"), "BEGIN")
+	second.Exec("BEGIN")
+	overTotal := s.WaitIn(third, "BEGIN")
+	h.Expect(s.Admin, "a active, a waiting, b active, c waiting", "SELECT string_agg(key || ' ' || state, ', ' ORDER BY key, state) FROM pgslots.tickets")
+	second.Exec("COMMIT")
+	overTotal.Admitted().Exec("COMMIT")
+	first.Exec("COMMIT")
+	sameKey.Admitted().Exec("COMMIT")
+	s.AwaitNoLocks()
+}
+
+func TestASettingGivesAFreeRoleAQueueAtOnce(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	named, bound := s.Role("named"), s.Role("bound")
+	s.Admin.Exec("SELECT pgslots.create_queue('shut', 0, max_waiting => 0), pgslots.grant_queue('shut', $1)", named.Name).
+		Exec("SELECT pgslots.bind_role_when('shut', $1, 'app.kind', 'job*')", bound.Name).
+		Exec("CREATE FUNCTION become_job() RETURNS text RETURN set_config('app.kind', 'job', false)")
+	for _, sql := range []string{"SET pgslots.queue = shut", "SELECT set_config('pgslots.queue', 'shut', false)"} {
+		h.Connect(t, s.dsn(named.DSN)).Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
+	}
+	for _, sql := range []string{"SET app.kind = job", "SELECT become_job()"} {
+		h.Connect(t, s.dsn(bound.DSN)).Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
+	}
+	h.Connect(t, s.dsn(named.DSN)+" options='-c pgslots.queue=shut'").Fails("55Q02", "SELECT 1")
+	h.Connect(t, s.dsn(bound.DSN)+" options='-c app.kind=jobs'").Fails("55Q02", "SELECT 1")
+}
+
+func TestTheReleasedSchemaQueuesTooAndCanBeUpgradedMeanwhile(t *testing.T) {
+	t.Parallel()
+	db := h.NewReleasedDB(t, 2)
+	role := db.LimitedRole(1)
+	dsn := serve(t, db.DSN, proxy.Config{}).dsn(role.DSN)
+	holder := h.Connect(t, dsn).Exec("BEGIN")
+	waiter := db.WaitIn(h.Connect(t, dsn), "BEGIN")
+	db.Upgrade()
+	holder.Exec("COMMIT")
+	waiter.Admitted()
+	again := db.WaitIn(holder, "SELECT 1")
+	waiter.Exec("COMMIT")
+	again.Admitted()
+	db.AwaitNoLocks()
+}
