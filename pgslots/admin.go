@@ -14,7 +14,7 @@ type Querier interface {
 	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
 }
 
-// Unlimited is the ActiveLimit or MaxWaiting that sets no bound.
+// Unlimited is the limit, or the number of waiters, that sets no bound.
 const Unlimited = -1
 
 // Settings are a queue's settings. A nil field leaves that setting as it is; a new queue needs ActiveLimit.
@@ -31,6 +31,13 @@ type Settings struct {
 	IdleTimeout *time.Duration
 	// Observe lets everyone through, and shows in the status who would have waited.
 	Observe *bool
+	// KeyFrom names the setting whose values take turns in the queue, such as "app.tenant". Empty is none.
+	KeyFrom *string
+	// KeyLimit is the most weight that one key holds, and KeyMaxWaiting the most waiters that it has. Without KeyFrom,
+	// either makes the queue read Options.Key.
+	KeyLimit, KeyMaxWaiting *int
+	// Parent is a queue in which each admission takes its weight too. Empty is none.
+	Parent *string
 }
 
 // SetRoleLimit gives a role a queue named after it, or changes that queue. The name is exact and unquoted.
@@ -74,6 +81,17 @@ func UnbindRole(ctx context.Context, db Querier, role string) error {
 	return call(ctx, db, "SELECT pgslots.unbind_role($1)", role)
 }
 
+// BindRoleWhen is BindRole for the calls in which a setting matches a pattern, where * is any text. It comes before the role's
+// plain binding.
+func BindRoleWhen(ctx context.Context, db Querier, queue, role, setting, pattern string) error {
+	return call(ctx, db, "SELECT pgslots.bind_role_when($1, $2, $3, $4)", queue, role, setting, pattern)
+}
+
+// UnbindRoleWhen undoes BindRoleWhen.
+func UnbindRoleWhen(ctx context.Context, db Querier, role, setting, pattern string) error {
+	return call(ctx, db, "SELECT pgslots.unbind_role_when($1, $2, $3)", role, setting, pattern)
+}
+
 // GrantQueue lets a role and its members name a queue. The role "public" is everyone.
 func GrantQueue(ctx context.Context, db Querier, queue, role string) error {
 	return call(ctx, db, "SELECT pgslots.grant_queue($1, $2)", queue, role)
@@ -89,9 +107,16 @@ func SetEnabled(ctx context.Context, db Querier, enabled bool) error {
 	return call(ctx, db, "SELECT pgslots.set_enabled($1)", enabled)
 }
 
+// configure calls configure_queue only if it must, since a role may have been granted the other function alone.
 func configure(ctx context.Context, db Querier, function, name string, s Settings) error {
-	return call(ctx, db, "SELECT pgslots."+function+"($1, $2, $3, $4, $5, $6)",
-		name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout), s.Observe)
+	expression := "pgslots." + function + "($1, $2, $3, $4, $5, $6)"
+	args := []any{name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout), s.Observe}
+	if s.KeyFrom == nil && s.KeyLimit == nil && s.KeyMaxWaiting == nil && s.Parent == nil {
+		return call(ctx, db, "SELECT "+expression, args...)
+	}
+	return call(ctx, db, "SELECT pgslots.configure_queue("+expression+`, pg_catalog.jsonb_strip_nulls(pg_catalog.jsonb_build_object(
+		'key_from', $7::text, 'key_limit', $8::integer, 'key_max_waiting', $9::integer, 'parent', $10::text)))`,
+		append(args, s.KeyFrom, s.KeyLimit, s.KeyMaxWaiting, s.Parent)...)
 }
 
 func call(ctx context.Context, db Querier, sql string, args ...any) error {

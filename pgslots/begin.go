@@ -2,11 +2,9 @@ package pgslots
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgslots/pgslots/internal/admit"
@@ -54,20 +52,25 @@ func BeginFunc[D DB](ctx context.Context, db D, opts Options, fn func(pgx.Tx) er
 
 // Acquire waits for a slot in a transaction that is already open, and should be its first statement: one that has
 // written or read a table gets ErrHoldsLocks instead of a wait. Unlike with Begin, a REPEATABLE READ snapshot dates
-// from before the wait. Options.Line and Options.TxOptions must be unset. After an error, roll the transaction back.
+// from before the wait, and a concurrent index build waits for the transaction. Options.Line and Options.TxOptions must be unset. After an error, roll the transaction back.
 func Acquire(ctx context.Context, tx pgx.Tx, opts Options) error {
-	return acquire(ctx, opts, tx.Conn().PgConn().CancelRequest, func(ctx context.Context, statements string) error {
-		_, err := tx.Exec(ctx, statements)
-		return err
+	return acquire(ctx, opts, tx.Conn().PgConn().CancelRequest, func(ctx context.Context, statements, query string) (value string, err error) {
+		if statements != "" {
+			if _, err := tx.Exec(ctx, statements); err != nil {
+				return "", err
+			}
+		}
+		err = tx.QueryRow(ctx, query, pgx.QueryExecModeExec).Scan(&value)
+		return value, err
 	})
 }
 
-func acquire(ctx context.Context, opts Options, cancel func(context.Context) error, exec func(context.Context, string) error) error {
+func acquire(ctx context.Context, opts Options, cancel func(context.Context) error, ask admit.Asker) error {
 	if opts.Line != nil || opts.TxOptions != (pgx.TxOptions{}) {
 		return fmt.Errorf("%w: Options.Line and Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
 	return attempt(ctx, opts, true, func(ctx context.Context, r *request) error {
-		return interrupt.Gently(ctx, cancel, func(ctx context.Context) error { return exec(ctx, r.acquireSQL()) })
+		return interrupt.Gently(ctx, cancel, (&admit.Attempt{Ask: ask, Call: r.call}).Acquire)
 	})
 }
 
@@ -78,10 +81,10 @@ func begin[D DB](ctx context.Context, db D, opts Options, mayWait bool) (pgx.Tx,
 		if err != nil {
 			return err
 		}
-		s := &pgxSession{conn: conn, begin: "BEGIN " + modesSQL(r.TxOptions) + "; "}
-		err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, s) })
+		a := &admit.Attempt{Ask: admit.AskerFor(conn.PgConn(), "BEGIN "+modesSQL(r.TxOptions)+"; "), Call: r.call}
+		err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, a) })
 		if err != nil {
-			s.abandon(ctx, r.mayHoldReservation(err))
+			admit.Abandon(ctx, conn.PgConn(), a.MayHoldLocks(err))
 			release()
 			return err
 		}
@@ -114,51 +117,4 @@ func connection[D DB](ctx context.Context, db D) (conn *pgx.Conn, release func()
 		conn = db
 	}
 	return conn, func() {}, nil
-}
-
-// pgxSession uses the simple protocol only, which prepares nothing and so passes through any pooler.
-type pgxSession struct {
-	conn *pgx.Conn
-	// begin goes in front of the first message.
-	begin string
-}
-
-func (s *pgxSession) message(statements string) string {
-	statements, s.begin = s.begin+statements, ""
-	return statements
-}
-
-func (s *pgxSession) exec(ctx context.Context, statements string) error {
-	_, err := s.conn.Exec(ctx, s.message(statements))
-	return err
-}
-
-func (s *pgxSession) text(ctx context.Context, query string) (string, error) {
-	results, err := s.conn.PgConn().Exec(ctx, s.message(query)).ReadAll()
-	if err != nil {
-		return "", err
-	}
-	return lastValue(results)
-}
-
-func lastValue(results []*pgconn.Result) (string, error) {
-	if n := len(results); n > 0 && len(results[n-1].Rows) == 1 && len(results[n-1].Rows[0]) == 1 {
-		return string(results[n-1].Rows[0][0]), nil
-	}
-	return "", errors.New("pgslots: the server's answer has no value")
-}
-
-// abandon leaves the connection idle and holding nothing, or else closed.
-func (s *pgxSession) abandon(ctx context.Context, reserved bool) {
-	ctx, cancel := interrupt.CleanupContext(ctx)
-	defer cancel()
-	statements := "ROLLBACK"
-	if reserved {
-		statements = admit.UnreserveSQL + "; ROLLBACK"
-	} else if s.conn.PgConn().TxStatus() == 'I' {
-		return
-	}
-	if _, err := s.conn.Exec(ctx, statements); err != nil {
-		_ = s.conn.Close(ctx)
-	}
 }

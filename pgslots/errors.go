@@ -32,8 +32,12 @@ var (
 	// ErrInvalid means a bad option or argument.
 	ErrInvalid = errors.New("pgslots: invalid argument")
 	// ErrNotInstalled means that the database has no pgslots, or an older one than this library needs.
-	ErrNotInstalled = errors.New(`pgslots: not installed in this database (install it with "pgslots migrate")`)
+	ErrNotInstalled = errors.New(`pgslots: not installed in this database, or too old (run "pgslots migrate")`)
 )
+
+// Classify makes an error of one of pgslots' SQL functions match the errors above too. The calls of this package do so by
+// themselves; it is for a statement such as "SELECT slot_acquire()" that went through another library.
+func Classify(err error) error { return errorsBySQLState.Classify(err) }
 
 var errorsBySQLState = pgcall.Errors{
 	"55Q01": ErrTimeout,
@@ -45,9 +49,11 @@ var errorsBySQLState = pgcall.Errors{
 	"42710": ErrExists,
 	"42501": ErrPermission,
 	"22023": ErrInvalid,
+	"2BP01": ErrInvalid,      // a parent that has children
 	"22003": ErrInvalid,      // a number too large for its argument
 	"22021": ErrInvalid,      // a name that is not text
 	"3F000": ErrNotInstalled, // no schema
 	"42883": ErrNotInstalled, // no function
 	"42P01": ErrNotInstalled, // no view
+	"42703": ErrNotInstalled, // no column
 }

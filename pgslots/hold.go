@@ -43,7 +43,7 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 		} else if direct {
 			take = admit.HoldInSession
 		}
-		hold, err = take(ctx, conn.PgConn(), r.waitingCall())
+		hold, err = take(ctx, conn.PgConn(), r.call(true))
 		return err
 	})
 	if err != nil {

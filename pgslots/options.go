@@ -16,6 +16,9 @@ import (
 type Options struct {
 	// Queue names a queue that the role was granted. Empty means the role's own.
 	Queue string
+	// Key says whose work this is, such as a tenant's. In a queue that has keys they take turns, as they do in a Line. It is
+	// sent as the setting pgslots.key, and counts unless the queue reads another setting that has a value.
+	Key string
 	// Timeout bounds the whole wait: in the Line, for a connection and in the database. It can shorten the queue's
 	// timeout but not lengthen it. Zero sets no bound.
 	Timeout time.Duration

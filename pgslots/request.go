@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/internal/admit"
 )
 
 // request is one attempt to take a slot, whatever the driver.
@@ -16,20 +16,18 @@ type request struct {
 	mayWait bool
 	// deadline is the earlier of the context's and the one that Timeout gives, or zero.
 	deadline time.Time
-	// reserving is set once a statement has been sent that can leave a session lock behind.
-	reserving bool
 	// serverDeadline is when the server was told to give up.
 	serverDeadline time.Time
 }
 
-// attempt runs admit at the front of the Line, under a context that includes Options.Timeout, and reports how it ended.
-func attempt(ctx context.Context, opts Options, mayWait bool, admit func(context.Context, *request) error) error {
+// attempt runs take at the front of the Line, under a context that includes Options.Timeout, and reports how it ended.
+func attempt(ctx context.Context, opts Options, mayWait bool, take func(context.Context, *request) error) error {
 	started := time.Now()
 	r := &request{Options: opts, mayWait: mayWait}
 	r.Weight = cmp.Or(r.Weight, 1)
 	err := opts.validate()
 	if err == nil {
-		err = r.run(ctx, admit)
+		err = r.run(ctx, take)
 	}
 	if opts.OnWait != nil {
 		opts.OnWait(ctx, Wait{Queue: r.Queue, Weight: r.Weight, Duration: time.Since(started), Outcome: outcomeOf(err), Err: err})
@@ -37,7 +35,7 @@ func attempt(ctx context.Context, opts Options, mayWait bool, admit func(context
 	return err
 }
 
-func (r *request) run(callers context.Context, admit func(context.Context, *request) error) error {
+func (r *request) run(callers context.Context, take func(context.Context, *request) error) error {
 	ctx := callers
 	if r.Timeout > 0 {
 		var cancel context.CancelFunc
@@ -47,12 +45,12 @@ func (r *request) run(callers context.Context, admit func(context.Context, *requ
 	r.deadline, _ = ctx.Deadline()
 	err := ctx.Err()
 	if err == nil && r.Line != nil {
-		if err = r.Line.enter(ctx, r.mayWait); err == nil {
-			defer r.Line.leave()
+		if err = r.Line.enter(ctx, r.Key, r.mayWait); err == nil {
+			defer r.Line.leave(r.Key)
 		}
 	}
 	if err == nil {
-		err = admit(ctx, r)
+		err = take(ctx, r)
 	}
 	return r.explain(callers, ctx, err)
 }
@@ -88,34 +86,14 @@ func alsoMatching(kind, err error) error {
 	return fmt.Errorf("%w: %w", kind, err)
 }
 
-// session is a connection on which admit can run.
-type session interface {
-	// exec sends statements as one message, and begins the transaction first if it is not yet open.
-	exec(ctx context.Context, statements string) error
-	// text does the same for one query that gives one value.
-	text(ctx context.Context, query string) (string, error)
-}
-
-// admit takes the slot in a new transaction. Only a caller who has to wait pays for a second message.
-func (r *request) admit(ctx context.Context, s session) error {
-	if r.mayWait && keepsSnapshot(string(r.TxOptions.IsoLevel)) {
-		// Even a successful try would take its snapshot just before the last holder's commit.
-		return s.exec(ctx, r.reserveSQL(string(r.TxOptions.IsoLevel)))
+// admit takes the slot in a new transaction.
+func (r *request) admit(ctx context.Context, a *admit.Attempt) error {
+	if r.mayWait {
+		return a.Begin(ctx, r.TxOptions.IsoLevel)
 	}
-	isolation, err := s.text(ctx, r.trySQL())
-	switch {
-	case err != nil || isolation == "":
-		return err
-	case !r.mayWait:
+	admitted, err := a.Try(ctx)
+	if err == nil && !admitted {
 		return ErrBusy
-	case keepsSnapshot(isolation):
-		return s.exec(ctx, "ROLLBACK AND CHAIN; "+r.reserveSQL(isolation))
-	default:
-		return s.exec(ctx, r.acquireSQL())
 	}
-}
-
-// mayHoldReservation reports whether err can have left a session lock. Our own refusals come before any is taken.
-func (r *request) mayHoldReservation(err error) bool {
-	return r.reserving && errorsBySQLState[pgcall.SQLState(err)] == nil
+	return err
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // BeginSQL is Begin for database/sql, with any PostgreSQL driver. It takes a round trip more, and another when
-// TxOptions are set without a snapshot isolation level.
+// TxOptions are set.
 //
 // As with sql.DB.BeginTx, the transaction is rolled back if ctx ends before it does; Options.Timeout bounds the wait
 // alone. Timeouts and refusals keep the connection. Cancelling ctx is left to the driver, which usually closes it.
@@ -42,7 +42,7 @@ func BeginFuncSQL(ctx context.Context, db *sql.DB, opts Options, fn func(*sql.Tx
 
 // AcquireSQL is Acquire for database/sql.
 func AcquireSQL(ctx context.Context, tx *sql.Tx, opts Options) error {
-	return acquire(ctx, opts, nil, (&sqlSession{tx: tx}).exec)
+	return acquire(ctx, opts, nil, (&sqlSession{tx: tx}).ask)
 }
 
 func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (*sql.Tx, error) {
@@ -58,6 +58,7 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 		// Until admission the caller's deadline must not reach the transaction: database/sql would drop the connection.
 		lifetime, end := context.WithCancel(context.WithoutCancel(callers))
 		s := &sqlSession{modes: modesSQL(r.TxOptions)}
+		a := &admit.Attempt{Ask: s.ask, Call: r.call}
 		err = interrupt.Gently(ctx, nil, func(ctx context.Context) error {
 			stop := context.AfterFunc(ctx, end)
 			s.tx, err = conn.BeginTx(lifetime, nil)
@@ -65,10 +66,10 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 			if err != nil {
 				return err
 			}
-			return r.admit(ctx, s)
+			return r.admit(ctx, a)
 		})
 		if err != nil {
-			s.abandon(ctx, conn, r.mayHoldReservation(err), end)
+			s.abandon(ctx, conn, a.MayHoldLocks(err), end)
 			return err
 		}
 		tx = s.tx
@@ -89,18 +90,13 @@ type sqlSession struct {
 	modes string
 }
 
-func (s *sqlSession) exec(ctx context.Context, statements string) error {
+// ask sends the query by itself, since drivers return rows for single statements only.
+func (s *sqlSession) ask(ctx context.Context, statements, query string) (value string, err error) {
 	if s.modes != "" {
 		statements, s.modes = "SET TRANSACTION "+s.modes+"; "+statements, ""
 	}
-	_, err := s.tx.ExecContext(ctx, statements)
-	return err
-}
-
-func (s *sqlSession) text(ctx context.Context, query string) (value string, err error) {
-	// Drivers return rows for single statements only.
-	if s.modes != "" {
-		if err := s.exec(ctx, ""); err != nil {
+	if statements != "" {
+		if _, err := s.tx.ExecContext(ctx, statements); err != nil {
 			return "", err
 		}
 	}
@@ -109,16 +105,21 @@ func (s *sqlSession) text(ctx context.Context, query string) (value string, err 
 }
 
 // abandon returns the connection to the pool holding nothing, or else discards it.
-func (s *sqlSession) abandon(ctx context.Context, conn *sql.Conn, reserved bool, end context.CancelFunc) {
+func (s *sqlSession) abandon(ctx context.Context, conn *sql.Conn, mayHoldLocks bool, end context.CancelFunc) {
 	ctx, cancel := interrupt.CleanupContext(ctx)
 	defer cancel()
 	context.AfterFunc(ctx, end)
 	if s.tx != nil {
-		clean := !reserved || s.exec(ctx, admit.UnreserveSQL) == nil
-		if !clean {
-			end() // Drivers close a connection rather than roll back under a dead context, as a pooler needs them to.
+		finish, clean := s.tx.Rollback, true
+		if mayHoldLocks {
+			if _, err := s.tx.ExecContext(ctx, admit.UnreserveSQL); err == nil {
+				finish = s.tx.Commit
+			} else {
+				clean = false
+				end() // Drivers close a connection rather than roll back under a dead context, as a pooler needs them to.
+			}
 		}
-		if s.tx.Rollback() != nil || !clean {
+		if finish() != nil || !clean {
 			_ = conn.Raw(func(any) error { return driver.ErrBadConn })
 		}
 	}

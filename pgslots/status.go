@@ -12,6 +12,8 @@ type Status struct {
 	// Enabled is false while all queuing is switched off.
 	Enabled bool
 	Queues  []Queue
+	// Conditions are the bindings that apply only while a setting matches. Queue.Roles has the others.
+	Conditions []Condition
 	// Tickets are by queue: holders, oldest first, then waiters in order.
 	Tickets []Ticket
 	// Bypassers are those that pg_stat_activity shows to the reader, by queue and oldest first.
@@ -41,6 +43,16 @@ type Queue struct {
 	// Paused says that nobody is admitted, and Rejecting that newcomers do not wait either.
 	Paused    bool
 	Rejecting bool
+	// KeyFrom is the setting whose values take turns, or empty.
+	KeyFrom                 string
+	KeyLimit, KeyMaxWaiting int
+	// Parent is empty for none. A parent's Active and Waiting include its children's.
+	Parent string
+}
+
+// Condition is a row of the view pgslots.bindings that has a setting.
+type Condition struct {
+	Role, Queue, Setting, Pattern string
 }
 
 // Ticket is a row of the view pgslots.tickets. Since, IdleSince and Query are zero where pg_stat_activity hides that
@@ -65,6 +77,8 @@ type Ticket struct {
 	Lanes []int
 	// WouldWait marks those beyond the limit of an observed queue.
 	WouldWait bool
+	// Key is the first 25 bytes of its key.
+	Key string
 }
 
 // Bypasser is a row of the view pgslots.bypassers: a transaction of a limited role that holds no slot.
@@ -94,7 +108,7 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	queues, err := collect(ctx, db, scanQueue, `
 		SELECT queue, active_limit, active, waiting, (extract(epoch FROM queue_timeout) * 1e9)::bigint, max_waiting,
 		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to, coalesce(own_role, ''),
-		       observe, would_wait, paused, rejecting
+		       observe, would_wait, paused, rejecting, coalesce(key_from, ''), key_limit, key_max_waiting, coalesce(parent, '')
 		FROM pgslots.queues`)
 	if err != nil {
 		return Status{}, err
@@ -102,7 +116,7 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	tickets, err := collect(ctx, db, scanTicket, `
 		SELECT queue, coalesce(pid, 0), coalesce(role, ''), state, coalesce(position, 0), weight,
 		       (extract(epoch FROM since) * 1e6)::bigint, (extract(epoch FROM idle_since) * 1e6)::bigint,
-		       coalesce(application_name, ''), coalesce(query, ''), lanes, would_wait
+		       coalesce(application_name, ''), coalesce(query, ''), lanes, would_wait, coalesce(key, '')
 		FROM pgslots.tickets`)
 	if err != nil {
 		return Status{}, err
@@ -113,12 +127,16 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
+	conditions, err := collect(ctx, db, pgx.RowToStructByPos[Condition], "SELECT role, queue, setting, pattern FROM pgslots.bindings WHERE setting IS NOT NULL")
+	if err != nil {
+		return Status{}, err
+	}
 	overall, err := collect(ctx, db, scanOverall, "SELECT pgslots.is_enabled(), (extract(epoch FROM clock_timestamp()) * 1e6)::bigint")
 	if err != nil {
 		return Status{}, err
 	}
 	status := overall[0]
-	status.Queues, status.Tickets, status.Bypassers = queues, tickets, bypassers
+	status.Queues, status.Conditions, status.Tickets, status.Bypassers = queues, conditions, tickets, bypassers
 	return status, nil
 }
 
@@ -138,14 +156,15 @@ func scanBypasser(row pgx.CollectableRow) (b Bypasser, err error) {
 
 func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
 	err = row.Scan(&q.Name, &q.ActiveLimit, &q.Active, &q.Waiting, (*int64)(&q.QueueTimeout), &q.MaxWaiting,
-		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo, &q.OwnRole, &q.Observe, &q.WouldWait, &q.Paused, &q.Rejecting)
+		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo, &q.OwnRole, &q.Observe, &q.WouldWait, &q.Paused, &q.Rejecting,
+		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent)
 	return q, err
 }
 
 func scanTicket(row pgx.CollectableRow) (t Ticket, err error) {
 	var since, idleSince *int64
 	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query, &t.Lanes,
-		&t.WouldWait)
+		&t.WouldWait, &t.Key)
 	if since != nil {
 		t.Since = time.UnixMicro(*since)
 	}

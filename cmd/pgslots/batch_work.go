@@ -25,6 +25,7 @@ func batchWorkCommand() *cli.Command {
 			&cli.StringFlag{Name: "table", Usage: "the `table`, named as in SQL"},
 			&cli.IntFlag{Name: "workers", Value: 1, Usage: "the `number` of batches to write at once, up to 64"},
 			&cli.StringFlag{Name: "queue", Usage: "take a slot of this `queue`, instead of the role's, for each batch"},
+			keyFlag(),
 			&cli.BoolFlag{Name: "until-empty", Usage: "stop when no message is left; fail if any became a dead letter"},
 		},
 		Action: runBatchWork,
@@ -44,7 +45,7 @@ func runBatchWork(ctx context.Context, cmd *cli.Command) error {
 		return err
 	}
 	defer pool.Close()
-	slots := pgslots.Options{Queue: cmd.String("queue")}
+	slots := pgslots.Options{Queue: cmd.String("queue"), Key: cmd.String("key")}
 	if err := batch.CheckTable(ctx, pool, table); err != nil {
 		return err
 	}

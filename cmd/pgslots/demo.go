@@ -19,11 +19,12 @@ func demoCommand() *cli.Command {
 		Usage: "measure web transactions beside a flood of reports, without a limit and with one",
 		Description: "It runs on a throwaway server, and ignores PGSLOTS_DSN and DATABASE_URL. With --dsn it runs on that server,\n" +
 			"in a scratch database that it removes; that needs CREATEDB, and saturates the server while it lasts.\n\n" +
-			"Example:\n  pgslots demo",
+			"Example:\n  pgslots demo\n  pgslots demo --tenants",
 		Flags: []cli.Flag{
 			&cli.IntFlag{Name: "active-limit", Value: 1, Usage: "the `number` of active reports allowed in the second run"},
 			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "the `number` of clients that run reports"},
 			&cli.StringFlag{Name: "duration", Value: "6s", Usage: "the `duration` of each run"},
+			&cli.BoolFlag{Name: "tenants", Usage: "measure quiet tenants beside a noisy one instead, without keys and with them, under a limit of 4"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) (err error) {
 			duration, err := positiveDuration(cmd, "duration")
@@ -31,6 +32,12 @@ func demoCommand() *cli.Command {
 				return err
 			}
 			config := demo.Config{Limit: cmd.Int("active-limit"), Reporters: cmd.Int("reporters"), Duration: duration}
+			run := demo.Run
+			if cmd.Bool("tenants") {
+				if run = demo.RunTenants; !cmd.IsSet("active-limit") {
+					config.Limit = 4
+				}
+			}
 			if config.Limit < 1 || config.Reporters < config.Limit || config.Reporters > 200 || config.Duration < 100*time.Millisecond {
 				return usagef(cmd, "the demo needs 1 <= --active-limit <= --reporters <= 200, and a --duration of at least 100ms")
 			}
@@ -44,7 +51,7 @@ func demoCommand() *cli.Command {
 				return err
 			}
 			defer func() { err = errors.Join(err, db.Drop(ctx)) }()
-			return demo.Run(ctx, db.DSN, config, os.Stdout, os.Stderr)
+			return run(ctx, db.DSN, config, os.Stdout, os.Stderr)
 		},
 	}
 }

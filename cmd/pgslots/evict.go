@@ -47,9 +47,9 @@ func evict(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 	}
 
 	var failures []error
-	evicted, hidden := 0, false
+	evicted, hidden, family := 0, false, withChildren(status, cmd.String("queue"))
 	for _, t := range status.Tickets {
-		if t.State != pgslots.TicketActive || t.PID == 0 || cmd.IsSet("queue") && t.Queue != cmd.String("queue") {
+		if t.State != pgslots.TicketActive || t.PID == 0 || cmd.IsSet("queue") && !family[t.Queue] {
 			continue
 		}
 		hidden = hidden || idle > 0 && t.Since.IsZero()

@@ -5,8 +5,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
-
-	"github.com/pgslots/pgslots/pgslots"
 )
 
 func limitCommand() *cli.Command {
@@ -16,10 +14,10 @@ func limitCommand() *cli.Command {
 		ArgsUsage: "ROLE N",
 		Description: "ROLE is the exact name. N is 0 to 10000, where 0 holds everyone back; none or -1 lifts the limit.\n" +
 			"Settings that are left out stay as they are.\n\n" +
-			"Example:\n  pgslots limit reports 4 --queue-timeout 5min --max-waiting 50",
-		Flags: settingsFlags(),
+			"Example:\n  pgslots limit reports 4 --queue-timeout 5min --max-waiting 50\n  pgslots limit app 8 --key-from app.tenant --key-limit 3",
+		Flags: settingsFlags(false),
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			return configure(ctx, cmd, conn, pgslots.SetRoleLimit, new(argument(cmd, 1)))
+			return configure(ctx, cmd, conn, "set_role_limit")
 		}),
 	}
 }

@@ -37,6 +37,7 @@ func loadCommand() *cli.Command {
 			&cli.IntFlag{Name: "lanes", Value: 4, Usage: "use at most this `number` of connections, up to 64"},
 			&cli.StringFlag{Name: "max-bytes", Value: "64MiB", Usage: "the `size` of rows to hold at once"},
 			&cli.StringFlag{Name: "queue", Usage: "take slots of this `queue` instead of the role's"},
+			keyFlag(),
 			&cli.StringFlag{Name: "max-stall", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},
 		},
 		Action: runLoad,
@@ -44,7 +45,7 @@ func loadCommand() *cli.Command {
 }
 
 func runLoad(ctx context.Context, cmd *cli.Command) error {
-	opts := load.Options{Lanes: cmd.Int("lanes"), Queue: cmd.String("queue")}
+	opts := load.Options{Lanes: cmd.Int("lanes"), Queue: cmd.String("queue"), Key: cmd.String("key")}
 	maxBytes, err := quantity.Size("--max-bytes", new(cmd.String("max-bytes")))
 	if err != nil || *maxBytes < 4096 {
 		return usagef(cmd, "--max-bytes must be a size of at least 4KiB, such as 32MiB or 1GB")

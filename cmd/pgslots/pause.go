@@ -66,7 +66,8 @@ func drain(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 		if err != nil {
 			return err
 		}
-		holders := slices.DeleteFunc(status.Tickets, func(t pgslots.Ticket) bool { return t.Queue != q.Name || t.State != pgslots.TicketActive })
+		family := withChildren(status, q.Name)
+		holders := slices.DeleteFunc(status.Tickets, func(t pgslots.Ticket) bool { return !family[t.Queue] || t.State != pgslots.TicketActive })
 		if reported == 0 {
 			warnIfOff(status)
 			if !q.Paused {
@@ -74,7 +75,7 @@ func drain(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			}
 		}
 		if len(holders) == 0 {
-			if bypassers := slices.DeleteFunc(status.Bypassers, func(b pgslots.Bypasser) bool { return b.Queue != q.Name }); len(bypassers) > 0 {
+			if bypassers := slices.DeleteFunc(status.Bypassers, func(b pgslots.Bypasser) bool { return !family[b.Queue] }); len(bypassers) > 0 {
 				warn(fmt.Sprintf(`%d transactions of its roles still run with no slot; "pgslots status" lists them`, len(bypassers)))
 			}
 			fmt.Printf("Queue %s has no holder.\n", display.Text(q.Name))
@@ -105,6 +106,17 @@ func readQueue(ctx context.Context, conn *pgx.Conn, name string) (pgslots.Status
 		return status, pgslots.Queue{}, fmt.Errorf(`queue %q does not exist; "pgslots queue list" has the exact names`, name)
 	}
 	return status, status.Queues[i], nil
+}
+
+// withChildren is the set of queues whose holders count in this one.
+func withChildren(status pgslots.Status, queue string) map[string]bool {
+	family := map[string]bool{queue: true}
+	for _, q := range status.Queues {
+		if q.Parent == queue {
+			family[q.Name] = true
+		}
+	}
+	return family
 }
 
 func warnIfOff(status pgslots.Status) {

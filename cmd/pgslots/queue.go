@@ -22,30 +22,24 @@ func queueCommand() *cli.Command {
 			{
 				Name: "create", ArgsUsage: "QUEUE N", Usage: "create a queue with N slots",
 				Description: "Example:\n  pgslots queue create exports 2 --max-waiting 20",
-				Flags:       settingsFlags(),
+				Flags:       settingsFlags(false),
 				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-					return configure(ctx, cmd, conn, pgslots.CreateQueue, new(argument(cmd, 1)))
+					return configure(ctx, cmd, conn, "create_queue")
 				}),
 			},
 			{
 				Name: "alter", ArgsUsage: "QUEUE", Usage: "change a queue, also for those already waiting",
 				Description: "Example:\n  pgslots queue alter exports --active-limit 4 --queue-timeout 30s",
-				Flags: append([]cli.Flag{&cli.StringFlag{Name: "active-limit", Usage: "the `number` of slots; none lifts the limit"}},
-					settingsFlags()...),
+				Flags:       settingsFlags(true),
 				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-					return configure(ctx, cmd, conn, pgslots.AlterQueue, flagValue(cmd, "active-limit"))
+					return configure(ctx, cmd, conn, "alter_queue")
 				}),
 			},
 			change("queue drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.",
 				func(ctx context.Context, db pgslots.Querier, queue, _ string) error {
 					return pgslots.DropQueue(ctx, db, queue)
 				}),
-			change("queue bind", "QUEUE ROLE", "exports analysts", "make a queue the one that a role and its members use",
-				"Queue %s now serves role %s.", pgslots.BindRole),
-			change("queue unbind", "ROLE", "analysts", "take a role off its queue", "Role %s is bound to no queue.",
-				func(ctx context.Context, db pgslots.Querier, role, _ string) error {
-					return pgslots.UnbindRole(ctx, db, role)
-				}),
+			bindCommand(), unbindCommand(),
 			change("queue grant", "QUEUE ROLE", "exports web", "let a role, or public, name a queue",
 				"Granted queue %s to %s.", pgslots.GrantQueue),
 			change("queue revoke", "QUEUE ROLE", "exports web", "undo a grant", "Revoked queue %s from %s.", pgslots.RevokeQueue),

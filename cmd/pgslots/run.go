@@ -32,6 +32,7 @@ func runCommand() *cli.Command {
 		StopOnNthArg: new(1),
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "queue", Usage: "take a slot of this `queue` instead of the role's"},
+			keyFlag(),
 			&cli.IntFlag{Name: "weight", Value: 1, Usage: "the `number` of slots to take"},
 			&cli.StringFlag{Name: "timeout", Usage: "give up waiting after this `duration`"},
 			&cli.StringFlag{Name: "kill-after", Value: "10s", Usage: "once the slot is lost, the `duration` from SIGTERM to SIGKILL"},
@@ -107,7 +108,7 @@ func warnIfUnlimited(ctx context.Context, conn *pgx.Conn) error {
 
 // holdSlot leaves the timeout to the server alone, so that the shortest one still gets a slot that is free.
 func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (hold *admit.Hold, err error) {
-	call := admit.Call{Queue: cmd.String("queue"), Weight: cmd.Int("weight")}
+	call := admit.Call{Queue: cmd.String("queue"), Key: cmd.String("key"), Weight: cmd.Int("weight")}
 	if cmd.IsSet("timeout") {
 		if call.Timeout, err = positiveDuration(cmd, "timeout"); err != nil {
 			return nil, err

@@ -12,41 +12,48 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/internal/ops/policy"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
-func settingsFlags() []cli.Flag {
-	return []cli.Flag{
-		&cli.StringFlag{Name: "queue-timeout", Usage: "end a wait after this `duration`, such as 30s or 5min; none waits for ever"},
-		&cli.StringFlag{Name: "max-waiting", Usage: "refuse newcomers once this `number` wait; none sets no bound"},
-		&cli.StringFlag{Name: "idle-timeout", Usage: "disconnect a holder idle in its transaction for this `duration`; none never does"},
-		&cli.BoolFlag{Name: "observe", Usage: "let everyone through, and show who would have waited; --observe=false enforces the limit"},
+const limitFlag = "active-limit"
+
+// settingsFlags leaves the limit out for the commands that take it as an argument.
+func settingsFlags(withLimit bool) (flags []cli.Flag) {
+	for _, s := range policy.QueueSettings {
+		if s.IsSwitch() {
+			flags = append(flags, &cli.BoolFlag{Name: s.Flag(), Usage: s.Usage})
+		} else if withLimit || s.Flag() != limitFlag {
+			flags = append(flags, &cli.StringFlag{Name: s.Flag(), Usage: s.Usage})
+		}
 	}
+	return flags
 }
 
-// configureFunc is pgslots.SetRoleLimit or one of its kin.
-type configureFunc func(context.Context, pgslots.Querier, string, pgslots.Settings) error
-
-// configure applies the limit, if it is not nil, and the flags to the role or queue that is the first argument.
-func configure(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, apply configureFunc, limit *string) error {
-	var settings pgslots.Settings
-	var errs [4]error
-	settings.ActiveLimit, errs[0] = quantity.Count("the limit", limit)
-	settings.MaxWaiting, errs[1] = quantity.Count("--max-waiting", flagValue(cmd, "max-waiting"))
-	settings.QueueTimeout, errs[2] = quantity.Duration(ctx, conn, "--queue-timeout", flagValue(cmd, "queue-timeout"))
-	settings.IdleTimeout, errs[3] = quantity.Duration(ctx, conn, "--idle-timeout", flagValue(cmd, "idle-timeout"))
-	if err := errors.Join(errs[:]...); err != nil {
+// configure calls an SQL function with the flags, for the role or queue that is the first argument. A second is its limit.
+func configure(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, function string) error {
+	name := argument(cmd, 0)
+	change := policy.NewChange(name)
+	var errs []error
+	for _, s := range policy.QueueSettings {
+		switch {
+		case s.Flag() == limitFlag && cmd.NArg() > 1:
+			errs = append(errs, change.Set(ctx, conn, s, "the limit", argument(cmd, 1)))
+		case !cmd.IsSet(s.Flag()):
+		case cmd.Value(s.Flag()) == "":
+			// An unset shell variable must not take a setting away.
+			errs = append(errs, fmt.Errorf("--%s is empty; give a value, or none", s.Flag()))
+		default:
+			errs = append(errs, change.Set(ctx, conn, s, "--"+s.Flag(), fmt.Sprint(cmd.Value(s.Flag()))))
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
 		return usagef(cmd, "%w", err)
 	}
-	if cmd.IsSet("observe") {
-		settings.Observe = new(cmd.Bool("observe"))
-	}
-	if settings == (pgslots.Settings{}) {
+	if change.IsEmpty() {
 		return usagef(cmd, "give at least one setting to change")
 	}
-	name := argument(cmd, 0)
-	if err := apply(ctx, conn, name, settings); err != nil {
+	if err := change.Make(ctx, conn, function); err != nil {
 		return err
 	}
 
@@ -54,7 +61,8 @@ func configure(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, apply conf
 	for _, q := range status.Queues {
 		if q.Name == name {
 			fmt.Printf("Queue %s: limit %s, queue timeout %s, max waiting %s, idle timeout %s.\n", display.Text(q.Name),
-				display.Count(q.ActiveLimit), display.Timeout(q.QueueTimeout), display.Count(q.MaxWaiting), display.Timeout(q.IdleTimeout))
+				display.Count(q.ActiveLimit), display.Timeout(q.QueueTimeout), display.Count(q.MaxWaiting),
+				display.Text(strings.Join(append([]string{display.Timeout(q.IdleTimeout)}, policy.InUse(q)...), ", ")))
 			if mode := display.Mode(q); mode != "" {
 				fmt.Printf("The limit is not in force: the queue is %s.\n", mode)
 			}
@@ -64,6 +72,10 @@ func configure(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, apply conf
 		warnIfOff(status)
 	}
 	return err
+}
+
+func keyFlag() cli.Flag {
+	return &cli.StringFlag{Name: "key", Usage: "take turns under this `key`, in a queue that has keys"}
 }
 
 func flagValue(cmd *cli.Command, name string) *string {

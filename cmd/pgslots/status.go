@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/policy"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -38,15 +40,21 @@ func statusCommand() *cli.Command {
 }
 
 func printQueues(w io.Writer, status pgslots.Status) error {
-	table := display.NewTable("QUEUE", "LIMIT", "ACTIVE", "WAITING", "MAX WAITING", "QUEUE TIMEOUT", "IDLE TIMEOUT", "ROLES", "GRANTED TO")
+	conditional := map[string][]string{}
+	for _, c := range status.Conditions {
+		conditional[c.Queue] = append(conditional[c.Queue], fmt.Sprintf("%s (when %s=%s)", c.Role, c.Setting, c.Pattern))
+	}
+	table := display.NewTable("QUEUE", "LIMIT", "ACTIVE", "WAITING", "MAX WAITING", "QUEUE TIMEOUT", "IDLE TIMEOUT", "ROLES", "GRANTED TO", "KEYS AND PARENT")
 	for _, q := range status.Queues {
 		limit := display.Count(q.ActiveLimit)
 		if mode := display.Mode(q); mode != "" {
 			limit += " (" + mode + ")"
 		}
 		table.Add(q.Name, limit, strconv.Itoa(q.Active), display.Waiting(q), display.Count(q.MaxWaiting),
-			display.Timeout(q.QueueTimeout), display.Timeout(q.IdleTimeout), strings.Join(q.Roles, ","), strings.Join(q.GrantedTo, ","))
+			display.Timeout(q.QueueTimeout), display.Timeout(q.IdleTimeout), strings.Join(slices.Concat(q.Roles, conditional[q.Name]), ","),
+			strings.Join(q.GrantedTo, ","), strings.Join(policy.InUse(q), ", "))
 	}
+	table.HideIfEmpty("KEYS AND PARENT")
 	text := table.String()
 	if len(status.Queues) == 0 {
 		text = "No queues yet. Add one with \"pgslots limit ROLE N\".\n"
@@ -62,7 +70,7 @@ func printTickets(w io.Writer, tickets []pgslots.Ticket, now time.Time) error {
 	if len(tickets) == 0 {
 		return nil
 	}
-	table := display.NewTable("QUEUE", "STATE", "PID", "ROLE", "WEIGHT", "FOR", "IDLE FOR", "QUERY")
+	table := display.NewTable("QUEUE", "KEY", "STATE", "PID", "ROLE", "WEIGHT", "FOR", "IDLE FOR", "QUERY")
 	footer := ""
 	for _, t := range tickets {
 		state, pid := string(t.State), strconv.Itoa(t.PID)
@@ -78,9 +86,10 @@ func printTickets(w io.Writer, tickets []pgslots.Ticket, now time.Time) error {
 		if t.Since.IsZero() {
 			footer = "\nTimes and queries of other roles' sessions need pg_read_all_stats.\n"
 		}
-		table.Add(t.Queue, state, pid, t.Role, strconv.Itoa(t.Weight), display.Age(t.Since, now), display.Age(t.IdleSince, now),
+		table.Add(t.Queue, t.Key, state, pid, t.Role, strconv.Itoa(t.Weight), display.Age(t.Since, now), display.Age(t.IdleSince, now),
 			display.Excerpt(t.Query, 50))
 	}
+	table.HideIfEmpty("KEY")
 	_, err := io.WriteString(w, "\n"+table.String()+footer)
 	return err
 }

@@ -11,10 +11,11 @@ import (
 // These types are the format of "status --json". Fields may be added, and never renamed or removed.
 
 type statusJSON struct {
-	Enabled   bool           `json:"enabled"`
-	Queues    []queueJSON    `json:"queues"`
-	Tickets   []ticketJSON   `json:"tickets"`
-	Bypassers []bypasserJSON `json:"bypassers"`
+	Enabled    bool            `json:"enabled"`
+	Queues     []queueJSON     `json:"queues"`
+	Tickets    []ticketJSON    `json:"tickets"`
+	Bypassers  []bypasserJSON  `json:"bypassers"`
+	Conditions []conditionJSON `json:"conditions,omitempty"`
 }
 
 type queueJSON struct {
@@ -32,6 +33,17 @@ type queueJSON struct {
 	WouldWait      int      `json:"would_wait"`
 	Paused         bool     `json:"paused"`
 	Rejecting      bool     `json:"rejecting"`
+	KeyFrom        *string  `json:"key_from"`
+	KeyLimit       int      `json:"key_limit"`
+	KeyMaxWaiting  int      `json:"key_max_waiting"`
+	Parent         *string  `json:"parent"`
+}
+
+type conditionJSON struct {
+	Role    string `json:"role"`
+	Queue   string `json:"queue"`
+	Setting string `json:"setting"`
+	Pattern string `json:"pattern"`
 }
 
 type ticketJSON struct {
@@ -47,6 +59,7 @@ type ticketJSON struct {
 	Query           *string             `json:"query"`
 	Lanes           []int               `json:"lanes"`
 	WouldWait       bool                `json:"would_wait"`
+	Key             *string             `json:"key"`
 }
 
 type bypasserJSON struct {
@@ -67,18 +80,22 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 			QueueTimeoutMs: q.QueueTimeout.Milliseconds(), MaxWaiting: q.MaxWaiting, IdleTimeoutMs: q.IdleTimeout.Milliseconds(),
 			Roles: q.Roles, GrantedTo: q.GrantedTo, OwnRole: nullIfZero(q.OwnRole),
 			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
+			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: q.KeyLimit, KeyMaxWaiting: q.KeyMaxWaiting, Parent: nullIfZero(q.Parent),
 		})
 	}
 	for _, t := range status.Tickets {
 		out.Tickets = append(out.Tickets, ticketJSON{
 			Queue: t.Queue, PID: nullIfZero(t.PID), Role: t.Role, State: t.State, Position: nullIfZero(t.Position), Weight: t.Weight,
 			Since: nullIfZero(t.Since.UTC()), IdleSince: nullIfZero(t.IdleSince.UTC()),
-			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query), Lanes: t.Lanes, WouldWait: t.WouldWait,
+			ApplicationName: t.ApplicationName, Query: nullIfZero(t.Query), Lanes: t.Lanes, WouldWait: t.WouldWait, Key: nullIfZero(t.Key),
 		})
 	}
 	for _, b := range status.Bypassers {
 		b.Since = b.Since.UTC()
 		out.Bypassers = append(out.Bypassers, bypasserJSON(b))
+	}
+	for _, c := range status.Conditions {
+		out.Conditions = append(out.Conditions, conditionJSON(c))
 	}
 	return printJSON(w, out)
 }

@@ -5,14 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 	"strconv"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgslots/pgslots/internal/interrupt"
-	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
@@ -49,13 +48,21 @@ type Hold struct {
 // HoldInSession waits for a slot, and keeps it with no transaction open. After an error nothing is held.
 func HoldInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn, inSession: true}
-	err := h.take(ctx, func(ctx context.Context) ([]*pgconn.Result, error) {
-		results, err := conn.Exec(ctx, "SHOW idle_session_timeout; "+beginSQL+"SET idle_session_timeout = 0; "+
-			call.waitSQL("slot_hold")+"; COMMIT; "+h.alone(identitySQL)).ReadAll()
+	carried := false
+	err := h.take(ctx, func(err error) bool { return carried || !isRefusal(err) }, func(ctx context.Context) ([]*pgconn.Result, error) {
+		wait := beginSQL + "SET idle_session_timeout = 0; " + call.prepareSQL() + "SELECT " + call.expr("slot_wait", "true") + "; COMMIT"
+		results, err := conn.Exec(ctx, "SHOW idle_session_timeout; "+wait).ReadAll()
 		if len(results) > 0 && len(results[0].Rows) > 0 {
 			h.idleSessionTimeout = string(results[0].Rows[0][0])
 		}
-		return results, err
+		for err == nil && string(results[len(results)-2].Rows[0][0]) == stillWaiting {
+			carried = true
+			results, err = conn.Exec(ctx, wait).ReadAll()
+		}
+		if err != nil {
+			return nil, err
+		}
+		return conn.Exec(ctx, h.alone(identitySQL)).ReadAll()
 	})
 	if err != nil {
 		return nil, err
@@ -72,8 +79,19 @@ func HoldInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, 
 // connection to ours. After an error nothing is held.
 func HoldInTransaction(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn}
-	err := h.take(ctx, func(ctx context.Context) ([]*pgconn.Result, error) {
-		return conn.Exec(ctx, beginSQL+call.AcquireSQL()+"; "+outlastTimeoutsSQL+"; "+identitySQL).ReadAll()
+	var results []*pgconn.Result
+	first := beginSQL
+	// Any message may be the one that admits, and an idle timeout starts as soon as it ends.
+	attempt := Attempt{Call: func(bool) Call { return call }, Ask: func(ctx context.Context, statements, query string) (value string, err error) {
+		statements, first = first+statements, ""
+		if results, err = conn.Exec(ctx, statements+query+"; "+outlastTimeoutsSQL+"; "+identitySQL).ReadAll(); err != nil {
+			return "", err
+		}
+		return string(results[len(results)-3].Rows[0][0]), nil
+	}}
+	err := h.take(ctx, attempt.MayHoldLocks, func(ctx context.Context) ([]*pgconn.Result, error) {
+		err := attempt.Begin(ctx, pgx.ReadCommitted)
+		return results, err
 	})
 	if err != nil {
 		return nil, err
@@ -120,7 +138,7 @@ func identityIn(results []*pgconn.Result) string {
 	return fmt.Sprintf("%q", results[len(results)-1].Rows)
 }
 
-func (h *Hold) take(ctx context.Context, wait func(context.Context) ([]*pgconn.Result, error)) error {
+func (h *Hold) take(ctx context.Context, mayHoldLocks func(error) bool, wait func(context.Context) ([]*pgconn.Result, error)) error {
 	err := interrupt.Gently(ctx, h.conn.CancelRequest, func(ctx context.Context) error {
 		results, err := wait(ctx)
 		if err == nil {
@@ -128,12 +146,14 @@ func (h *Hold) take(ctx context.Context, wait func(context.Context) ([]*pgconn.R
 		}
 		return err
 	})
-	if err != nil {
-		// A refusal comes before any lock is taken. A cancel, say, can land after.
-		if code := pgcall.SQLState(err); len(code) > 2 && slices.Contains([]string{"22", "25", "3F", "42", "55"}, code[:2]) {
-			h.inSession = false
-		}
+	switch {
+	case err == nil:
+	case !h.inSession:
+		Abandon(ctx, h.conn, mayHoldLocks(err))
+	case mayHoldLocks(err):
 		h.Release(ctx)
+	default:
+		Abandon(ctx, h.conn, false)
 	}
 	return err
 }

@@ -3,29 +3,35 @@ package admit
 
 import (
 	"fmt"
+	"strconv"
+	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
-// UnreserveSQL stays inside a transaction throughout, so that a pooler cannot hand the lock to someone else.
+// UnreserveSQL stays inside a transaction throughout, so that a pooler cannot hand the lock to someone else. Commit after
+// it, or the session goes on believing that it has a place in line.
 const UnreserveSQL = "ROLLBACK AND CHAIN; SELECT pgslots.slot_unreserve()"
-
-const prepareSQL = "SELECT pgslots.prepare_wait(); "
 
 // Call is what a caller asks of a queue.
 type Call struct {
-	// Queue is empty for the role's own.
-	Queue  string
-	Weight int
+	// Queue is empty for the role's own, and Key for whatever the session has set.
+	Queue, Key string
+	Weight     int
 	// Timeout is the server's, or zero for none.
 	Timeout time.Duration
 }
 
 // TryExpr is an expression that takes the slots if there is no need to wait, and says whether it did.
 func (c Call) TryExpr() string {
-	return fmt.Sprintf("pgslots.slot_try_acquire(%s, (%d)::integer)", sqltext.Literal(c.Queue), c.Weight)
+	try := fmt.Sprintf("pgslots.slot_try_acquire(%s, (%d)::integer)", sqltext.Literal(c.Queue), c.Weight)
+	if c.Key == "" {
+		return try
+	}
+	return fmt.Sprintf("CASE WHEN %s IS NOT NULL THEN %s END", c.keyExpr(), try)
 }
 
 // WidenExpr is an expression that adds free slots to an admission, and gives its weight, or NULL under no limit.
@@ -36,19 +42,31 @@ func (c Call) ShareExpr(leaderPID int) string {
 	return fmt.Sprintf("pgslots.slot_share(%d, %s)", leaderPID, sqltext.Literal(c.Queue))
 }
 
-// AcquireSQL waits in the open transaction.
-func (c Call) AcquireSQL() string { return c.waitSQL("slot_acquire") }
-
-// ReserveSQL waits in one transaction and hands the slot to the next, whose snapshot is therefore fresh.
-func (c Call) ReserveSQL(isolation string) string {
-	return "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; " + c.waitSQL("slot_reserve") + "; COMMIT AND CHAIN; " +
-		"SET TRANSACTION ISOLATION LEVEL " + isolation + "; SELECT pgslots.slot_adopt()"
+// keyExpr spells out bytes that PostgreSQL's text cannot hold, since a key often comes straight from a request.
+func (c Call) keyExpr() string {
+	key := c.Key
+	if !utf8.ValidString(key) || strings.ContainsRune(key, 0) {
+		key = strconv.Quote(key)
+	}
+	return "pg_catalog.set_config('pgslots.key', " + sqltext.Literal(key) + ", true)"
 }
 
-func (c Call) waitSQL(function string) string {
+// prepareSQL goes before a wait, in each of its transactions.
+func (c Call) prepareSQL() string {
+	if c.Key == "" {
+		return "SELECT pgslots.prepare_wait(); "
+	}
+	return "SELECT pgslots.prepare_wait(), " + c.keyExpr() + "; "
+}
+
+// expr calls slot_acquire or one of its kin.
+func (c Call) expr(function string, more ...string) string {
 	timeout := "NULL"
 	if c.Timeout != 0 {
 		timeout = "'" + *pgcall.Interval(&c.Timeout) + "'"
 	}
-	return fmt.Sprintf(prepareSQL+"SELECT pgslots.%s(%s, %s, (%d)::integer)", function, sqltext.Literal(c.Queue), timeout, c.Weight)
+	arguments := append([]string{sqltext.Literal(c.Queue), timeout, fmt.Sprintf("(%d)::integer", c.Weight)}, more...)
+	return "pgslots." + function + "(" + strings.Join(arguments, ", ") + ")"
 }
+
+func isolationSQL(level string) string { return "SET TRANSACTION ISOLATION LEVEL " + level + "; " }

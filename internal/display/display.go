@@ -3,6 +3,7 @@ package display
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -122,6 +123,17 @@ func (t *Table) Add(cells ...string) {
 		row[i] = cmp.Or(Text(cell), "-")
 	}
 	t.rows = append(t.rows, row)
+}
+
+// HideIfEmpty removes the column with that heading unless a row has something in it.
+func (t *Table) HideIfEmpty(heading string) {
+	i := slices.Index(t.rows[0], heading)
+	if i < 0 || slices.ContainsFunc(t.rows[1:], func(row []string) bool { return row[i] != "-" }) {
+		return
+	}
+	for r, row := range t.rows {
+		t.rows[r] = slices.Delete(row, i, i+1)
+	}
 }
 
 func (t *Table) String() string {

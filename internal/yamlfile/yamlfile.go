@@ -11,16 +11,14 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-const maxBytes = 1 << 20
-
 // Read returns a file's one document, or nil if it is empty. kind names the file in errors, and tip is advice on its syntax.
-func Read(file io.Reader, kind, tip string) (root *yaml.Node, err error) {
-	text, err := io.ReadAll(io.LimitReader(file, maxBytes+1))
+func Read(file io.Reader, kind string, maxMebibytes int, tip string) (root *yaml.Node, err error) {
+	text, err := io.ReadAll(io.LimitReader(file, int64(maxMebibytes)<<20+1))
 	if err != nil {
 		return nil, err
 	}
-	if len(text) > maxBytes {
-		return nil, fmt.Errorf("a %s is at most 1 MiB; make it shorter, or split it", kind)
+	if len(text) > maxMebibytes<<20 {
+		return nil, fmt.Errorf("a %s is at most %d MiB; make it shorter, or split it", kind, maxMebibytes)
 	}
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node

@@ -29,7 +29,8 @@ WHERE NOT m.valid OR m.role::oid <> 0 AND NOT EXISTS (SELECT FROM pg_catalog.pg_
 UPDATE pgslots._queue_role
 SET seen_oid = role::oid, seen_name = CASE WHEN role::oid = 0 THEN 'public' ELSE pg_catalog.pg_get_userbyid(role::oid) END,
     seen_on_server = (pg_catalog.pg_control_system()).system_identifier;
-ALTER TABLE pgslots._queue_role DROP valid, DROP role;
+-- The column stays, unused, because a logical subscriber is upgraded first, and its publisher still sends it.
+ALTER TABLE pgslots._queue_role DROP valid, ALTER role DROP NOT NULL, ALTER role TYPE text USING NULL;
 DROP FUNCTION pgslots._is_same_role;
 
 -- Says whose row this is, when it is written or restored: 0 is PUBLIC, and NULL a role that this server lacks. On another
@@ -43,13 +44,13 @@ END
 $$;
 
 ALTER TABLE pgslots._queue_role
-    ADD role    oid GENERATED ALWAYS AS (pgslots._find_role(seen_oid, seen_name, seen_on_server)) STORED,
+    ADD role_oid oid GENERATED ALWAYS AS (pgslots._find_role(seen_oid, seen_name, seen_on_server)) STORED,
     -- A row whose relation is 'when' binds the role only while this setting matches this pattern.
-    ADD setting text,
-    ADD pattern text,
+    ADD setting  text,
+    ADD pattern  text,
     DROP CONSTRAINT _queue_role_relation_check,
     ADD CHECK (relation IN ('owns', 'bound', 'when', 'granted'));
-CREATE INDEX _queue_role_role ON pgslots._queue_role (role);
+CREATE INDEX _queue_role_role ON pgslots._queue_role (role_oid);
 
 -- The values that sql/slots passes around. Times are in milliseconds since 1970, which no setting can misprint.
 

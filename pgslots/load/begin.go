@@ -121,7 +121,7 @@ func (g *Group) waitToLead(ctx context.Context) error {
 
 // waitForSlot leaves the connection in an admitted transaction, which the group ends by itself.
 func (g *Group) waitForSlot(ctx context.Context, conn *pgx.Conn) error {
-	opts := pgslots.Options{Queue: g.opts.Queue, Timeout: g.opts.Timeout}
+	opts := pgslots.Options{Queue: g.opts.Queue, Key: g.opts.Key, Timeout: g.opts.Timeout}
 	if hook := g.opts.OnWait; hook != nil {
 		opts.OnWait = func(ctx context.Context, wait pgslots.Wait) {
 			if !errors.Is(wait.Err, pgslots.ErrNotInstalled) {
@@ -142,7 +142,7 @@ func (g *Group) waitForSlot(ctx context.Context, conn *pgx.Conn) error {
 	return pgslots.Acquire(ctx, tx, opts)
 }
 
-func (g *Group) call() admit.Call { return admit.Call{Queue: g.opts.Queue, Weight: 1} }
+func (g *Group) call() admit.Call { return admit.Call{Queue: g.opts.Queue, Key: g.opts.Key, Weight: 1} }
 
 func (g *Group) widenSQL() string {
 	if len(g.lanes) == 1 {

@@ -17,8 +17,9 @@ type Options struct {
 	// Lanes is the most connections that a pool gives to the load, up to 64. Zero means 4. The load never waits for
 	// more than one, and opens no more than its widest level can use.
 	Lanes int
-	// Queue, Timeout and OnWait are those of pgslots.Options, for the wait for the load's first slot.
+	// Queue, Key, Timeout and OnWait are those of pgslots.Options, for the wait for the load's first slot.
 	Queue   string
+	Key     string
 	Timeout time.Duration
 	OnWait  func(context.Context, pgslots.Wait)
 	// LockTimeout bounds a lane's wait for a table lock. DDL that waits for one lane can block another, a deadlock that

@@ -52,7 +52,7 @@ func TestLimitsSurviveARestoreIntoAnotherServer(t *testing.T) {
 	target := h.Cluster(t)
 	// The numbers of the dropped roles now belong to a stranger, and to a role that has a queue of its own.
 	s := h.Connect(t, target.DSN()).Exec("CREATE ROLE innocent; CREATE ROLE kept; CREATE ROLE other; CREATE ROLE renamed")
-	h.Expect(old, h.Value[uint32](s, "SELECT 'innocent'::regrole::oid"), "SELECT min(role::oid) FROM pgslots._queue_role")
+	h.Expect(old, h.Value[uint32](s, "SELECT 'innocent'::regrole::oid"), "SELECT min(role_oid) FROM pgslots._queue_role")
 
 	h.Contains(t, h.Run(t, h.CLI(t, nil, "doctor", "--dsn", source.DSN())).Stdout, `role "before"`, `"renamed"`, "before the next backup")
 	// Only the rename is noted, so that the dump still has the dropped roles.

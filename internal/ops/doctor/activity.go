@@ -31,25 +31,50 @@ func (e *exam) foreignLocks(ctx context.Context) error {
 }
 
 func (e *exam) oldWaiters(ctx context.Context) error {
-	var old []int
+	var waiters []int
 	var oldest time.Time
 	for _, t := range e.status.Tickets {
 		if t.State == pgslots.TicketWaiting && e.isOld(t.Since) {
-			if old = append(old, t.PID); oldest.IsZero() || t.Since.Before(oldest) {
+			if waiters = append(waiters, t.PID); oldest.IsZero() || t.Since.Before(oldest) {
 				oldest = t.Since
 			}
 		}
 	}
-	if old == nil {
+	if waiters == nil {
 		return nil
 	}
+	// Those that come back every few seconds, in a new transaction, cost the server nothing.
+	var old []int
+	if err := e.conn.QueryRow(ctx, `SELECT array_agg(pid ORDER BY pid) FROM pg_stat_activity
+		WHERE pid = ANY ($1) AND xact_start <= $2::timestamptz`,
+		waiters, e.status.Time.Add(-e.tooLong)).Scan(&old); err != nil {
+		return err
+	}
 	const cure = "Set a --queue-timeout, raise the limit, or cancel them with pg_cancel_backend()."
-	e.report(Warning, cure, "waiters %s have waited up to %s, and their snapshots hold back vacuum", some(old), display.Age(oldest, e.status.Time))
+	if old == nil {
+		e.report(Warning, cure, "waiters %s have waited up to %s", some(waiters), display.Age(oldest, e.status.Time))
+		return nil
+	}
+	e.report(Warning, cure+" Waiting with pgslots.slot_wait() holds no old snapshot.",
+		"waiters %s have waited up to %s, and their snapshots hold back vacuum", some(old), display.Age(oldest, e.status.Time))
 	rows, _ := e.conn.Query(ctx, `SELECT DISTINCT pid FROM pg_locks
 		WHERE locktype = 'virtualxid' AND NOT granted AND pg_blocking_pids(pid) && $1 ORDER BY 1`, old)
 	builds, err := pgx.CollectRows(rows, pgx.RowTo[int])
 	if len(builds) > 0 {
 		e.report(Fault, cure, "the concurrent index builds of pids %s wait for those waiters", some(builds))
+	}
+	return err
+}
+
+// absentWaiters finds a client that kept its place with keep_place(), and then neither came back nor gave it up.
+func (e *exam) absentWaiters(ctx context.Context) error {
+	var absent []int
+	err := e.conn.QueryRow(ctx, `SELECT array_agg(t.pid ORDER BY t.pid) FROM pgslots.tickets t JOIN pg_stat_activity a USING (pid)
+		WHERE t.state = 'waiting' AND a.state LIKE 'idle%' AND a.state_change < $1::timestamptz`,
+		e.status.Time.Add(-min(e.tooLong, 20*time.Second))).Scan(&absent)
+	if absent != nil {
+		e.report(Fault, "End them with pg_terminate_backend(). After keep_place(), a client must call slot_wait() again, or slot_unreserve().",
+			"sessions %s have a place in line but have stopped asking, so nobody behind them can be admitted", some(absent))
 	}
 	return err
 }

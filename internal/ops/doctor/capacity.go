@@ -1,8 +1,10 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -20,18 +22,39 @@ func (e *exam) worstCase() (holders, waiters int, unbounded []string) {
 			connections[l.queue] += e.server.maxConnections + 1
 		}
 	}
-	for _, q := range e.limiting() {
+	// A parent's bounds hold for its children together.
+	type load struct{ holding, waiting int }
+	families, open := map[string]load{}, map[string][]string{}
+	limiting := e.limiting()
+	for _, q := range limiting {
 		sessions := min(connections[q.Name], e.server.maxConnections)
-		holding := min(max(q.ActiveLimit, 0), sessions)
-		waiting := sessions - holding
-		if q.MaxWaiting != pgslots.Unlimited {
-			waiting = min(waiting, q.MaxWaiting)
-		} else if sessions == e.server.maxConnections {
-			unbounded = append(unbounded, q.Name)
+		own := load{holding: within(sessions, q.ActiveLimit), waiting: within(sessions-min(max(q.ActiveLimit, 0), sessions), q.MaxWaiting)}
+		family := cmp.Or(q.Parent, q.Name)
+		if q.MaxWaiting == pgslots.Unlimited && sessions == e.server.maxConnections {
+			open[family] = append(open[family], q.Name)
 		}
-		holders, waiters = holders+holding, waiters+waiting
+		families[family] = load{families[family].holding + own.holding, families[family].waiting + own.waiting}
 	}
+	for _, q := range limiting {
+		if total, isParent := families[q.Name]; isParent {
+			families[q.Name] = load{within(total.holding, q.ActiveLimit), within(total.waiting, q.MaxWaiting)}
+			if q.MaxWaiting != pgslots.Unlimited {
+				delete(open, q.Name)
+			}
+		}
+	}
+	for family, total := range families {
+		holders, waiters, unbounded = holders+total.holding, waiters+total.waiting, append(unbounded, open[family]...)
+	}
+	slices.Sort(unbounded)
 	return min(holders, e.server.maxConnections), min(waiters, e.server.maxConnections), unbounded
+}
+
+func within(count, bound int) int {
+	if bound == pgslots.Unlimited {
+		return count
+	}
+	return min(count, bound)
 }
 
 func (e *exam) connections(context.Context) error {
@@ -49,6 +72,9 @@ func (e *exam) connections(context.Context) error {
 func (e *exam) lockTable(context.Context) error {
 	holders, waiters, _ := e.worstCase()
 	entries := 3*holders + 4*waiters
+	if slices.ContainsFunc(e.limiting(), func(q pgslots.Queue) bool { return q.KeyFrom != "" || q.Parent != "" }) {
+		entries += 8 * (holders + waiters) // The other lines, and the key's spelling.
+	}
 	for _, q := range e.limiting() {
 		entries += max(q.ActiveLimit, 0) // By weight, one holder can take them all.
 	}

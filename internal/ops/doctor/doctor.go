@@ -96,6 +96,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"statement_timeout", e.statementTimeout}, {"visibility", e.visibility}, {"old_waiters", e.oldWaiters},
 		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
 		{"privileges", e.closedToPublic}, {"publications", e.publications},
+		{"keys", e.keys}, {"absent_waiters", e.absentWaiters},
 		{"stranded_messages", e.strandedMessages},
 	} {
 		e.found = nil
@@ -132,5 +133,11 @@ func some[T any](names []T) string {
 
 // limiting are the queues that can make anyone wait.
 func (e *exam) limiting() []pgslots.Queue {
-	return slices.DeleteFunc(slices.Clone(e.status.Queues), func(q pgslots.Queue) bool { return !q.Paused && (q.ActiveLimit < 0 || q.Observe) })
+	inForce := map[string]bool{}
+	for _, q := range e.status.Queues {
+		inForce[q.Name] = q.Paused || q.ActiveLimit >= 0 && !q.Observe
+	}
+	return slices.DeleteFunc(slices.Clone(e.status.Queues), func(q pgslots.Queue) bool {
+		return !inForce[q.Name] && !inForce[q.Parent] && (q.KeyLimit < 0 || q.Observe)
+	})
 }

@@ -46,7 +46,8 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 			lastOfQueues = i
 		}
 	}
-	if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = on"); err != nil {
+	// A plan that was kept while the tables were small would read all of them at each step.
+	if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = on; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"); err != nil {
 		return nil, err
 	}
 	for i, s := range p.steps {
@@ -58,7 +59,9 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 		if err := p.run(ctx, s); err != nil {
 			return nil, err
 		}
-		changes = append(changes, s.changes...)
+		if !s.silent {
+			changes = append(changes, s.changes...)
+		}
 	}
 	if opts.DryRun {
 		return changes, nil
@@ -66,16 +69,21 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 	return changes, tx.Commit(ctx)
 }
 
-func (p *planner) run(ctx context.Context, s step) (err error) {
-	if s.args == nil {
-		_, err = p.conn.PgConn().Exec(ctx, s.sql).ReadAll()
-	} else {
-		var args [][]byte
-		for _, arg := range s.args {
-			args = append(args, []byte(arg))
-		}
-		_, err = p.conn.PgConn().ExecParams(ctx, s.sql, args, nil, nil, nil).Close()
+// execute takes several statements if there are no arguments.
+func execute(ctx context.Context, conn *pgx.Conn, sql string, args []string) error {
+	if args == nil {
+		return conn.PgConn().Exec(ctx, sql).Close()
 	}
+	var values [][]byte
+	for _, arg := range args {
+		values = append(values, []byte(arg))
+	}
+	_, err := conn.PgConn().ExecParams(ctx, sql, values, nil, nil, nil).Close()
+	return err
+}
+
+func (p *planner) run(ctx context.Context, s step) error {
+	err := execute(ctx, p.conn, s.sql, s.args)
 	if err == nil {
 		return nil
 	}

@@ -1,7 +1,9 @@
 package policy
 
 import (
+	"bytes"
 	"context"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -19,7 +21,7 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	var p Policy
 	shared := byName(s.queues)
 	for _, role := range s.roles {
-		bound := role.queue.text != ""
+		bound := role.queue.text != "" || len(role.when) > 0
 		if role.values[connectionLimit.key].text == "none" {
 			delete(role.values, connectionLimit.key)
 		}
@@ -39,7 +41,15 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	add(root, "roles", section(p.roles, roleFields))
 	add(root, "queues", section(p.queues, queueFields))
 	add(root, "destinations", section(p.destinations, destinationFields))
-	return write(w, root)
+	var file bytes.Buffer
+	if err := write(&file, root); err != nil {
+		return err
+	}
+	if file.Len() > maxMebibytes<<20 {
+		return fmt.Errorf("the policy would be over %d MiB, which apply cannot read; grant queues to groups instead of to each role", maxMebibytes)
+	}
+	_, err = file.WriteTo(w)
+	return err
 }
 
 func write(w io.Writer, root *yaml.Node) error {
@@ -73,12 +83,23 @@ func section(items []*item, fields []field) *yaml.Node {
 	for _, it := range items {
 		node := mapping()
 		for _, f := range fields {
-			if v, given := it.values[f.key]; given {
+			switch v, given := it.values[f.key]; {
+			case !given || v.text == none && f.isOptional():
+			case f.kind == name:
+				add(node, f.key, quoted(v.text))
+			default:
 				add(node, f.key, plain(v.text))
 			}
 		}
 		if it.queue.text != "" {
 			add(node, "queue", quoted(it.queue.text))
+		}
+		if len(it.when) > 0 {
+			conditions := mapping()
+			for _, c := range slices.SortedFunc(maps.Keys(it.when), compareConditions) {
+				add(conditions, c.String(), quoted(it.when[c].text))
+			}
+			add(node, "when", conditions)
 		}
 		if len(it.grantedTo) > 0 {
 			names := &yaml.Node{Kind: yaml.SequenceNode, Style: yaml.FlowStyle}

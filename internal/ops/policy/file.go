@@ -12,23 +12,26 @@ import (
 	"github.com/pgslots/pgslots/internal/yamlfile"
 )
 
-// maxValues bounds what aliases can make a small file stand for.
-const maxValues = 200_000
+const (
+	maxMebibytes = 64
+	// maxAliased bounds the values that aliases can add to a file.
+	maxAliased = 200_000
+)
 
 // Read parses a policy file. Its values are judged when it is applied.
 func Read(file io.Reader) (*Policy, error) {
-	root, err := yamlfile.Read(file, "policy", `quote a value that contains ": " or starts with a quote`)
+	root, err := yamlfile.Read(file, "policy", maxMebibytes, `quote a value that contains ": " or starts with a quote`)
 	if err != nil {
 		return nil, err
 	}
 	if root == nil {
 		return nil, errors.New(`the policy is empty; it needs "roles:", "queues:" or "destinations:"`)
 	}
-	p, r := new(Policy), new(reader)
+	p, r := new(Policy), &reader{room: maxAliased + countNodes(root)}
 	err = r.eachKey(root, []string{"roles", "queues", "destinations"}, func(section string, e *yamlfile.Entry) (err error) {
 		switch section {
 		case "roles":
-			p.roles, err = r.items(e, roleFields, "queue", "granted_to", "settings")
+			p.roles, err = r.items(e, roleFields, "queue", "when", "granted_to", "settings")
 		case "queues":
 			p.queues, err = r.items(e, queueFields, "granted_to")
 		default:
@@ -55,13 +58,44 @@ func (it *item) hasOwnQueue() bool {
 	return len(it.grantedTo) > 0 || slices.ContainsFunc(queueFields, func(f field) bool { return it.values[f.key].text != "" })
 }
 
-type reader struct{ values int }
+type reader struct{ room int }
+
+func countNodes(node *yaml.Node) int {
+	count := 1
+	for _, child := range node.Content {
+		count += countNodes(child)
+	}
+	return count
+}
 
 func (r *reader) count(line, values int) error {
-	if r.values += values; r.values > maxValues {
-		return atLine(line, "a policy has at most %d values; split it", maxValues)
+	if r.room -= values; r.room < 0 {
+		return atLine(line, "aliases may add at most %d values to a policy; write them out, or split it", maxAliased)
 	}
 	return nil
+}
+
+func (r *reader) conditions(it *item, e *yamlfile.Entry) error {
+	entries, err := yamlfile.Entries(&e.Value)
+	if err != nil {
+		return atLine(e.Line, `when takes lines such as "application_name=worker*: jobs": %w`, err)
+	}
+	for _, e := range entries {
+		c, err := ParseCondition(e.Key)
+		if err != nil {
+			return atLine(e.Line, "%w", err)
+		}
+		if _, twice := it.when[c]; twice {
+			return atLine(e.Line, "%s is given twice; keep one", c)
+		}
+		if it.when[c], err = scalar(&e); err != nil {
+			return err
+		}
+		if it.when[c].text == "" {
+			return atLine(e.Line, "%s is empty; name a queue, or leave it out", c)
+		}
+	}
+	return r.count(e.Line, len(entries))
 }
 
 // eachKey visits a mapping whose keys have no letter case. With no list of valid ones, any will do.
@@ -127,6 +161,8 @@ func (r *reader) set(it *item, key string, e *yamlfile.Entry) (err error) {
 			}
 			return err
 		})
+	case "when":
+		return r.conditions(it, e)
 	case "granted_to":
 		names, err := r.names(e)
 		for _, name := range names {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/agnivade/levenshtein"
@@ -32,10 +33,12 @@ type item struct {
 	// queue is the shared one that a role is bound to, and settings are the role's, by name in lower case.
 	queue    value
 	settings map[string]value
+	// when has the queue of each of a role's conditional bindings.
+	when map[Condition]value
 }
 
 func newItem(name string, line int) *item {
-	return &item{name: name, line: line, values: map[string]value{}, settings: map[string]value{}}
+	return &item{name: name, line: line, values: map[string]value{}, settings: map[string]value{}, when: map[Condition]value{}}
 }
 
 type value struct {
@@ -65,6 +68,9 @@ const (
 	timeout
 	duration
 	boolean
+	// name is a queue's, and setting a setting's.
+	name
+	setting
 )
 
 // field is a key of the file. Each has the name of the SQL argument that sets it.
@@ -75,7 +81,6 @@ type field struct {
 
 var (
 	connectionLimit = field{"connection_limit", count}
-	queueFields     = []field{{"active_limit", count}, {"queue_timeout", timeout}, {"max_waiting", count}, {"idle_timeout", timeout}, {"observe", boolean}}
 	roleFields      = append([]field{connectionLimit}, queueFields...)
 
 	destinationFields = []field{
@@ -91,6 +96,13 @@ func countValue(n int) value {
 		return value{text: strconv.Itoa(n)} // For the server to refuse.
 	}
 	return value{text: display.Count(n), sql: strconv.Itoa(n)}
+}
+
+func nameValue(text string) value {
+	if text == "" || quantity.IsNone(text) {
+		return value{text: none}
+	}
+	return value{text: text}
 }
 
 func sizeValue(bytes int64) value {
@@ -125,19 +137,24 @@ func timeoutValue(d time.Duration) value {
 	return durationValue(d)
 }
 
-func (f field) read(ctx context.Context, conn *pgx.Conn, text string) (value, error) {
+// read calls the value what in an error.
+func (f field) read(ctx context.Context, conn *pgx.Conn, what, text string) (value, error) {
 	switch f.kind {
 	case count:
-		return convert(countValue)(quantity.Count(f.key, &text))
+		return convert(countValue)(quantity.Count(what, &text))
 	case size:
-		return convert(sizeValue)(quantity.Size(f.key, &text))
+		return convert(sizeValue)(quantity.Size(what, &text))
 	case timeout:
-		return convert(timeoutValue)(quantity.Duration(ctx, conn, f.key, &text))
+		return convert(timeoutValue)(quantity.Duration(ctx, conn, what, &text))
+	case name:
+		return nameValue(text), nil
+	case setting:
+		return nameValue(strings.ToLower(strings.TrimSpace(text))), nil
 	case duration:
 		if quantity.IsNone(text) {
-			return value{}, fmt.Errorf("%s cannot be none; give a duration", f.key)
+			return value{}, fmt.Errorf("%s cannot be none; give a duration", what)
 		}
-		return convert(durationValue)(quantity.Duration(ctx, conn, f.key, &text))
+		return convert(durationValue)(quantity.Duration(ctx, conn, what, &text))
 	}
 	return value{text: text}, nil
 }

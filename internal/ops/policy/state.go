@@ -2,7 +2,6 @@ package policy
 
 import (
 	"context"
-	"strconv"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -35,8 +34,10 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 	}
 	roles := byName(s.roles)
 	for _, q := range status.Queues {
-		queue := withValues(q.Name, queueFields, countValue(q.ActiveLimit), timeoutValue(q.QueueTimeout), countValue(q.MaxWaiting),
-			timeoutValue(q.IdleTimeout), value{text: strconv.FormatBool(q.Observe)})
+		queue := newItem(q.Name, 0)
+		for _, setting := range QueueSettings {
+			queue.values[setting.key] = setting.of(q)
+		}
 		for _, role := range q.GrantedTo {
 			queue.grantedTo = append(queue.grantedTo, value{text: role})
 		}
@@ -49,6 +50,12 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 			s.ownQueues[q.OwnRole] = q.Name
 		}
 		s.queues = append(s.queues, queue)
+	}
+
+	for _, c := range status.Conditions {
+		if roles[c.Role] != nil {
+			roles[c.Role].when[Condition{c.Setting, c.Pattern}] = value{text: c.Queue}
+		}
 	}
 
 	destinations, err := batch.Destinations(ctx, conn)

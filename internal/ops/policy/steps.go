@@ -6,9 +6,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/quantity"
 )
 
 // step is one statement, and the lines of the difference that it makes.
@@ -21,6 +22,8 @@ type step struct {
 	setting string
 	// lines are those of its keys, which the server's errors name.
 	lines map[string]int
+	// silent keeps its changes out of the difference, where a later step has them.
+	silent bool
 }
 
 // planner works out the steps from what the database has to what the file asks for.
@@ -34,6 +37,8 @@ type planner struct {
 	// kept are the queues that the file defines.
 	kept  map[string]bool
 	steps []step
+	// adoptions give queues their parents, once all of them exist.
+	adoptions []step
 }
 
 func (p *planner) add(line int, change, sql string, args ...string) {
@@ -61,6 +66,7 @@ func (p *planner) plan(ctx context.Context, want *Policy) error {
 			return err
 		}
 	}
+	p.steps = append(p.steps, p.adoptions...)
 	if err := p.bindings(want); err != nil {
 		return err
 	}
@@ -84,7 +90,7 @@ func (p *planner) role(ctx context.Context, want *item) error {
 	}
 	alter := "ALTER ROLE " + pgx.Identifier{want.name}.Sanitize()
 	if given, ok := want.values[connectionLimit.key]; ok {
-		v, err := connectionLimit.read(ctx, p.conn, given.text)
+		v, err := connectionLimit.read(ctx, p.conn, connectionLimit.key, given.text)
 		if err != nil {
 			return atLine(given.line, "%w", err)
 		}
@@ -150,9 +156,11 @@ func (p *planner) queue(ctx context.Context, function string, want, have *item) 
 	if _, given := want.values["active_limit"]; have == nil && !given {
 		return atLine(want.line, "queue %q is new, and needs an active_limit; none sets no limit", want.name)
 	}
-	if err := p.configure(ctx, "queue", function, queueFields, want, have); err != nil {
+	want = p.withOptionalSettings(want, have)
+	if err := p.configure(ctx, "queue", function, slices.DeleteFunc(slices.Clone(queueFields), func(f field) bool { return f == parent }), want, have); err != nil {
 		return err
 	}
+	p.adopt(want)
 	var granted []value
 	if existing := p.queues[want.name]; existing != nil {
 		granted = existing.grantedTo
@@ -166,6 +174,56 @@ func (p *planner) queue(ctx context.Context, function string, want, have *item) 
 		}
 	}
 	return nil
+}
+
+// withOptionalSettings spells out what the file means by leaving settings out.
+func (p *planner) withOptionalSettings(want, have *item) *item {
+	full := *want
+	full.values = maps.Clone(want.values)
+	for _, f := range queueFields {
+		if _, given := full.values[f.key]; !given && f.isOptional() && p.prune && have != nil {
+			full.values[f.key] = value{text: none, line: want.line}
+		}
+	}
+	// A queue with a bound on its keys reads pgslots.key unless it is told otherwise, and shows that.
+	bounded := slices.ContainsFunc([]string{"key_limit", "key_max_waiting"}, func(key string) bool {
+		v, given := full.values[key]
+		return given && !quantity.IsNone(v.text) || !given && have != nil && have.values[key].text != none
+	})
+	if bounded && quantity.IsNone(full.values["key_from"].text) && have != nil && have.values["key_from"].text == "pgslots.key" {
+		delete(full.values, "key_from")
+	}
+	return &full
+}
+
+// adopt takes a queue from its old parent at once and gives it the new one last, so that parents can swap places.
+func (p *planner) adopt(want *item) {
+	given, ok := want.values[parent.key]
+	old, next := none, nameValue(given.text)
+	if have := p.queues[want.name]; have != nil {
+		old = have.values[parent.key].text
+	}
+	if !ok || next.text == old {
+		return
+	}
+	to := func(v value) step {
+		change := NewChange(want.name)
+		change.set(parent, v)
+		s := step{line: given.line, changes: []string{fmt.Sprintf("~ queue %s: parent %s -> %s", want.name, old, next.text)}}
+		if p.queues[want.name] == nil {
+			s.changes[0] = fmt.Sprintf("+ queue %s: parent %s", want.name, next.text)
+		}
+		s.sql, s.args = change.statement("alter_queue")
+		return s
+	}
+	if old != none {
+		leave := to(value{text: none})
+		leave.silent = next.text != none
+		p.steps = append(p.steps, leave)
+	}
+	if next.text != none {
+		p.adoptions = append(p.adoptions, to(next))
+	}
 }
 
 func missing(names, from []value) (absent []value) {
@@ -183,8 +241,7 @@ func missing(names, from []value) (absent []value) {
 
 // configure calls a function with the values that differ.
 func (p *planner) configure(ctx context.Context, what, function string, fields []field, want, have *item) error {
-	s := step{line: want.line, args: []string{want.name}, lines: map[string]int{}}
-	arguments := []string{"$1"}
+	s, change := step{line: want.line, lines: map[string]int{}}, NewChange(want.name)
 	if have == nil {
 		s.changes = []string{fmt.Sprintf("+ %s %s", what, want.name)}
 	}
@@ -193,7 +250,7 @@ func (p *planner) configure(ctx context.Context, what, function string, fields [
 		if !ok {
 			continue
 		}
-		v, err := f.read(ctx, p.conn, given.text)
+		v, err := f.read(ctx, p.conn, f.key, given.text)
 		switch {
 		case err != nil:
 			return atLine(given.line, "%w", err)
@@ -204,46 +261,11 @@ func (p *planner) configure(ctx context.Context, what, function string, fields [
 		default:
 			continue
 		}
-		s.args, s.lines[f.key] = append(s.args, cmp.Or(v.sql, v.text)), given.line
-		arguments = append(arguments, fmt.Sprintf("%s => $%d", f.key, len(s.args)))
+		change.set(f, v)
+		s.lines[f.key] = given.line
 	}
-	if s.sql = "SELECT pgslots." + function + "(" + strings.Join(arguments, ", ") + ")"; len(s.changes) > 0 {
+	if s.sql, s.args = change.statement(function); len(s.changes) > 0 {
 		p.steps = append(p.steps, s)
 	}
 	return nil
-}
-
-func (p *planner) bindings(want *Policy) error {
-	for _, role := range want.roles {
-		queue, old := role.queue.text, p.roles[role.name].queue.text
-		switch {
-		case queue != "" && !p.kept[queue] && p.prune:
-			return atLine(role.queue.line, "queue %q is not in the file, so --prune would drop it; define it under queues", queue)
-		case queue == "" || queue == old:
-		case old == "":
-			p.add(role.queue.line, fmt.Sprintf("+ role %s: queue %s", role.name, queue), "SELECT pgslots.bind_role($1, $2)", queue, role.name)
-		default:
-			p.add(role.queue.line, fmt.Sprintf("~ role %s: queue %s -> %s", role.name, old, queue), "SELECT pgslots.bind_role($1, $2)", queue, role.name)
-		}
-	}
-	return nil
-}
-
-func (p *planner) dropTheRest(want *Policy) {
-	roles, destinations := byName(want.roles), byName(want.destinations)
-	for _, role := range p.have.roles {
-		if wanted := roles[role.name]; role.queue.text != "" && (wanted == nil || wanted.queue.text == "" && !wanted.hasOwnQueue()) {
-			p.add(0, fmt.Sprintf("- role %s: queue %s", role.name, role.queue.text), "SELECT pgslots.unbind_role($1)", role.name)
-		}
-	}
-	for _, queue := range p.have.queues {
-		if !p.kept[queue.name] {
-			p.add(0, "- queue "+queue.name, "SELECT pgslots.drop_queue($1)", queue.name)
-		}
-	}
-	for _, d := range p.have.destinations {
-		if destinations[d.name] == nil {
-			p.add(0, "- destination "+d.name, "SELECT pgslots.batch_drop_destination($1)", d.name)
-		}
-	}
 }

@@ -15,17 +15,17 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     server bigint := (pg_control_system()).system_identifier;
 BEGIN
-    DELETE FROM pgslots._queue_role m WHERE m.role <> 0 AND NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = m.role);
+    DELETE FROM pgslots._queue_role m WHERE m.role_oid <> 0 AND NOT EXISTS (SELECT FROM pg_roles r WHERE r.oid = m.role_oid);
 
     UPDATE pgslots._queue_role m SET seen_oid = r.oid, seen_name = r.rolname, seen_on_server = server
     FROM pg_roles r
-    WHERE r.oid = m.role AND (m.seen_oid, m.seen_name, m.seen_on_server) <> (r.oid, r.rolname::text, server);
+    WHERE r.oid = m.role_oid AND (m.seen_oid, m.seen_name, m.seen_on_server) <> (r.oid, r.rolname::text, server);
 
     UPDATE pgslots._queue_role m SET seen_oid = r.oid, seen_on_server = server
     FROM pg_roles r
-    WHERE m.role IS NULL AND r.rolname = m.seen_name
+    WHERE m.role_oid IS NULL AND r.rolname = m.seen_name
       AND NOT (m.relation IN ('owns', 'bound') AND EXISTS (
-          SELECT FROM pgslots._queue_role own WHERE own.role = r.oid AND own.relation IN ('owns', 'bound')));
+          SELECT FROM pgslots._queue_role own WHERE own.role_oid = r.oid AND own.relation IN ('owns', 'bound')));
 
     -- One rename can free the name that another is waiting for.
     LOOP
@@ -111,7 +111,7 @@ BEGIN
     SELECT * INTO queue FROM pgslots._queue q WHERE q.id = target_id;
     IF coalesce(queue.paused = 'wait', greatest(queue.active_limit, queue.key_limit) >= 0 AND NOT queue.observe) AND queue.max_waiting < 0 AND (
         WITH RECURSIVE users AS (
-            SELECT m.role AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id AND m.role IS NOT NULL
+            SELECT m.role_oid AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id AND m.role_oid IS NOT NULL
             UNION
             SELECT m.member FROM pg_auth_members m JOIN users u ON u.id = m.roleid
             WHERE pgslots._is_membership(to_jsonb(m))

@@ -5,13 +5,13 @@
 CREATE OR REPLACE FUNCTION pgslots._rows_of_role(role_name text) RETURNS uuid[]
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    waiting uuid[] := ARRAY(SELECT m.id FROM pgslots._queue_role m WHERE m.role IS NULL AND m.seen_name = role_name);
+    waiting uuid[] := ARRAY(SELECT m.id FROM pgslots._queue_role m WHERE m.role_oid IS NULL AND m.seen_name = role_name);
     role_id oid;
 BEGIN
     IF waiting = '{}' OR to_regrole(quote_ident(role_name)) IS NOT NULL THEN
         role_id := pgslots._grantee_id(role_name);
     END IF;
-    RETURN waiting || ARRAY(SELECT m.id FROM pgslots._queue_role m WHERE m.role = role_id);
+    RETURN waiting || ARRAY(SELECT m.id FROM pgslots._queue_role m WHERE m.role_oid = role_id);
 END
 $$;
 
@@ -28,7 +28,7 @@ DECLARE
 BEGIN
     WITH replaced AS (
         DELETE FROM pgslots._queue_role m
-        WHERE m.role = role_id
+        WHERE m.role_oid = role_id
           AND CASE WHEN new_relation = 'granted' THEN m.relation = 'granted' AND m.queue_id = target_id
                    ELSE m.relation <> 'granted' AND (m.setting, m.pattern) IS NOT DISTINCT FROM (new_setting, new_pattern) END
         RETURNING m.queue_id)
@@ -56,7 +56,7 @@ BEGIN
     role_id := pgslots._role_id(role);
     SELECT * INTO namesake FROM pgslots._queue q WHERE q.name = role COLLATE "C";
     SELECT m.queue_id INTO target_id FROM pgslots._queue_role m
-    WHERE m.role = role_id AND (m.relation = 'owns' OR m.relation = 'bound' AND m.queue_id = namesake.id);
+    WHERE m.role_oid = role_id AND (m.relation = 'owns' OR m.relation = 'bound' AND m.queue_id = namesake.id);
 
     IF target_id IS NULL THEN
         -- A queue left behind by a dropped or unbound role of this name is taken over; anyone else's is not.
@@ -82,7 +82,7 @@ BEGIN
     target_id := pgslots._queue_id(queue);
     role_id := pgslots._role_id(role);
     PERFORM pgslots._relate(role_id, target_id, CASE WHEN q.made_for_role AND q.name = role AND NOT EXISTS (
-                SELECT FROM pgslots._queue_role m WHERE m.queue_id = q.id AND m.relation = 'owns' AND m.role <> role_id)
+                SELECT FROM pgslots._queue_role m WHERE m.queue_id = q.id AND m.relation = 'owns' AND m.role_oid <> role_id)
             THEN 'owns' ELSE 'bound' END)
     FROM pgslots._queue q WHERE q.id = target_id;
     RETURN pgslots._configure(target_id, '{}');
@@ -123,15 +123,15 @@ DECLARE
     role_id   oid;
 BEGIN
     PERFORM pgslots._check_given('setting', setting), pgslots._check_given('pattern', pattern);
-    IF octet_length(pattern) NOT BETWEEN 1 AND 200 THEN
-        RAISE EXCEPTION 'pattern must be 1 to 200 bytes long, and is %', octet_length(pattern)
+    IF octet_length(pattern) NOT BETWEEN 1 AND 200 OR pattern ~ '^\s|\s$' THEN
+        RAISE EXCEPTION 'pattern must be 1 to 200 bytes long, with no space at either end'
             USING ERRCODE = '22023', HINT = 'Write * for any value. A caller with no value gets the role''s plain binding.';
     END IF;
     PERFORM pgslots._begin_change();
     target_id := pgslots._queue_id(queue);
     role_id := pgslots._role_id(role);
     PERFORM pgslots._relate(role_id, target_id, 'when', pgslots._setting_name('setting', setting), pattern);
-    IF (SELECT count(*) FROM pgslots._queue_role m WHERE m.role = role_id AND m.relation = 'when') > 100 THEN
+    IF (SELECT count(*) FROM pgslots._queue_role m WHERE m.role_oid = role_id AND m.relation = 'when') > 100 THEN
         RAISE EXCEPTION 'a role can have at most 100 conditional bindings'
             USING ERRCODE = '54000', HINT = 'Cover several values with one pattern, or let them take turns in one queue with key_from.';
     END IF;

@@ -59,27 +59,27 @@ BEGIN ATOMIC
     WITH routes AS (SELECT * FROM pgslots._routes())
     SELECT 'route ' || r.queue_id, to_jsonb(r::text) FROM routes r
     UNION ALL
-    SELECT 'queue ' || q.id, jsonb_build_object('name', q.name, 'owner', min(m.role::bigint) FILTER (WHERE m.relation = 'owns'),
-                                                'users', array_remove(array_agg(DISTINCT m.role), NULL)::text)
+    SELECT 'queue ' || q.id, jsonb_build_object('name', q.name, 'owner', min(m.role_oid::bigint) FILTER (WHERE m.relation = 'owns'),
+                                                'users', array_remove(array_agg(DISTINCT m.role_oid), NULL)::text)
     FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id GROUP BY q.id, q.name
     UNION ALL
     SELECT 'name ' || q.name COLLATE "default", to_jsonb(q.id) FROM pgslots._queue q
     UNION ALL
     -- The pattern with the most letters of its own comes first, and the plain binding last.
-    SELECT 'role ' || m.role,
+    SELECT 'role ' || m.role_oid,
            jsonb_agg(jsonb_strip_nulls(jsonb_build_object('queue', m.queue_id, 'setting', m.setting, 'like', pgslots._like_pattern(m.pattern)))
                      ORDER BY length(replace(m.pattern, '*', '')) DESC NULLS LAST, length(m.pattern), m.setting COLLATE "C", m.pattern COLLATE "C")
-    FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role IS NOT NULL GROUP BY m.role
+    FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL GROUP BY m.role_oid
     UNION ALL
-    SELECT 'plan ' || m.seen_name, to_jsonb(ROW(m.role, NULL, r.queue_id, r.idle_timeout_ms, CASE WHEN l.higher_limits IS NOT NULL THEN l::text END,
+    SELECT 'plan ' || m.seen_name, to_jsonb(ROW(m.role_oid, NULL, r.queue_id, r.idle_timeout_ms, CASE WHEN l.higher_limits IS NOT NULL THEN l::text END,
                                                 least(l.capacity, CASE WHEN l.id IS NOT NULL THEN 8 END), l.capacity,
                                                 l.gate, l.bench, l.first_slot, l.limit_key)::text)
     FROM pgslots._queue_role m JOIN routes r ON r.queue_id = m.queue_id, unnest(ARRAY[r.lines[1]]) l
-    WHERE m.relation IN ('owns', 'bound') AND m.role IS NOT NULL AND r.key_from IS NULL AND r.observed IS NULL AND (r.lines[2]).id IS NULL
-      AND NOT EXISTS (SELECT FROM pgslots._queue_role c WHERE c.role = m.role AND c.relation = 'when')
+    WHERE m.relation IN ('owns', 'bound') AND m.role_oid IS NOT NULL AND r.key_from IS NULL AND r.observed IS NULL AND (r.lines[2]).id IS NULL
+      AND NOT EXISTS (SELECT FROM pgslots._queue_role c WHERE c.role_oid = m.role_oid AND c.relation = 'when')
     UNION ALL
     SELECT e.name, to_jsonb(e.entry)
-    FROM (SELECT coalesce(array_agg(DISTINCT m.role), '{}') AS roles FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role IS NOT NULL) b,
+    FROM (SELECT coalesce(array_agg(DISTINCT m.role_oid), '{}') AS roles FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL) b,
          LATERAL (VALUES ('bound', b.roles::text), ('plan', ROW(NULL, b.roles, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::text)) e (name, entry)
     WHERE cardinality(b.roles) <= 250;
 END;

@@ -54,6 +54,9 @@ DECLARE
 BEGIN
     IF parent_id = child.id THEN
         RAISE EXCEPTION 'parent cannot be the queue itself' USING ERRCODE = '22023', HINT = 'Create another queue for the total, and name that.';
+    ELSIF lower(trim(parent_name)) = 'none' THEN
+        RAISE EXCEPTION 'parent cannot be a queue called "%"', parent_name
+            USING ERRCODE = '22023', HINT = 'Flags and policy files would read that as no parent. Use a queue of another name.';
     ELSIF grandparent = child.name THEN
         RAISE EXCEPTION 'parent "%" is a child of queue "%", so they would form a cycle', parent_name, child.name
             USING ERRCODE = '22023', HINT = format('Set the parent of "%s" to none first.', parent_name);
@@ -78,10 +81,10 @@ BEGIN
         WHEN 'max_waiting' THEN queue.max_waiting := pgslots._stored_count(setting, value, '-1 means no bound; 0 lets nobody wait.');
         WHEN 'idle_timeout' THEN queue.idle_timeout_ms := pgslots._stored_timeout(setting, value::interval);
         WHEN 'observe' THEN queue.observe := coalesce(value::boolean, false);
-        WHEN 'key_from' THEN queue.key_from := pgslots._setting_name(setting, value);
+        WHEN 'key_from' THEN queue.key_from := pgslots._setting_name(setting, nullif(value, ''));
         WHEN 'key_limit' THEN queue.key_limit := pgslots._stored_count(setting, value, '-1 means no limit; 0 holds every key back.');
         WHEN 'key_max_waiting' THEN queue.key_max_waiting := pgslots._stored_count(setting, value, '-1 means no bound; 0 lets nobody wait.');
-        WHEN 'parent' THEN queue.parent_id := pgslots._parent_for(queue, value);
+        WHEN 'parent' THEN queue.parent_id := pgslots._parent_for(queue, nullif(value, ''));
         ELSE RAISE EXCEPTION 'a queue has no setting "%"', left(setting, 100) USING ERRCODE = '22023', HINT =
             'The settings are active_limit, queue_timeout, max_waiting, idle_timeout, observe, key_from, key_limit, key_max_waiting and parent.';
     END CASE;

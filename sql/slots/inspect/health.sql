@@ -20,7 +20,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     WITH RECURSIVE users AS (
-        SELECT m.queue_id, m.role AS id, m.relation <> 'granted' AS by_binding FROM pgslots._queue_role m WHERE m.role IS NOT NULL
+        SELECT m.queue_id, m.role_oid AS id, m.relation <> 'granted' AS by_binding FROM pgslots._queue_role m WHERE m.role_oid IS NOT NULL
         UNION
         SELECT u.queue_id, m.member, u.by_binding FROM pg_auth_members m JOIN users u ON u.id = m.roleid WHERE pgslots._is_membership(to_jsonb(m))
     )
@@ -43,7 +43,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     SELECT DISTINCT m.seen_name, r.rolname::text COLLATE "default", pgslots._queue_name(m.queue_id)
-    FROM pgslots._queue_role m LEFT JOIN pg_roles r ON r.oid = m.role WHERE m.role IS NULL OR r.rolname <> m.seen_name;
+    FROM pgslots._queue_role m LEFT JOIN pg_roles r ON r.oid = m.role_oid WHERE m.role_oid IS NULL OR r.rolname <> m.seen_name;
 END
 $$;
 
@@ -52,8 +52,8 @@ CREATE OR REPLACE FUNCTION pgslots._deserted_queues() RETURNS SETOF text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
-    SELECT q.name COLLATE "default" FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id LEFT JOIN pg_roles r ON r.oid = m.role
+    SELECT q.name COLLATE "default" FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id LEFT JOIN pg_roles r ON r.oid = m.role_oid
     WHERE NOT EXISTS (SELECT FROM pgslots._queue child WHERE child.parent_id = q.id)
-    GROUP BY q.id HAVING (q.made_for_role OR count(m.id) > 0) AND count(m.id) FILTER (WHERE r.oid IS NOT NULL OR m.role = 0 OR m.role IS NULL) = 0;
+    GROUP BY q.id HAVING (q.made_for_role OR count(m.id) > 0) AND count(m.id) FILTER (WHERE r.oid IS NOT NULL OR m.role_oid = 0 OR m.role_oid IS NULL) = 0;
 END
 $$;

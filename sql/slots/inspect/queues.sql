@@ -7,7 +7,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     SELECT m.queue_id, m.relation, coalesce(r.rolname::text, 'public') COLLATE "default", m.setting, m.pattern
-    FROM pgslots._queue_role m LEFT JOIN pg_roles r ON r.oid = m.role WHERE m.role = 0 OR r.oid IS NOT NULL;
+    FROM pgslots._queue_role m LEFT JOIN pg_roles r ON r.oid = m.role_oid WHERE m.role_oid = 0 OR r.oid IS NOT NULL;
 END
 $$;
 

@@ -59,8 +59,8 @@ func Run(ctx context.Context, dsn string, config Config, results, progress io.Wr
 	}
 
 	table := display.NewTable("", titles[0], titles[1])
-	table.Add("web p50", milliseconds(runs[0].percentile(50)), milliseconds(runs[1].percentile(50)))
-	table.Add("web p99", milliseconds(runs[0].percentile(99)), milliseconds(runs[1].percentile(99)))
+	table.Add("web p50", milliseconds(percentile(runs[0].webLatencies, 50)), milliseconds(percentile(runs[1].webLatencies, 50)))
+	table.Add("web p99", milliseconds(percentile(runs[0].webLatencies, 99)), milliseconds(percentile(runs[1].webLatencies, 99)))
 	table.Add("web transactions", strconv.Itoa(len(runs[0].webLatencies)), strconv.Itoa(len(runs[1].webLatencies)))
 	table.Add("reports finished", strconv.Itoa(runs[0].reportsFinished), strconv.Itoa(runs[1].reportsFinished))
 	table.Add("most reports active at once", strconv.Itoa(runs[0].mostActive), strconv.Itoa(runs[1].mostActive))

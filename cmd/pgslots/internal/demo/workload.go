@@ -3,7 +3,6 @@ package demo
 import (
 	"context"
 	"math/rand/v2"
-	"slices"
 	"sync"
 	"time"
 
@@ -26,13 +25,6 @@ type measurement struct {
 	reportsFinished int
 	active          int
 	mostActive      int
-}
-
-func (m measurement) percentile(p int) time.Duration {
-	if len(m.webLatencies) == 0 {
-		return 0
-	}
-	return slices.Sorted(slices.Values(m.webLatencies))[(len(m.webLatencies)-1)*p/100]
 }
 
 // recorder is the measurement that a run's clients share.

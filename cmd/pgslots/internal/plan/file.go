@@ -41,7 +41,7 @@ func (n *Node) errorf(format string, args ...any) error {
 
 // Read parses a plan file.
 func Read(file io.Reader) (*Node, error) {
-	root, err := yamlfile.Read(file, "plan", `quote a query that contains ": "`)
+	root, err := yamlfile.Read(file, "plan", 1, `quote a query that contains ": "`)
 	if err != nil {
 		return nil, err
 	}

@@ -79,6 +79,8 @@ func (s *section) lines() (lines []line) {
 	if len(s.styles) == 1 {
 		return nil
 	}
+	s.table.HideIfEmpty("KEY")
+	s.table.HideIfEmpty("PARENT")
 	for text := range strings.Lines(s.table.String()) {
 		lines = append(lines, line{strings.TrimSuffix(text, "\n"), s.styles[len(lines)]})
 	}
@@ -141,19 +143,19 @@ func bar(value, full, length int) string {
 
 func queues(shown []pgslots.Queue, width int) []line {
 	s := newSection(width, column{"QUEUE", 0}, column{"SLOTS", 0}, column{"ACTIVE", 0}, column{"WAITING", 0}, column{"MAX WAITING", 90},
-		column{"TIMEOUT", 90}, column{"MODE", 0})
+		column{"TIMEOUT", 90}, column{"PARENT", 70}, column{"MODE", 0})
 	for _, q := range shown {
 		s.add(styleIf(q.Waiting > 0 || q.Paused, caution), q.Name, bar(q.Active, q.ActiveLimit, min(max(width/7, 5), 20)),
 			fmt.Sprintf("%d/%s", q.Active, display.Count(q.ActiveLimit)), display.Waiting(q), display.Count(q.MaxWaiting),
-			display.Timeout(q.QueueTimeout), display.Mode(q))
+			display.Timeout(q.QueueTimeout), q.Parent, display.Mode(q))
 	}
 	return s.lines()
 }
 
 func tickets(status pgslots.Status, width int) (holders, waiters []line) {
-	holding := newSection(width, column{"HOLDER", 0}, column{"QUEUE", 50}, column{"ROLE", 100}, column{"APPLICATION", 130}, column{"WEIGHT", 100},
+	holding := newSection(width, column{"HOLDER", 0}, column{"QUEUE", 50}, column{"KEY", 50}, column{"ROLE", 100}, column{"APPLICATION", 130}, column{"WEIGHT", 100},
 		column{"AGE", 0}, column{"IDLE", 0}, column{"QUERY", 0})
-	waiting := newSection(width, column{"WAITER", 0}, column{"QUEUE", 0}, column{"PLACE", 0}, column{"ROLE", 80}, column{"WEIGHT", 100},
+	waiting := newSection(width, column{"WAITER", 0}, column{"QUEUE", 0}, column{"KEY", 50}, column{"PLACE", 0}, column{"ROLE", 80}, column{"WEIGHT", 100},
 		column{"AGE", 0}, column{"APPLICATION", 60})
 	for _, t := range status.Tickets {
 		pid, weight, age := strconv.Itoa(t.PID), strconv.Itoa(t.Weight), display.Age(t.Since, status.Time)
@@ -161,11 +163,11 @@ func tickets(status pgslots.Status, width int) (holders, waiters []line) {
 			pid = "prepared"
 		}
 		if t.State == pgslots.TicketWaiting {
-			waiting.add(normal, pid, t.Queue, strconv.Itoa(t.Position), t.Role, weight, age, t.ApplicationName)
+			waiting.add(normal, pid, t.Queue, t.Key, strconv.Itoa(t.Position), t.Role, weight, age, t.ApplicationName)
 			continue
 		}
 		holding.add(styleIf(!t.IdleSince.IsZero() && status.Time.Sub(t.IdleSince) > time.Second, caution),
-			pid, t.Queue, t.Role, t.ApplicationName, weight, age, display.Age(t.IdleSince, status.Time), t.Query)
+			pid, t.Queue, t.Key, t.Role, t.ApplicationName, weight, age, display.Age(t.IdleSince, status.Time), t.Query)
 	}
 	return holding.lines(), waiting.lines()
 }

@@ -1,0 +1,147 @@
+package admit
+
+import (
+	"context"
+	"errors"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
+	"github.com/pgslots/pgslots/internal/pgcall"
+)
+
+// Asker sends statements, each ended by a semicolon, and then a query. It returns the query's one value.
+type Asker func(ctx context.Context, statements, query string) (string, error)
+
+// AskerFor asks in one message of the simple protocol, which prepares nothing and so passes through any pooler. first
+// goes in front of the first message.
+func AskerFor(conn *pgconn.PgConn, first string) Asker {
+	return func(ctx context.Context, statements, query string) (string, error) {
+		statements, first = first+statements, ""
+		results, err := conn.Exec(ctx, statements+query).ReadAll()
+		if err != nil {
+			return "", err
+		}
+		if n := len(results); n > 0 && len(results[n-1].Rows) == 1 && len(results[n-1].Rows[0]) == 1 {
+			return string(results[n-1].Rows[0][0]), nil
+		}
+		return "", errors.New("pgslots: the server's answer has no value")
+	}
+}
+
+const (
+	stillWaiting = "waiting"
+	noFunction   = "42883"
+	// refusedExpr is the answer to a try that failed: the isolation level, which the server's default may have set.
+	refusedExpr = "pg_catalog.current_setting('transaction_isolation')"
+)
+
+// Attempt takes a slot for a transaction.
+type Attempt struct {
+	Ask Asker
+	// Call is asked for anew before a wait, whose timeout counts from then.
+	Call func(forWait bool) Call
+
+	reserved, carried bool
+}
+
+// MayHoldLocks reports whether an attempt that ended in err can have left the session a slot or a place, which UnreserveSQL
+// gives up. A refusal comes before any slot is taken.
+func (a *Attempt) MayHoldLocks(err error) bool { return a.carried || a.reserved && !isRefusal(err) }
+
+func isRefusal(err error) bool {
+	switch pgcall.SQLState(err) {
+	case "55Q01", "55Q02", "55Q03", "25Q01", "25Q02", "42704", "42501", "22023", "22003", "3F000":
+		return true
+	}
+	return false
+}
+
+// Abandon follows a failed attempt. It leaves the connection idle and holding nothing, or else closed.
+func Abandon(ctx context.Context, conn *pgconn.PgConn, mayHoldLocks bool) {
+	ctx, cancel := interrupt.CleanupContext(ctx)
+	defer cancel()
+	statements := "ROLLBACK"
+	if mayHoldLocks {
+		statements = UnreserveSQL + "; COMMIT"
+	} else if conn.TxStatus() == 'I' {
+		return
+	}
+	if conn.Exec(ctx, statements).Close() != nil {
+		_ = conn.Close(ctx)
+	}
+}
+
+// Try takes the slot if there is no need to wait.
+func (a *Attempt) Try(ctx context.Context) (admitted bool, err error) {
+	isolation, err := a.try(ctx)
+	return isolation == "" && err == nil, err
+}
+
+func (a *Attempt) try(ctx context.Context) (isolation string, err error) {
+	return a.Ask(ctx, "", "SELECT CASE WHEN "+a.Call(false).TryExpr()+" THEN '' ELSE "+refusedExpr+" END")
+}
+
+// Acquire waits in a transaction that is the caller's, and so must go on. Each of its statements is short.
+func (a *Attempt) Acquire(ctx context.Context) error {
+	if admitted, err := a.Try(ctx); admitted || err != nil {
+		return err
+	}
+	call := a.Call(true)
+	state, err := a.Ask(ctx, call.prepareSQL(), "SELECT "+call.expr("slot_wait"))
+	for err == nil && state == stillWaiting {
+		state, err = a.Ask(ctx, "", "SELECT "+call.expr("slot_wait"))
+	}
+	return err
+}
+
+// Begin admits a transaction that has only begun, with a snapshot from after the wait. Only a caller who has to wait pays
+// for a second message.
+func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) (err error) {
+	var isolation string
+	if keepsSnapshot(string(asked)) {
+		isolation, err = a.tryBeforeSnapshot(ctx, string(asked))
+	} else {
+		isolation, err = a.try(ctx)
+	}
+	if isolation == "" || err != nil {
+		return err
+	}
+
+	call, restart := a.Call(true), ""
+	if keepsSnapshot(isolation) {
+		restart = "ROLLBACK AND CHAIN; " + isolationSQL(string(pgx.ReadCommitted))
+	}
+	state, err := a.Ask(ctx, restart+call.prepareSQL(), "SELECT "+call.expr("slot_wait"))
+	if pgcall.SQLState(err) == noFunction {
+		// The database is yet to be upgraded.
+		state, err = a.Ask(ctx, "ROLLBACK AND CHAIN; "+isolationSQL(string(pgx.ReadCommitted))+call.prepareSQL(), "SELECT "+call.expr("slot_acquire"))
+	}
+	for err == nil && state == stillWaiting {
+		// A concurrent index build waits for a transaction to end, however young its snapshot.
+		a.carried = true
+		state, err = a.Ask(ctx, "SELECT pgslots.keep_place(); COMMIT AND CHAIN; "+call.prepareSQL(), "SELECT "+call.expr("slot_wait"))
+	}
+	// The commit also clears the session's note of its place, which a rollback by the caller would bring back.
+	if err == nil && (a.carried || keepsSnapshot(isolation)) {
+		a.reserved = true
+		_, err = a.Ask(ctx, "SELECT "+call.expr("slot_reserve")+"; COMMIT AND CHAIN; "+isolationSQL(isolation), "SELECT pgslots.slot_adopt()")
+	}
+	return err
+}
+
+// tryBeforeSnapshot tries in a transaction of its own. A plain try would take its snapshot just before the last holder's commit.
+func (a *Attempt) tryBeforeSnapshot(ctx context.Context, isolation string) (string, error) {
+	const outcome = "'pgslots._tried'"
+	call := a.Call(false)
+	a.reserved = true
+	return a.Ask(ctx, isolationSQL(string(pgx.ReadCommitted))+
+		"SELECT pg_catalog.set_config("+outcome+", CASE WHEN "+call.TryExpr()+" THEN "+call.expr("slot_reserve")+"::text ELSE '' END, false); "+
+		"COMMIT AND CHAIN; "+isolationSQL(isolation),
+		"SELECT CASE WHEN pg_catalog.current_setting("+outcome+") = '' THEN "+refusedExpr+" WHEN pgslots.slot_adopt() THEN '' END")
+}
+
+func keepsSnapshot(isolation string) bool {
+	return isolation == string(pgx.RepeatableRead) || isolation == string(pgx.Serializable)
+}
