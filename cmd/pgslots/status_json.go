@@ -33,10 +33,10 @@ type queueJSON struct {
 	WouldWait      int      `json:"would_wait"`
 	Paused         bool     `json:"paused"`
 	Rejecting      bool     `json:"rejecting"`
-	KeyFrom        *string  `json:"key_from"`
-	KeyLimit       int      `json:"key_limit"`
-	KeyMaxWaiting  int      `json:"key_max_waiting"`
-	Parent         *string  `json:"parent"`
+	KeyFrom        *string  `json:"key_from,omitempty"`
+	KeyLimit       *int     `json:"key_limit,omitempty"`
+	KeyMaxWaiting  *int     `json:"key_max_waiting,omitempty"`
+	Parent         *string  `json:"parent,omitempty"`
 }
 
 type conditionJSON struct {
@@ -59,7 +59,7 @@ type ticketJSON struct {
 	Query           *string             `json:"query"`
 	Lanes           []int               `json:"lanes"`
 	WouldWait       bool                `json:"would_wait"`
-	Key             *string             `json:"key"`
+	Key             *string             `json:"key,omitempty"`
 }
 
 type bypasserJSON struct {
@@ -80,7 +80,7 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 			QueueTimeoutMs: q.QueueTimeout.Milliseconds(), MaxWaiting: q.MaxWaiting, IdleTimeoutMs: q.IdleTimeout.Milliseconds(),
 			Roles: q.Roles, GrantedTo: q.GrantedTo, OwnRole: nullIfZero(q.OwnRole),
 			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
-			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: q.KeyLimit, KeyMaxWaiting: q.KeyMaxWaiting, Parent: nullIfZero(q.Parent),
+			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: ifBounded(q.KeyLimit), KeyMaxWaiting: ifBounded(q.KeyMaxWaiting), Parent: nullIfZero(q.Parent),
 		})
 	}
 	for _, t := range status.Tickets {
@@ -112,4 +112,11 @@ func nullIfZero[T comparable](value T) *T {
 		return nil
 	}
 	return &value
+}
+
+func ifBounded(count int) *int {
+	if count == pgslots.Unlimited {
+		return nil
+	}
+	return &count
 }
