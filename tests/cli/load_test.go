@@ -205,8 +205,10 @@ func TestALostServerIsNoClosedPipe(t *testing.T) {
 	stdout, err := cmd.StdoutPipe()
 	h.Check(t, err)
 	h.Check(t, cmd.Start())
+	_, err = stdout.Read(make([]byte, 1))
+	h.Check(t, err)
 	h.AwaitValue(h.Connect(t, dsn), 1, `SELECT count(pg_terminate_backend(pid, 10000)) FROM pg_stat_activity
-		WHERE state = 'idle in transaction' AND query LIKE 'FETCH%' AND state_change < now() - interval '200 ms'`)
+		WHERE state = 'idle in transaction' AND state_change < now() - interval '200 ms'`)
 	_, err = io.Copy(io.Discard, stdout)
 	h.Check(t, err)
 	_ = cmd.Wait()
