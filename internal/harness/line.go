@@ -32,13 +32,55 @@ func (db *DB) Wait(role pgtest.Role) Waiter {
 // WaitIn starts statements in a session, and returns once the server shows it in the line.
 func (db *DB) WaitIn(s *Session, sql string) Waiter {
 	db.T.Helper()
-	w := Waiter{Session: s, Result: s.Start(sql)}
+	return db.AwaitInLine(Waiter{Session: s, Result: s.Start(sql)}, sql)
+}
+
+// NextSlice is what the manual sends between two calls of slot_wait().
+const NextSlice = "SELECT pgslots.keep_place(); COMMIT AND CHAIN; "
+
+// WaitInSlices is WaitIn for a call of slot_wait(). It sends first before the first call, and between before each of the others.
+func (db *DB) WaitInSlices(s *Session, first, between, call string) Waiter {
+	db.T.Helper()
+	return db.AwaitInLine(Waiter{Session: s, Result: s.StartSlices(first, between, call)}, call)
+}
+
+// StartSlices calls slot_wait() in the background, for as long as it says "waiting".
+func (s *Session) StartSlices(first, between, call string) <-chan error {
+	result := make(chan error, 1)
+	s.running.Go(func() {
+		for before := first; ; before = between {
+			results, err := s.Conn.PgConn().Exec(s.ctx, before+"SELECT pgslots."+call).ReadAll()
+			if err != nil || string(results[len(results)-1].Rows[0][0]) != "waiting" {
+				result <- err
+				return
+			}
+		}
+	})
+	return result
+}
+
+// Impatient makes new sessions of the database sit down after 20 ms instead of most of a second.
+func (db *DB) Impatient() *DB {
+	db.T.Helper()
+	db.Admin.Exec("ALTER DATABASE " + db.Name + " SET pgslots._patience = 20")
+	return db
+}
+
+// AwaitSeated waits until the session has a place on a bench.
+func (db *DB) AwaitSeated(pid int) {
+	db.T.Helper()
+	AwaitValue(db.Admin, true, "SELECT EXISTS (SELECT FROM pgslots._locks() WHERE pid = $1 AND pgslots._kind_of(key) = 'place' AND mode = 'ShareLock')", pid)
+}
+
+// AwaitInLine returns once the server shows the waiter, which has sent sql, in the line.
+func (db *DB) AwaitInLine(w Waiter, sql string) Waiter {
+	db.T.Helper()
 	Await(db.T, "joining the line", true, func() bool {
 		db.T.Helper()
 		if len(w.Result) > 0 {
 			db.T.Fatalf("%s: did not wait, and gave %v", sql, <-w.Result)
 		}
-		return Value[bool](db.Admin, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = $1 AND state = 'waiting')", s.PID)
+		return Value[bool](db.Admin, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = $1 AND state = 'waiting')", w.PID)
 	})
 	return w
 }

@@ -60,6 +60,26 @@ BEGIN
         SELECT oid FROM pg_proc WHERE pronamespace = 'pgslots'::regnamespace OR proname IN ('slot_acquire', 'slot_try_acquire')
         UNION ALL SELECT oid FROM pg_class WHERE relnamespace = 'pgslots'::regnamespace
         UNION ALL SELECT 'pgslots'::regnamespace::oid)::text END, true);
+
+    -- The search_path stays pinned, since whatever it could find would end up in our functions. Not every event trigger can
+    -- work under it, and a trial finds that out before it can look like a fault of ours.
+    IF EXISTS (SELECT FROM pg_event_trigger) THEN
+        BEGIN
+            CREATE FUNCTION pgslots._trial() RETURNS integer LANGUAGE sql RETURN 1;
+            DROP FUNCTION pgslots._trial;
+            RAISE SQLSTATE 'PS000';
+        EXCEPTION WHEN SQLSTATE 'PS000' THEN
+            NULL;
+        END;
+    END IF;
+EXCEPTION WHEN undefined_table OR undefined_function THEN
+    IF NOT EXISTS (SELECT FROM pg_catalog.pg_event_trigger) THEN
+        RAISE;
+    END IF;
+    RAISE EXCEPTION 'an event trigger cannot find its own objects while pgslots is being installed: %', SQLERRM USING ERRCODE = '09000',
+        HINT = (SELECT 'Give it a search_path of its own, such as: '
+                    || pg_catalog.string_agg(DISTINCT pg_catalog.format('ALTER FUNCTION %s SET search_path = public;', evtfoid::pg_catalog.regprocedure), ' ')
+                FROM pg_catalog.pg_event_trigger);
 END
 $$;
 

@@ -4,6 +4,7 @@
 -- The express lane now always gives way to _admit(), and there is no blocking on a slot.
 CREATE OR REPLACE FUNCTION pgslots._is_plain_call(queue text, timeout interval, weight integer) RETURNS boolean LANGUAGE sql RETURN false;
 CREATE OR REPLACE FUNCTION pgslots._route(config jsonb) RETURNS jsonb LANGUAGE sql RETURN NULL::jsonb;
+CREATE OR REPLACE FUNCTION pgslots._is_own_route(route jsonb) RETURNS boolean LANGUAGE sql RETURN false;
 CREATE OR REPLACE FUNCTION pgslots._let_through(route jsonb) RETURNS boolean LANGUAGE sql RETURN false;
 CREATE OR REPLACE FUNCTION pgslots._limit_key_if_no_line(route jsonb) RETURNS bigint LANGUAGE sql RETURN NULL::bigint;
 CREATE OR REPLACE FUNCTION pgslots._try_slots(route jsonb) RETURNS bigint LANGUAGE sql RETURN NULL::bigint;
@@ -35,6 +36,9 @@ BEGIN
             WHERE r.lines IS NOT NULL);
 END
 $$;
+
+CREATE OR REPLACE FUNCTION pgslots._read_config() RETURNS jsonb
+LANGUAGE plpgsql STABLE AS 'BEGIN RETURN pgslots._config(); END';
 
 CREATE OR REPLACE FUNCTION pgslots._entry_names() RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$

@@ -115,14 +115,7 @@ func BenchmarkSlotsAtScale(b *testing.B) {
 	peer := acquireTime(lone, lone.LimitedRole(4).DSN)
 	many.Admin.Exec("SELECT pgslots.create_queue('q' || n, 4) FROM generate_series(1, 999) n")
 	compare("an acquire with 1,000 queues, against one", "µs", 7, acquireTime(many, many.LimitedRole(4).DSN), peer)
-	var firsts sample
 	role := busy.LimitedRole(1000)
-	for range 15 {
-		s, started := busy.Connect(role), time.Now()
-		s.Exec("SELECT slot_acquire()")
-		firsts = append(firsts, time.Since(started).Seconds()*1000)
-	}
-	fmt.Printf("| a session's first acquire | %v ms | |\n", firsts)
 	for range 500 {
 		busy.Hold(role)
 	}

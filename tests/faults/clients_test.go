@@ -27,7 +27,7 @@ import (
 const clientVariable = "PGSLOTS_FAULTS_CLIENT"
 
 type clientSpec struct {
-	Kind, DSN string
+	Kind, DSN, Key string
 	// PortFile says where the server or the proxy is now.
 	PortFile string
 	Seed     uint64
@@ -68,6 +68,7 @@ func runClient(encoded string) {
 	must(err)
 	config.MaxConns, config.ConnConfig.Fallbacks, config.ConnConfig.TLSConfig = 6, nil, nil
 	config.ConnConfig.RuntimeParams["application_name"] = spec.Kind
+	config.ConnConfig.RuntimeParams["pgslots.key"] = spec.Key
 	config.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
 		text, err := os.ReadFile(spec.PortFile)
 		must(err)

@@ -17,7 +17,21 @@ type visit struct {
 	span
 	Asked  time.Time
 	Weight int
-	kind   string
+	// Key is the client's, and a client is of one kind.
+	Key  string
+	kind string
+}
+
+// wait is a stay in one line. Its process and arrival stamp tell it from others, through all its transactions.
+type wait struct {
+	PID, Arrived int64
+	// Line is "total", a queue, or "key " and a key.
+	Line string
+}
+
+// walks reports whether the visit had to go through that line.
+func (v visit) walks(line string) bool {
+	return line == "total" || line == queueOf(v.kind) || queueOf(v.kind) == "app" && line == "key "+v.Key
 }
 
 // reign is when a limit may have been in force. The last has no end.
@@ -31,8 +45,8 @@ type history struct {
 	mu     sync.Mutex
 	visits []visit
 	reigns []reign
-	// waits has, for each transaction that was seen in the line, when it was surely there.
-	waits    map[string]span
+	// waits has, for each wait that was seen in a line, when it was surely there.
+	waits    map[wait]span
 	sent     []string
 	faults   map[string]int
 	failures []failure
@@ -40,7 +54,7 @@ type history struct {
 }
 
 func newHistory() *history {
-	return &history{waits: map[string]span{}, faults: map[string]int{}}
+	return &history{waits: map[wait]span{}, faults: map[string]int{}}
 }
 
 func (y *history) update(change func()) {
@@ -49,33 +63,59 @@ func (y *history) update(change func()) {
 	change()
 }
 
-// overLimit looks at the start of each visit. The last of those then present came in after all had asked, and must
-// have fitted a limit of that time.
-func (y *history) overLimit() (violations []string) {
+// queueOf follows the conditional binding in setUp.
+func queueOf(kind string) string {
+	if kind == "load" || kind == "worker" {
+		return "jobs"
+	}
+	return "app"
+}
+
+// overLimit checks the parent, whose limit changes, and each queue and key, whose limits do not.
+func (y *history) overLimit() []string {
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	slices.SortFunc(y.visits, func(a, b visit) int { return a.From.Compare(b.From) })
-	var present []visit
+	violations := overLimit("total", y.visits, y.reigns)
+	byLine := map[string][]visit{}
 	for _, v := range y.visits {
+		line := queueOf(v.kind)
+		if line == "app" {
+			line = "key " + v.Key
+		}
+		byLine[line] = append(byLine[line], v)
+	}
+	for line, visits := range byLine {
+		violations = append(violations, overLimit(line, visits, []reign{{limit: fixedLimit}})...)
+	}
+	return violations
+}
+
+// overLimit looks at the start of each visit. The last of those then present came in after all had asked, and must
+// have fitted a limit of that time.
+func overLimit(line string, visits []visit, reigns []reign) (violations []string) {
+	var present []visit
+	for _, v := range visits {
 		present = append(slices.DeleteFunc(present, func(p visit) bool { return !p.To.After(v.From) }), v)
 		weight, limit := 0, 0
 		for _, p := range present {
 			weight += p.Weight
 		}
 		lastAsked := slices.MaxFunc(present, func(a, b visit) int { return a.Asked.Compare(b.Asked) }).Asked
-		for _, r := range y.reigns {
+		for _, r := range reigns {
 			if r.From.Before(v.From) && (r.To.IsZero() || r.To.After(lastAsked)) {
 				limit = max(limit, r.limit)
 			}
 		}
 		if weight > limit {
-			violations = append(violations, fmt.Sprintf("weight %d under a limit of %d: %+v", weight, limit, present))
+			violations = append(violations, fmt.Sprintf("%s: weight %d under a limit of %d: %+v", line, weight, limit, present))
 		}
 	}
 	return violations
 }
 
-// outOfOrder finds visits that were asked for and admitted while someone else stood in the line throughout.
+// outOfOrder finds visits that were asked for and admitted while someone else stood in one of their lines throughout.
+// That is arrival order within a key, and turns between keys and between queues.
 func (y *history) outOfOrder() (violations []string) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
@@ -83,8 +123,8 @@ func (y *history) outOfOrder() (violations []string) {
 	for waiter, waited := range y.waits {
 		first, _ := slices.BinarySearchFunc(y.visits, waited.From, func(v visit, t time.Time) int { return v.Asked.Compare(t) })
 		for i := first; i < len(y.visits) && y.visits[i].Asked.Before(waited.To); i++ {
-			if y.visits[i].From.Before(waited.To) {
-				violations = append(violations, fmt.Sprintf("%+v passed %s, in line %+v", y.visits[i], waiter, waited))
+			if y.visits[i].From.Before(waited.To) && y.visits[i].walks(waiter.Line) {
+				violations = append(violations, fmt.Sprintf("%+v passed %+v, in line %+v", y.visits[i], waiter, waited))
 			}
 		}
 	}

@@ -23,8 +23,16 @@ import (
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
+// fixedLimit is that of each key, and of the queue jobs.
+const fixedLimit = 2
+
+// Waiters sit down so soon that many cancels and kills land on a bench.
 const setUp = `
 	CREATE ROLE app LOGIN PASSWORD 'app';
+	ALTER ROLE app SET pgslots._patience = 15;
+	SELECT pgslots.create_queue('total', 3), pgslots.create_queue('jobs', 2), pgslots.set_role_limit('app', 20, max_waiting => 100);
+	SELECT pgslots.configure_queue('app', '{"parent": "total", "key_limit": 2}'), pgslots.configure_queue('jobs', '{"parent": "total"}');
+	SELECT pgslots.bind_role_when('jobs', 'app', 'application_name', kind) FROM unnest('{load,worker}'::text[]) kind;
 	CREATE TABLE received (message text);
 	CREATE FUNCTION stay(ms integer, OUT "from" timestamptz, OUT "to" timestamptz) LANGUAGE plpgsql AS $$
 	BEGIN
@@ -37,7 +45,7 @@ const setUp = `
 		pgslots.batch_ack, pgslots.batch_fail, pgslots.batch_release, pgslots.batch_deregister TO app;
 	GRANT INSERT ON received TO app`
 
-// world is a server, two proxies and the clients of one limited role.
+// world is a server, two proxies and the clients of one role, which use keys and two queues under one parent.
 type world struct {
 	t       *testing.T
 	random  *rand.Rand
@@ -68,12 +76,12 @@ func newWorld(t *testing.T) *world {
 	h.Check(t, err)
 	w.admin.Exec(setUp)
 	w.setLimit(3)
-	for _, c := range []struct{ kind, route string }{
-		{"sql", "server"}, {"sql", "server"}, {"wrapper", "server"}, {"load", "server"},
-		{"worker", "server"}, {"proxy", "proxy0"}, {"proxy", "proxy1"},
+	for _, c := range []struct{ kind, route, key string }{
+		{"sql", "server", "a"}, {"sql", "server", "b"}, {"wrapper", "server", "a"}, {"load", "server", ""},
+		{"worker", "server", ""}, {"proxy", "proxy0", "b"}, {"proxy", "proxy1", ""},
 	} {
 		w.clients = append(w.clients, w.start(clientSpec{
-			Kind: c.kind, DSN: "host=127.0.0.1 dbname=postgres user=app password=app", PortFile: filepath.Join(w.folder, c.route),
+			Kind: c.kind, Key: c.key, DSN: "host=127.0.0.1 dbname=postgres user=app password=app", PortFile: filepath.Join(w.folder, c.route),
 		}))
 	}
 	var watcher sync.WaitGroup
@@ -113,7 +121,7 @@ func (w *world) replaceProxy(i int) {
 func (w *world) setLimit(limit int) {
 	y := w.history
 	y.update(func() { y.reigns = append(y.reigns, reign{span{From: time.Now()}, limit}) })
-	w.admin.Exec("SELECT pgslots.set_role_limit('app', $1, max_waiting => 100)", limit)
+	w.admin.Exec("SELECT pgslots.alter_queue('total', $1)", limit)
 	y.update(func() {
 		if n := len(y.reigns); n > 1 {
 			y.reigns[n-2].To = time.Now()
@@ -144,7 +152,7 @@ func (p *process) record(events *json.Decoder, y *history) {
 		y.update(func() {
 			switch {
 			case e.Visit != nil:
-				e.Visit.kind = p.spec.Kind
+				e.Visit.kind, e.Visit.Key = p.spec.Kind, p.spec.Key
 				y.visits = append(y.visits, *e.Visit)
 				p.visits.Add(1)
 			case e.Sent != "":
@@ -164,7 +172,18 @@ func (p *process) kill() {
 	_ = p.cmd.Wait()
 }
 
-// watchLine notes who holds or wants the gate, from the lock table itself.
+// inLine decodes the lock table by itself: a gate that is held or wanted, or a bench key, beside an arrival's stamp.
+const inLine = `
+	WITH locks AS MATERIALIZED (
+		SELECT pid, mode, (classid::bigint << 32) + objid::bigint - x'7073000000000000'::bigint AS key FROM pg_locks WHERE locktype = 'advisory'
+	), lines (id, name) AS (
+		SELECT id, name FROM pgslots._queue
+		UNION ALL SELECT pgslots._line_of_key(id, k), 'key ' || k FROM pgslots._queue, unnest('{a,b,""}'::text[]) k WHERE name = 'app'
+	)
+	SELECT l.pid, arrived.key, lines.name FROM locks l JOIN locks arrived ON arrived.pid = l.pid AND arrived.key >> 44 = 6
+	JOIN lines ON (l.key, l.mode) IN (((1::bigint << 44) + (id::bigint << 16), 'ExclusiveLock'), ((13::bigint << 44) + (id::bigint << 16), 'ShareLock'))`
+
+// watchLine notes who stands in which line.
 func (w *world) watchLine(ctx context.Context) {
 	for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
 		conn, err := pgx.Connect(ctx, *w.serverDSN.Load())
@@ -172,10 +191,10 @@ func (w *world) watchLine(ctx context.Context) {
 			continue
 		}
 		for ; err == nil; time.Sleep(3 * time.Millisecond) {
-			var waiters []string
+			var waiters []wait
 			before := time.Now()
-			err = conn.QueryRow(ctx, `SELECT array_agg(concat_ws(' ', pid, virtualtransaction)) FROM pg_locks
-				WHERE locktype = 'advisory' AND classid::bigint >> 12 = x'70731'::integer AND mode = 'ExclusiveLock'`).Scan(&waiters)
+			rows, _ := conn.Query(ctx, inLine)
+			waiters, err = pgx.CollectRows(rows, pgx.RowToStructByPos[wait])
 			after := time.Now()
 			w.history.update(func() {
 				for _, waiter := range waiters {

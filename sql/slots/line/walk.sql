@@ -92,7 +92,8 @@ BEGIN
                 done := pgslots._lock_timeout_until(waiter.arrived + least(waiter.timeout, CASE WHEN step > 1 THEN route.queue_timeout_ms END)) <> '';
                 done := pgslots._await(line.gate);
             END IF;
-            slots := pgslots._look(route, version, line, waiter.weight, has_place, until);
+            -- One that has lost its room here must not go on blocking a later line.
+            slots := pgslots._look(route, version, line, waiter.weight, has_place, CASE WHEN waiter.places[step + 1] IS NULL THEN until ELSE 0 END);
             EXIT WHEN slots IS NULL;
             keys := array_cat(keys, slots);
         END LOOP;

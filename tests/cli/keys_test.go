@@ -1,0 +1,83 @@
+package cli_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+func TestKeysParentsAndConditionsFromTheCommandLine(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.Role("app")
+	succeed(db, "queue", "create", "total", "1")
+	h.Contains(t, succeed(db, "limit", role.Name, "4", "--key-limit", "2", "--max-waiting", "9", "--parent", "total").Stdout,
+		"key from pgslots.key, key limit 2, parent total.")
+	h.Contains(t, succeed(db, "queue", "bind", "total", role.Name, "--when", "Application_Name = nightly*").Stdout, "when application_name=nightly*.")
+	for want, args := range map[string][]string{
+		"SETTING=PATTERN":   {"queue", "bind", "total", role.Name, "--when", "nightly"},
+		"--parent is empty": {"queue", "alter", role.Name, "--parent", ""},
+		"is the parent of":  {"queue", "drop", "total"},
+		"whole number":      {"limit", role.Name, "4", "--key-limit", "two"},
+		"with a dot":        {"limit", role.Name, "9", "--key-from", "tenant"},
+	} {
+		h.Contains(t, run(db, args...).Stderr, want)
+	}
+
+	holder := db.Connect(role).Exec("SET pgslots.key = E'acme\\033[2J'").Exec(h.Acquire)
+	job := h.Start(t, h.CLI(t, nil, "run", "--dsn", role.DSN, "--key", "globex", "--", "true"))
+	h.AwaitValue(db.Admin, 1, "SELECT count(*) FROM pgslots.tickets WHERE key = 'globex' AND state = 'waiting'")
+	h.Contains(t, succeed(db, "status").Stdout, `acme\x1b[2J`, "globex", "(when application_name=nightly*)", "parent total")
+	h.Contains(t, strings.Join(strings.Fields(succeed(db, "status", "--json").Stdout), " "),
+		`"key": "globex"`, `"key_limit": 2`, `"parent": "total"`, `"pattern": "nightly*"`)
+	h.Contains(t, run(db, "doctor").Stdout, "warning  keys", "one key can fill all 9")
+	h.Contains(t, run(db, "drain", "total", "--timeout", "1ms").Stdout, fmt.Sprint(holder.PID))
+	holder.Exec("COMMIT")
+	h.Equal(t, "the job's exit code", job.ExitCode(), 0)
+
+	h.Contains(t, succeed(db, "queue", "unbind", role.Name).Stdout, "still uses queue total when")
+	succeed(db, "queue", "unbind", role.Name, "--when", "application_name=nightly*")
+	succeed(db, "queue", "alter", role.Name, "--key-limit", "NONE", "--key-from", "none", "--parent", "none")
+	h.Expect(db.Admin, "4 -1 0", "SELECT concat_ws(' ', active_limit, key_from, key_limit, parent, (SELECT count(*) FROM pgslots.bindings)) FROM pgslots.queues WHERE queue = $1", role.Name)
+}
+
+func TestAPolicyWithKeysParentsAndConditions(t *testing.T) {
+	db := ownRoles(t, "app")
+	const policy = `
+roles:
+  app:
+    active_limit: 8
+    key_from: App.Tenant
+    key_max_waiting: 5
+    parent: "null"
+    when:
+      application_name=worker*: bulk
+      "pgslots.tag.job=a: b": bulk
+queues:
+  bulk: {active_limit: 2, key_limit: 1, key_from: none, parent: "null"}
+  "null": {active_limit: 10}
+`
+	h.Contains(t, apply(t, db, policy).Stdout, "+ queue app: key_from app.tenant\n", "+ queue bulk: parent null\n", "+ role app: when application_name=worker* queue bulk\n")
+	h.Equal(t, "applying it again", apply(t, db, policy).Stdout, "No changes.\n")
+	h.Contains(t, exportAppliesWithNoChange(t, db), `parent: "null"`, "application_name=worker*: bulk")
+
+	const swapped = "roles: {app: {active_limit: 8}}\nqueues: {\"null\": {parent: bulk}, bulk: {active_limit: 2}}"
+	h.Contains(t, apply(t, db, swapped).Stderr, "line 2", "cycle")
+	h.Contains(t, apply(t, db, swapped, "--prune").Stdout, "~ queue null: parent none -> bulk", "- role app: when", "key_from app.tenant -> none", "Applied")
+	h.Contains(t, apply(t, db, "queues: {}", "--prune").Stdout, "- queue bulk", "Applied")
+}
+
+func TestDoctorNamesAWaiterThatHasStoppedAsking(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	absent := db.Connect(db.LimitedRole(0)).Exec("BEGIN; SELECT pgslots.slot_wait(); SELECT pgslots.keep_place(); COMMIT")
+	h.Contains(t, run(db, "doctor", "--older-than", "1us").Stdout, "fault    absent_waiters", fmt.Sprint(absent.PID))
+}
+
+func TestTheTenantsDemoComparesThreeSetUps(t *testing.T) {
+	t.Parallel()
+	out := h.Succeed(t, h.CLI(t, nil, "demo", "--tenants", "--dsn", h.Server.DSN, "--duration", "150ms", "--reporters", "6")).Stdout
+	h.Contains(t, out, "quiet p50", "no keys  ", "keys take turns  ", "key limit 2  ")
+}

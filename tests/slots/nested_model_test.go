@@ -1,0 +1,143 @@
+package slots_test
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/pgtest"
+)
+
+// caller holds or waits in the queue bulk or web.
+type caller struct {
+	h.Waiter
+	queue, key string
+	weight     int
+	// passedBy counts the admissions of each other key since it was seen in its queue's line.
+	passedBy map[string]int
+}
+
+func (c *caller) lines() []string { return []string{c.queue + "/" + c.key, c.queue, "total"} }
+
+// nested judges the real sessions by the promises alone, since turns that race have no one right order.
+type nested struct {
+	db               *h.DB
+	role             pgtest.Role
+	limits           map[string]int
+	idle             []*h.Session
+	holders, waiters []*caller
+}
+
+func (n *nested) limit(line string) int {
+	if limit, isQueue := n.limits[line]; isQueue {
+		return limit
+	}
+	return n.limits["key"]
+}
+
+func (n *nested) fits(line string, weight int) bool {
+	for _, c := range n.holders {
+		if slices.Contains(c.lines(), line) {
+			weight += c.weight
+		}
+	}
+	return weight <= n.limit(line)
+}
+
+func (n *nested) isFirstOfKey(c *caller) bool {
+	return n.waiters[slices.IndexFunc(n.waiters, func(w *caller) bool { return w.lines()[0] == c.lines()[0] })] == c
+}
+
+// mayWait says that a line of the caller's lacks room, for it or for another that can have reached that line. In its
+// queue's line, that other may itself be waiting for the parent.
+func (n *nested) mayWait(c *caller) bool {
+	return !n.isFirstOfKey(c) || slices.ContainsFunc(n.waiters, func(w *caller) bool {
+		full := slices.IndexFunc(w.lines(), func(line string) bool { return !n.fits(line, w.weight) })
+		return full >= 0 && n.isFirstOfKey(w) && slices.Contains(c.lines(), w.lines()[full])
+	})
+}
+
+func (n *nested) acquire(t *rapid.T) {
+	c := &caller{
+		queue: rapid.SampledFrom([]string{"bulk", "bulk", "web"}).Draw(t, "queue"), key: rapid.SampledFrom([]string{"", "a", "a", "b"}).Draw(t, "key"),
+		weight: rapid.SampledFrom([]int{1, 1, 1, 2}).Draw(t, "weight"),
+	}
+	if len(n.idle) == 0 {
+		n.idle = append(n.idle, n.db.Connect(n.role))
+	}
+	s, f := n.idle[0], rapid.SampledFrom(forms).Draw(t, "form")
+	n.idle = n.idle[1:]
+	s.Exec(fmt.Sprintf("SET pgslots.queue = %s; SET pgslots.key = '%s'; SET pgslots._patience = %s", c.queue, c.key,
+		rapid.SampledFrom([]string{"10", "10", "100000"}).Draw(t, "patience")))
+	c.Waiter = f.start(s, c.weight)
+	h.AwaitValue(n.db.Admin, 1, "SELECT count(*) FROM pgslots.tickets WHERE pid = $1", s.PID)
+	n.waiters = append(n.waiters, c)
+}
+
+// noteAdmissions reads the lock table once, so that it judges those admitted together as one step.
+func (n *nested) noteAdmissions(t *rapid.T) {
+	active := h.Value[[]int](n.db.Admin, "SELECT array_agg(pid) FROM pgslots.tickets WHERE state = 'active'")
+	for _, c := range slices.Clone(n.waiters) {
+		if !slices.Contains(active, c.PID) {
+			continue
+		}
+		h.Equal(t, "the first of its key", n.isFirstOfKey(c), true)
+		for _, line := range c.lines() {
+			h.Equal(t, "room in "+line, n.fits(line, c.weight), true)
+		}
+		c.Admitted()
+		n.holders, n.waiters = append(n.holders, c), slices.DeleteFunc(n.waiters, func(w *caller) bool { return w == c })
+		for _, w := range n.waiters {
+			if w.passedBy != nil && w.queue == c.queue && !slices.Contains(active, w.PID) {
+				w.passedBy[c.key]++
+				h.Equal(t, "times that key "+c.key+" passed key "+w.key, w.passedBy[c.key], 1)
+			}
+		}
+	}
+}
+
+func (n *nested) check(t *rapid.T) {
+	h.Await(t, "a slot that stays free", false, func() bool {
+		n.noteAdmissions(t)
+		return slices.ContainsFunc(n.waiters, func(c *caller) bool { return !n.mayWait(c) })
+	})
+	inQueueLine := h.Value[[]int](n.db.Admin, "SELECT array_agg(pid) FROM pgslots._sessions() WHERE queue_rank IS NOT NULL AND NOT active")
+	for _, c := range n.waiters {
+		if c.passedBy == nil && slices.Contains(inQueueLine, c.PID) {
+			c.passedBy = map[string]int{}
+		}
+	}
+}
+
+// resize only raises: a lowering races with admissions under way, and the tests of each kind of line cover it.
+func (n *nested) resize(t *rapid.T) {
+	line := rapid.SampledFrom([]string{"key", "bulk", "web", "total"}).Draw(t, "line")
+	n.limits[line] = min(n.limits[line]+1, 5)
+	n.apply()
+}
+
+func (n *nested) apply() {
+	n.db.Admin.Exec(`SELECT pgslots.configure_queue(q, jsonb_build_object('active_limit', $1::jsonb -> q, 'key_limit', $1::jsonb -> 'key'))
+		FROM unnest('{bulk,web,total}'::text[]) q`, n.limits)
+}
+
+func TestKeysAndParentsKeepTheirPromises(t *testing.T) {
+	t.Parallel()
+	rapid.Check(t, func(t *rapid.T) {
+		n := &nested{db: h.NewDB(t), limits: map[string]int{"key": 2, "bulk": 2, "web": 3, "total": rapid.IntRange(2, 4).Draw(t, "total")}}
+		n.role = family(n.db, 0, 0)
+		n.apply()
+		t.Repeat(map[string]func(*rapid.T){
+			"": n.check, "acquire": n.acquire, "acquire again": n.acquire, "and again": n.acquire, "resize": n.resize,
+			"end": func(t *rapid.T) { n.idle = append(n.idle, leave(pick(t, &n.holders).Session)) },
+			"kill a waiter": func(t *rapid.T) {
+				c := pick(t, &n.waiters)
+				n.db.Admin.Exec("SELECT pg_terminate_backend($1)", c.PID)
+				h.AwaitValue(n.db.Admin, 0, "SELECT count(*) FROM pg_locks WHERE pid = $1", c.PID)
+			},
+		})
+	})
+}
