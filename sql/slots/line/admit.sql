@@ -87,7 +87,8 @@ BEGIN
             END IF;
             keys := CASE WHEN route.lines IS NULL THEN pgslots._pass_freely(route, version, weight)
                          ELSE pgslots._take(route, version, weight, NULL) END;
-            EXIT WHEN keys IS NOT NULL OR pgslots._still_stands(route, version);
+            -- A waiter looks at the rules again anyway.
+            EXIT WHEN keys IS NOT NULL OR manner <> 'try' AND route.lines IS NOT NULL OR pgslots._still_stands(route, version);
         END LOOP;
 
         IF keys IS NULL THEN

@@ -88,9 +88,14 @@ $$;
 
 -- The lock_timeout that ends a wait at that time, or never. It errs on the late side, since _now() is rounded.
 CREATE OR REPLACE FUNCTION pgslots._lock_timeout_until(deadline double precision) RETURNS text
-LANGUAGE sql VOLATILE
-RETURN set_config('lock_timeout', CASE WHEN deadline IS NULL THEN '0'
-                                       ELSE least(greatest(deadline - pgslots._now() + 1, 1), 2147483647)::integer::text END, true);
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF deadline IS NULL THEN
+        RETURN set_config('lock_timeout', '0', true);
+    END IF;
+    RETURN set_config('lock_timeout', least(greatest(deadline - pgslots._now() + 1, 1), 2147483647)::integer::text, true);
+END
+$$;
 
 -- How many milliseconds a head waits before it sits down. Tests shorten it.
 CREATE OR REPLACE FUNCTION pgslots._patience() RETURNS integer

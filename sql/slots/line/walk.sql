@@ -32,7 +32,8 @@ DECLARE
 BEGIN
     LOOP
         keys := CASE WHEN seated OR pgslots._nobody_sits(line.bench) THEN pgslots._gather(line, weight, '{}') END;
-        EXIT WHEN keys IS NOT NULL OR pgslots._now() >= until;
+        EXIT WHEN keys IS NOT NULL;
+        EXIT WHEN pgslots._now() >= until;
         -- From 1 ms to 10 ms as the wait goes on, and longer where a look at every slot is itself costly.
         turn := turn + 1;
         slept := pg_sleep((least(turn, 200) / 20.0::float8 + line.capacity / 100) / 1000) IS NOT NULL;
