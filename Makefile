@@ -4,7 +4,7 @@ GOTESTFLAGS ?=
 export GORACE ?= atexit_sleep_ms=0
 GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-api baseline bench chart soak
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model check-api baseline bench chart soak
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -35,6 +35,10 @@ lint:
 	golangci-lint run
 	cd tests/bench && go vet && golangci-lint run
 	$(GOTEST) -tags plpgsqlcheck ./tests/plpgsql
+
+# Needs spin and a C compiler.
+check-model:
+	scripts/check-model
 
 RELEASED = internal/harness/released
 LIBRARY = github.com/pgslots/pgslots/pgslots

@@ -39,6 +39,24 @@ func TestTheRecipesAsTheManualHasThem(t *testing.T) {
 		"JDBC, node-postgres, node-postgres wrong, database/sql, GORM")
 }
 
+func TestTheManualsLongWait(t *testing.T) {
+	t.Parallel()
+	manual, err := os.ReadFile("../../docs/slots.md")
+	h.Check(t, err)
+	_, section, _ := strings.Cut(string(manual), "\n## Long waits")
+	file := filepath.Join(t.TempDir(), "Report.python")
+	h.Check(t, os.WriteFile(file, []byte(program.FindStringSubmatch(section)[3]), 0o600))
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(0)
+	db.Admin.Exec("CREATE TABLE orders AS SELECT generate_series(1, 4242) AS id; GRANT SELECT ON orders TO PUBLIC")
+	report := h.Start(t, connecting(t, role.DSN, interpreter(t, file)))
+	db.AwaitCounts(0, 1)
+	db.Admin.Exec("CREATE INDEX CONCURRENTLY ON orders (id)")
+	db.SetLimit(role, 1)
+	h.Equal(t, "exit code", report.ExitCode(), 0)
+	h.Contains(t, report.Output.String(), "4242")
+}
+
 func runThreeUnderALimitOfOne(t *testing.T, args []string, wrong bool) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
