@@ -118,7 +118,8 @@ CREATE TYPE pgslots._waiter AS (
     places      bigint[],
     -- The place of the hundredth waiter ahead of it.
     horizon     bigint,
-    -- The locks that it keeps while it sits, and the cursor that owns them. If carried, the session holds them too.
+    -- The locks that it keeps while it sits, and the cursor that owns them. carried says that the session holds
+    -- them too, or did until this call.
     kept        bigint[],
     keeper      text,
     carried     boolean,

@@ -96,7 +96,7 @@ BEGIN
                 PERFORM pgslots._check_weight_fits(route, weight);
             END IF;
             IF manner = 'try' THEN
-                done := waiter.kept IS NULL OR pgslots._step_away(waiter, for_session);
+                waited := CASE WHEN waiter.kept IS NOT NULL THEN pgslots._step_away(waiter, for_session) END;
                 done := CASE WHEN current_setting('pgslots.suspended', true) <> '' THEN pgslots._restore_timeouts() END;
                 RETURN NULL;
             END IF;

@@ -20,22 +20,28 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._step_away(waiter pgslots._waiter, for_session boolean) RETURNS boolean
+-- Returns NULL, for its caller to pass on.
+CREATE OR REPLACE FUNCTION pgslots._step_away(waiter pgslots._waiter, for_session boolean) RETURNS pgslots._outcome
 LANGUAGE plpgsql AS $$
 DECLARE
     former refcursor := waiter.keeper::refcursor;
-    done   text;
+    done   boolean;
 BEGIN
     waiter.idle_timeouts := ARRAY[current_setting('idle_in_transaction_session_timeout'), current_setting('idle_session_timeout')];
-    done := pgslots._shorten('idle_in_transaction_session_timeout', pgslots._longest_absence(), NOT for_session);
-    IF for_session THEN
-        done := pgslots._shorten('idle_session_timeout', pgslots._longest_absence(), false);
-        RETURN pgslots._carry(waiter);
+    done := pgslots._shorten('idle_in_transaction_session_timeout', pgslots._longest_absence(), NOT for_session) <> '';
+    -- A cursor holds the snapshot of when it was opened. So a new one takes over, unless the transaction is about to end again.
+    IF NOT (for_session OR waiter.carried) THEN
+        waiter.keeper := pgslots._new_keeper()::text;
+        done := pgslots._keep(waiter.keeper::refcursor, waiter.kept) AND pgslots._dismiss(former);
     END IF;
-    -- A cursor holds the snapshot of when it was opened, so a new one takes over.
-    waiter.keeper := pgslots._new_keeper()::text;
-    done := set_config('pgslots._waiter', waiter::text, true);
-    RETURN pgslots._keep(waiter.keeper::refcursor, waiter.kept) AND pgslots._dismiss(former) AND done <> '';
+    waiter.carried := false;
+    done := set_config('pgslots._keeper', waiter.keeper, true) <> '' AND done;
+    IF for_session THEN
+        done := pgslots._shorten('idle_session_timeout', pgslots._longest_absence(), false) <> '' AND pgslots._carry(waiter);
+    ELSE
+        done := set_config('pgslots._waiter', waiter::text, true) <> '';
+    END IF;
+    RETURN NULL;
 END
 $$;
 
@@ -47,7 +53,8 @@ DECLARE
     done  text := set_config('pgslots._waiter', '', NOT waiter.carried);
 BEGIN
     FOR i IN 1 .. 2 LOOP
-        IF current_setting(names[i]) <> waiter.idle_timeouts[i] AND current_setting(names[i])::interval = pgslots._longest_absence() * interval '1 ms' THEN
+        CONTINUE WHEN current_setting(names[i]) = waiter.idle_timeouts[i];
+        IF current_setting(names[i])::interval = pgslots._longest_absence() * interval '1 ms' THEN
             done := set_config(names[i], waiter.idle_timeouts[i], NOT waiter.carried);
         END IF;
     END LOOP;
@@ -64,7 +71,8 @@ DECLARE
     keeper refcursor := pgslots._new_keeper();
     had    boolean := pgslots._forget(waiter) AND pgslots._keep(keeper, waiter.kept);
 BEGIN
-    had := pgslots._dismiss(waiter.keeper::refcursor) AND had;
+    -- That setting is gone if the keeper's transaction has ended.
+    had := current_setting('pgslots._keeper') = waiter.keeper AND pgslots._dismiss(waiter.keeper::refcursor) AND had;
     IF waiter.carried THEN
         had := pgslots._unlock_for_session(waiter.kept);
     END IF;
@@ -73,7 +81,6 @@ BEGIN
         RETURN NULL;
     END IF;
     waiter.keeper := keeper::text;
-    waiter.carried := false;
     RETURN waiter;
 END
 $$;

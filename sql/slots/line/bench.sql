@@ -43,12 +43,12 @@ BEGIN
 END
 $$;
 
--- Blocks until the place is given up, or until that time. It says which.
-CREATE OR REPLACE FUNCTION pgslots._await_place(place bigint, until double precision) RETURNS boolean
+-- Blocks until the place is given up, or until that time. It says which. Meanwhile it holds the other key, if there is one.
+CREATE OR REPLACE FUNCTION pgslots._await_place(place bigint, until double precision, other bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     -- A timeout that comes with the grant is raised at the next statement, which must be in this block too.
-    IF pgslots._lock_timeout_until(until) <> '' THEN
+    IF concat(pg_advisory_xact_lock_shared(other), pgslots._lock_timeout_until(until)) <> '' THEN
         RETURN pgslots._await(place) AND pgslots._undo();
     END IF;
     RETURN false;
@@ -58,16 +58,22 @@ EXCEPTION
 END
 $$;
 
--- Waits for those ahead to go, or until that time. It says whether the waiter is now the first on its bench.
-CREATE OR REPLACE FUNCTION pgslots._await_turn(until double precision) RETURNS boolean
+-- Waits for those ahead to go, or until the deadline, or for one slice of time from sliced_from. It says whether the waiter is
+-- now the first on its bench. Breaks cost the server something, so in a crowd they are rare. Those far back hold seat 0, which
+-- tells the others that there is one.
+CREATE OR REPLACE FUNCTION pgslots._await_turn(waiter pgslots._waiter, deadline double precision, sliced_from bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    ahead text := current_setting('pgslots._ahead');
-    place bigint;
-    rest  bigint[];
+    crowd    bigint := pgslots._key('seat', waiter.queue_id, 0);
+    far_back boolean := waiter.horizon IS NOT NULL AND NOT pgslots._nobody_holds(waiter.horizon);
+    until    double precision := least(deadline,
+        sliced_from + pgslots._patience() * CASE WHEN far_back OR NOT pgslots._nobody_sits(crowd) THEN 11 ELSE 2 END);
+    ahead    text := current_setting('pgslots._ahead');
+    place    bigint;
+    rest     bigint[];
 BEGIN
     WHILE ahead <> '' LOOP
-        IF NOT pgslots._await_place(split_part(ahead, ',', 1)::bigint, until) THEN
+        IF NOT pgslots._await_place(split_part(ahead, ',', 1)::bigint, until, CASE WHEN far_back THEN crowd END) THEN
             RETURN false;
         END IF;
         -- The youngest has gone. Usually it was admitted, and so were all before it.

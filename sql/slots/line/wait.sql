@@ -69,16 +69,13 @@ BEGIN
 END
 $$;
 
--- When to stop blocking on the bench, or NULL. A waiter takes no break unless it has something to look after, because a
--- lock timeout swallows a cancel or a statement timeout that comes in the same instant. Past its first line it has: those
--- ahead may have come later, and would not time out first.
-CREATE OR REPLACE FUNCTION pgslots._next_break(waiter pgslots._waiter, since bigint, in_slices boolean) RETURNS bigint
+-- When the slice that ends in the waiter's next break began, or NULL. It takes no break unless it has something to look after,
+-- because a lock timeout swallows a cancel or a statement timeout that comes in the same instant. Past its first line it has:
+-- those ahead may have come later, and would not time out first.
+CREATE OR REPLACE FUNCTION pgslots._break_from(waiter pgslots._waiter) RETURNS bigint
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN CASE WHEN in_slices THEN since
-                WHEN cardinality(waiter.benches) > 1 OR pgslots._delays_safe_snapshots() THEN pgslots._now() END
-        -- Far back in a long line, breaks are rarer.
-        + pgslots._patience() * CASE WHEN waiter.horizon IS NULL OR pgslots._nobody_holds(waiter.horizon) THEN 2 ELSE 10 END;
+    RETURN CASE WHEN cardinality(waiter.benches) > 1 OR pgslots._delays_safe_snapshots() THEN pgslots._now() END;
 END
 $$;
 
@@ -97,16 +94,14 @@ BEGIN
 END
 $$;
 
--- Returns the keys of the admission, with the route that they belong to. In slices, it steps away every second or two, and
--- returns no keys. A waiter that has come back passes no route.
+-- Returns the keys of the admission, with the route that they belong to. In slices, it steps away every few seconds, and
+-- returns NULL. A waiter that has come back passes no route.
 CREATE OR REPLACE FUNCTION pgslots._wait(waiter pgslots._waiter, route pgslots._route, version text, in_slices boolean, for_session boolean)
 RETURNS pgslots._outcome LANGUAGE plpgsql AS $$
 DECLARE
     since    bigint := pgslots._now();
     deadline double precision;
     outcome  pgslots._outcome;
-    -- Whether the last step used up its time.
-    spent    boolean;
 BEGIN
     LOOP
         IF waiter.kept IS NOT NULL AND pgslots._refresh() THEN
@@ -123,9 +118,6 @@ BEGIN
         IF waiter.kept IS NOT NULL THEN
             IF pgslots._now() >= deadline THEN
                 PERFORM pgslots._time_out(waiter, route);
-            ELSIF in_slices AND spent AND pgslots._now() >= since + pgslots._patience() THEN
-                PERFORM pgslots._step_away(waiter, for_session);
-                RETURN NULL;
             ELSIF current_setting('pgslots._ahead') = 'unknown' THEN
                 waiter.horizon := pgslots._note_those_ahead(pgslots._survey(waiter, route, for_session));
             END IF;
@@ -133,8 +125,9 @@ BEGIN
                 PERFORM pgslots._look_after(route, since);
             END IF;
             IF current_setting('pgslots._ahead') <> '' THEN
-                spent := NOT pgslots._await_turn(least(deadline, pgslots._next_break(waiter, since, in_slices)));
-                CONTINUE;
+                CONTINUE WHEN pgslots._await_turn(waiter, deadline, CASE WHEN in_slices THEN since ELSE pgslots._break_from(waiter) END)
+                           OR NOT in_slices OR pgslots._now() >= deadline;
+                RETURN pgslots._step_away(waiter, for_session);
             END IF;
             PERFORM pgslots._check_weight_fits(route, waiter.weight);
             waiter := pgslots._follow_route(waiter, route);
@@ -144,7 +137,9 @@ BEGIN
                                  least(deadline, CASE WHEN in_slices THEN since ELSE pgslots._now() END + pgslots._patience()));
         EXIT WHEN outcome.keys IS NOT NULL;
         waiter := pgslots._settle(waiter, outcome.seated, route);
-        spent := true;
+        IF in_slices AND pgslots._now() >= since + pgslots._patience() AND (pgslots._now() >= deadline) IS NOT TRUE THEN
+            RETURN pgslots._step_away(waiter, for_session);
+        END IF;
     END LOOP;
     IF waiter.keeper IS NOT NULL THEN
         PERFORM pgslots._dismiss(waiter.keeper::refcursor);
