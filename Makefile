@@ -44,9 +44,10 @@ RELEASED = internal/harness/released
 LIBRARY = github.com/pgslots/pgslots/pgslots
 
 # Needs apidiff, from golang.org/x/exp/cmd. It exits with 0 whatever it finds. schema.Latest is meant to rise.
+# DB could only be a constraint in the release, and every type that met it then has the method that it asks for now.
 check-api:
 	changes=$$(apidiff -m -incompatible $(RELEASED)/go-api.zip $(LIBRARY)) && \
-		! printf %s "$$changes" | grep -v 'schema\.Latest: value changed'
+		! printf %s "$$changes" | grep -v -e 'schema\.Latest: value changed' -e 'pgslots\.DB\.BeginTx: added'
 
 # Records this commit as a release, which later ones must stay compatible with.
 baseline: build

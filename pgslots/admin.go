@@ -126,5 +126,5 @@ func call(ctx context.Context, db Querier, sql string, args ...any) error {
 
 func collect[T any](ctx context.Context, db Querier, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {
 	values, err := pgcall.Collect(ctx, db, scan, sql, args...)
-	return values, errorsBySQLState.Classify(err)
+	return values, classifyOwn(err)
 }

@@ -11,9 +11,10 @@ import (
 	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
-// DB is a pgx pool or connection.
+// DB is a pgx pool or connection, or a type or interface of yours that wraps one. If the wrapper hides both a pool's
+// Acquire and a pooled connection's Conn, each call takes two more round trips.
 type DB interface {
-	*pgxpool.Pool | *pgxpool.Conn | *pgx.Conn
+	BeginTx(ctx context.Context, opts pgx.TxOptions) (pgx.Tx, error)
 }
 
 // Begin waits for a slot and returns a transaction that holds it until Commit or Rollback. When there is no wait it
@@ -52,7 +53,8 @@ func BeginFunc[D DB](ctx context.Context, db D, opts Options, fn func(pgx.Tx) er
 
 // Acquire waits for a slot in a transaction that is already open, and should be its first statement: one that has
 // written or read a table gets ErrHoldsLocks instead of a wait. Unlike with Begin, a REPEATABLE READ snapshot dates
-// from before the wait, and a concurrent index build waits for the transaction. Options.Line and Options.TxOptions must be unset. After an error, roll the transaction back.
+// from before the wait, and a concurrent index build waits for the transaction. Options.Line and Options.TxOptions must be
+// unset. After an error, roll the transaction back.
 func Acquire(ctx context.Context, tx pgx.Tx, opts Options) error {
 	return acquire(ctx, opts, tx.Conn().PgConn().CancelRequest, func(ctx context.Context, statements, query string) (value string, err error) {
 		if statements != "" {
@@ -69,32 +71,55 @@ func acquire(ctx context.Context, opts Options, cancel func(context.Context) err
 	if opts.Line != nil || opts.TxOptions != (pgx.TxOptions{}) {
 		return fmt.Errorf("%w: Options.Line and Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
-	return attempt(ctx, opts, true, func(ctx context.Context, r *request) error {
-		return interrupt.Gently(ctx, cancel, (&admit.Attempt{Ask: ask, Call: r.call}).Acquire)
+	return attempt(ctx, &request{Options: opts, mayWait: true}, func(ctx context.Context, r *request) error {
+		return interrupt.Gently(ctx, cancel, r.newAttempt(ask).Acquire)
 	})
 }
 
-func begin[D DB](ctx context.Context, db D, opts Options, mayWait bool) (pgx.Tx, error) {
-	var tx pgx.Tx
-	err := attempt(ctx, opts, mayWait, func(ctx context.Context, r *request) error {
-		conn, release, err := idleConnection(ctx, db)
-		if err != nil {
-			return err
+func begin(ctx context.Context, db DB, opts Options, mayWait bool) (tx pgx.Tx, err error) {
+	r := &request{Options: opts, mayWait: mayWait}
+	if mayWait {
+		r.accepts = opts.Line.turnKindFor(db, opts)
+	}
+	err = attempt(ctx, r, func(ctx context.Context, r *request) (err error) {
+		if r.inherited != nil {
+			tx, err = r.beginIn(ctx, r.inherited)
+		} else {
+			tx, err = r.beginOn(ctx, db)
 		}
-		a := &admit.Attempt{Ask: admit.AskerFor(conn.PgConn(), "BEGIN "+modesSQL(r.TxOptions)+"; "), Call: r.call}
-		err = interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, a) })
-		if err != nil {
-			admit.Abandon(ctx, conn.PgConn(), a.MayHoldLocks(err))
-			release()
-			return err
-		}
-		tx = &transaction{conn: conn, commitQuery: r.TxOptions.CommitQuery, release: release}
-		return nil
+		return err
 	})
 	return tx, err
 }
 
-func idleConnection[D DB](ctx context.Context, db D) (*pgx.Conn, func(), error) {
+func (r *request) beginOn(ctx context.Context, db DB) (pgx.Tx, error) {
+	conn, release, err := idleConnection(ctx, db)
+	if err != nil {
+		return nil, err
+	}
+	if r.accepts != (turnKind{}) {
+		// Behind a pooler, a session's slot would go to someone else.
+		if direct, err := admit.IsDirect(ctx, conn.PgConn()); err != nil {
+			release()
+			return nil, err
+		} else if direct {
+			t, err := r.startTurn(ctx, conn, release)
+			if err != nil {
+				return nil, err
+			}
+			return r.beginIn(ctx, t)
+		}
+	}
+	a := r.newAttempt(admit.AskerFor(conn, "BEGIN "+modesSQL(r.TxOptions)+"; "))
+	if err := interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, a) }); err != nil {
+		admit.Abandon(ctx, conn.PgConn(), a.MayHoldLocks(err))
+		release()
+		return nil, err
+	}
+	return &transaction{conn: conn, commitQuery: r.TxOptions.CommitQuery, release: release}, nil
+}
+
+func idleConnection(ctx context.Context, db DB) (*pgx.Conn, func(), error) {
 	conn, release, err := connection(ctx, db)
 	if err == nil && (conn.PgConn().IsBusy() || conn.PgConn().TxStatus() != 'I') {
 		release()
@@ -103,18 +128,29 @@ func idleConnection[D DB](ctx context.Context, db D) (*pgx.Conn, func(), error) 
 	return conn, release, err
 }
 
-func connection[D DB](ctx context.Context, db D) (conn *pgx.Conn, release func(), err error) {
-	switch db := any(db).(type) {
-	case *pgxpool.Pool:
+func connection(ctx context.Context, db DB) (conn *pgx.Conn, release func(), err error) {
+	switch db := db.(type) {
+	case *pgx.Conn:
+		return db, func() {}, nil
+	case interface{ Conn() *pgx.Conn }:
+		return db.Conn(), func() {}, nil
+	case interface {
+		Acquire(context.Context) (*pgxpool.Conn, error)
+	}:
 		pooled, err := db.Acquire(ctx)
 		if err != nil {
 			return nil, nil, err
 		}
 		return pooled.Conn(), pooled.Release, nil
-	case *pgxpool.Conn:
-		conn = db.Conn()
-	case *pgx.Conn:
-		conn = db
 	}
-	return conn, func() {}, nil
+	// A transaction that begins and commits nothing is the only way to borrow the connection.
+	loan, err := db.BeginTx(ctx, pgx.TxOptions{BeginQuery: ";", CommitQuery: ";"})
+	if err != nil {
+		return nil, nil, err
+	}
+	return loan.Conn(), func() {
+		ctx, cancel := interrupt.CleanupContext(ctx)
+		defer cancel()
+		_ = loan.Commit(ctx) // It gives the connection back even if it fails.
+	}, nil
 }

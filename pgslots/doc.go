@@ -20,7 +20,8 @@
 //
 // # Errors
 //
-// Test with [errors.Is] against [ErrTimeout], [ErrQueueFull] and the rest. [errors.As] finds the driver's own error.
+// Test with [errors.Is] against [ErrTimeout], [ErrQueueFull] and the rest. [errors.As] finds a [Refusal], and the
+// driver's own error. [Classify] does the same for an error that came through another library.
 //
 // # Administration
 //

@@ -11,7 +11,8 @@ var (
 	// ErrTimeout means that the wait outlasted the queue's timeout, Options.Timeout or the context's deadline. In the
 	// last case the error also matches context.DeadlineExceeded.
 	ErrTimeout = errors.New("pgslots: timed out waiting for a slot")
-	// ErrQueueFull means that the queue already has max_waiting waiters, or is paused and rejects newcomers.
+	// ErrQueueFull means that the queue, the key or the Line already has its most waiters, or that the queue is paused and
+	// rejects newcomers. A Refusal tells which.
 	ErrQueueFull = errors.New("pgslots: too many waiters")
 	// ErrBusy means that a try form found no free slot, or others waiting.
 	ErrBusy = errors.New("pgslots: no slot is free")
@@ -35,16 +36,19 @@ var (
 	ErrNotInstalled = errors.New(`pgslots: not installed in this database, or too old (run "pgslots migrate")`)
 )
 
-// Classify makes an error of one of pgslots' SQL functions match the errors above too. The calls of this package do so by
-// themselves; it is for a statement such as "SELECT slot_acquire()" that went through another library.
-func Classify(err error) error { return errorsBySQLState.Classify(err) }
-
-var errorsBySQLState = pgcall.Errors{
+// admissionErrors have codes of our own, and so mean the same in any statement.
+var admissionErrors = pgcall.Errors{
 	"55Q01": ErrTimeout,
 	"55Q02": ErrQueueFull,
 	"55Q03": ErrTooHeavy,
 	"25Q01": ErrHoldsLocks,
 	"25Q02": ErrAlreadyAdmitted,
+}
+
+// classifyOwn is for the errors of this package's statements.
+func classifyOwn(err error) error { return generalErrors.Classify(Classify(err)) }
+
+var generalErrors = pgcall.Errors{
 	"42704": ErrNotFound,
 	"42710": ErrExists,
 	"42501": ErrPermission,

@@ -31,7 +31,7 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 		}
 		release()
 	}()
-	err := attempt(ctx, opts, true, func(ctx context.Context, r *request) error {
+	err := attempt(ctx, &request{Options: opts, mayWait: true}, func(ctx context.Context, r *request) error {
 		conn, giveBack, err := idleConnection(ctx, db)
 		if err != nil {
 			return err
@@ -43,7 +43,9 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 		} else if direct {
 			take = admit.HoldInSession
 		}
-		hold, err = take(ctx, conn.PgConn(), r.call(true))
+		if hold, err = take(ctx, conn.PgConn(), r.call(true)); err == nil && r.NameQueue {
+			r.queueName, err = hold.Queue(ctx)
+		}
 		return err
 	})
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"context"
 	"sync"
+	"time"
 )
 
 // keysAtFront is how many keys may be at a Line's front together. With one, a key at its limit would hold up all the others.
@@ -14,95 +15,165 @@ const keysAtFront = 8
 // Only the goroutines at its front go to the database, and each leaves the Line as soon as it is admitted. The
 // process therefore uses at most the queue's limit plus front connections for that queue, whatever the limit is or
 // becomes. The database's order begins at the front: a busy process competes with others as front callers, and the
-// queue's own timeout and max_waiting do not apply behind them. Bound that part with Options.Timeout or the context.
+// queue's own timeout and max_waiting do not apply behind them. Bound that part with LineConfig.MaxWaiting, and with
+// Options.Timeout or the context.
 //
 // Goroutines with different values of Options.Key take turns. Each key has a front of its own, for up to eight keys at a time.
-type Line struct {
-	front int
+type Line struct{ *lineState }
 
-	mu   sync.Mutex
-	keys map[string]*keyInLine
-	// turns has the keys whose goroutines wait, the next to go first.
-	turns list.List
+type lineState struct {
+	config LineConfig
+	// plainPools notes, for each pool that was asked for a turn, whether it can give one.
+	plainPools sync.Map
+
+	mu     sync.Mutex
+	length int
+	keys   map[string]*keyInLine
+	// order has the keys whose goroutines wait, the next to go first.
+	order list.List
 	// atFront counts the keys that have a goroutine in the database.
 	atFront int
 }
 
+// LineConfig describes a Line. The zero value has a front of one and no bounds.
+type LineConfig struct {
+	// Front is how many goroutines go to the database at once; less than 1 counts as 1. With 1 they are admitted in exactly
+	// their order, at most one per round trip. With more, those at the front together may pass each other.
+	Front int
+	// MaxWaiting is how many goroutines may be in the Line, those at its front included, before newcomers get ErrQueueFull.
+	// KeyMaxWaiting is the same for each key. Zero sets no bound.
+	MaxWaiting, KeyMaxWaiting int
+	// Turn, if set, saves short transactions the cost of a slot each. For that long after an admission, a transaction that
+	// ends hands its connection and its slot to the next goroutine with the same key. The limit holds exactly, but a waiter
+	// can be passed for one turn by each holder. It applies to Begin and BeginFunc on a pool that connects straight to the
+	// server, and has no hooks for acquiring or releasing a connection. Other calls take a slot each.
+	Turn time.Duration
+}
+
 type keyInLine struct {
 	atFront int
-	// waiting has a channel for each goroutine, which is closed when it may go.
+	// waiting has a *goroutine for each that is behind the front.
 	waiting list.List
-	turn    *list.Element
+	inOrder *list.Element
 }
 
-// NewLine returns a Line that lets front goroutines go to the database at once; less than 1 counts as 1. With 1 they
-// are admitted in exactly their order, at most one per round trip. With more, those at the front together may pass
-// each other.
-func NewLine(front int) *Line {
-	return &Line{front: max(front, 1), keys: map[string]*keyInLine{}}
+type goroutine struct {
+	// accepts is the kind of turn that it can use.
+	accepts turnKind
+	// ready gives it a turn, or nil to go to the front.
+	ready chan *turn
 }
 
-func (l *Line) enter(ctx context.Context, key string, mayWait bool) error {
-	ready := make(chan struct{})
+// NewLine returns a Line with that LineConfig.Front.
+func NewLine(front int) *Line { return NewLineWith(LineConfig{Front: front}) }
+
+// NewLineWith returns a Line with bounds, or with turns.
+func NewLineWith(config LineConfig) *Line {
+	config.Front = max(config.Front, 1)
+	return &Line{&lineState{config: config, keys: map[string]*keyInLine{}}}
+}
+
+// Len returns how many goroutines are in the Line, those at its front included.
+func (l *Line) Len() int {
 	l.mu.Lock()
-	k := l.keys[key]
+	defer l.mu.Unlock()
+	return l.length
+}
+
+// enter returns a turn, or else nil at the front, which the caller must then leave.
+func (l *Line) enter(ctx context.Context, r *request) (*turn, error) {
+	me := &goroutine{accepts: r.accepts, ready: make(chan *turn, 1)}
+	l.mu.Lock()
+	if err := l.checkRoom(r); err != nil {
+		l.mu.Unlock()
+		return nil, err
+	}
+	k := l.keys[r.Key]
 	if k == nil {
 		k = new(keyInLine)
-		l.keys[key] = k
+		l.keys[r.Key] = k
 	}
-	place := k.waiting.PushBack(ready)
-	if k.turn == nil {
-		k.turn = l.turns.PushBack(k)
+	l.length++
+	place := k.waiting.PushBack(me)
+	if k.inOrder == nil {
+		k.inOrder = l.order.PushBack(k)
 	}
 	l.advance()
-	if mayWait {
+	if r.mayWait {
 		l.mu.Unlock()
 		select {
-		case <-ready:
-			return nil
+		case inherited := <-me.ready:
+			return inherited, nil
 		case <-ctx.Done():
 		}
 		l.mu.Lock()
 	}
 	defer l.mu.Unlock()
 	select {
-	case <-ready:
-		if !mayWait {
-			return nil
-		}
-		l.stepBack(k) // The context's end wins, as it does in the database.
+	case inherited := <-me.ready:
+		return inherited, nil // If the context has ended, the next step finds that out and gives this back.
 	default:
-		k.waiting.Remove(place)
 	}
-	l.tidy(key, k)
-	if mayWait {
-		return ctx.Err()
+	r.aheadInLine = k.atFront
+	for other := place.Prev(); other != nil; other = other.Prev() {
+		r.aheadInLine++
 	}
-	return ErrBusy
+	k.waiting.Remove(place)
+	l.depart(r.Key, k)
+	if r.mayWait {
+		return nil, ctx.Err()
+	}
+	return nil, ErrBusy
+}
+
+func (l *Line) checkRoom(r *request) error {
+	ofKey := 0
+	if k := l.keys[r.Key]; k != nil {
+		ofKey = k.atFront + k.waiting.Len()
+	}
+	switch {
+	case !r.mayWait:
+	case l.config.KeyMaxWaiting > 0 && ofKey >= l.config.KeyMaxWaiting:
+		return lineFull(r, CauseKeyMaxWaiting, ofKey)
+	case l.config.MaxWaiting > 0 && l.length >= l.config.MaxWaiting:
+		return lineFull(r, CauseMaxWaiting, l.length)
+	}
+	return nil
 }
 
 func (l *Line) leave(key string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.stepBack(l.keys[key])
-	l.tidy(key, l.keys[key])
-}
-
-func (l *Line) stepBack(k *keyInLine) {
+	k := l.keys[key]
 	if k.atFront--; k.atFront == 0 {
 		l.atFront--
-		// It has had its turn.
-		if k.turn != nil {
-			l.turns.MoveToBack(k.turn)
+		// It has had its go.
+		if k.inOrder != nil {
+			l.order.MoveToBack(k.inOrder)
 		}
 	}
+	l.depart(key, k)
 }
 
-// tidy forgets a key that has nobody left, and fills the front.
-func (l *Line) tidy(key string, k *keyInLine) {
-	if k.waiting.Len() == 0 && k.turn != nil {
-		l.turns.Remove(k.turn)
-		k.turn = nil
+// handOn gives the turn to the key's next goroutine, if that can use it.
+func (l *Line) handOn(key string, t *turn) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	k := l.keys[key]
+	if k == nil || k.waiting.Len() == 0 || k.waiting.Front().Value.(*goroutine).accepts != t.kind {
+		return false
+	}
+	k.waiting.Remove(k.waiting.Front()).(*goroutine).ready <- t
+	l.depart(key, k)
+	return true
+}
+
+// depart counts a goroutine out, forgets a key that has nobody left, and fills the front.
+func (l *Line) depart(key string, k *keyInLine) {
+	l.length--
+	if k.waiting.Len() == 0 && k.inOrder != nil {
+		l.order.Remove(k.inOrder)
+		k.inOrder = nil
 	}
 	if k.waiting.Len() == 0 && k.atFront == 0 {
 		delete(l.keys, key)
@@ -112,10 +183,10 @@ func (l *Line) tidy(key string, k *keyInLine) {
 
 // advance lets goroutines go to the front. It stops at a key that finds no room, so that those at the front make way.
 func (l *Line) advance() {
-	for turn := l.turns.Front(); turn != nil; {
-		k := turn.Value.(*keyInLine)
-		if k.atFront == l.front {
-			turn = turn.Next()
+	for next := l.order.Front(); next != nil; {
+		k := next.Value.(*keyInLine)
+		if k.atFront == l.config.Front {
+			next = next.Next()
 			continue
 		}
 		if k.atFront == 0 {
@@ -125,11 +196,11 @@ func (l *Line) advance() {
 			l.atFront++
 		}
 		k.atFront++
-		close(k.waiting.Remove(k.waiting.Front()).(chan struct{}))
-		if l.turns.MoveToBack(turn); k.waiting.Len() == 0 {
-			l.turns.Remove(turn)
-			k.turn = nil
+		k.waiting.Remove(k.waiting.Front()).(*goroutine).ready <- nil
+		if l.order.MoveToBack(next); k.waiting.Len() == 0 {
+			l.order.Remove(next)
+			k.inOrder = nil
 		}
-		turn = l.turns.Front()
+		next = l.order.Front()
 	}
 }

@@ -30,12 +30,15 @@ type Options struct {
 	Line *Line
 	// OnWait, if set, is called on the caller's goroutine as each attempt ends, however short it was.
 	OnWait func(context.Context, Wait)
+	// NameQueue makes Wait.Queue the name of the queue that the database chose, when Queue is empty.
+	NameQueue bool
 }
 
 // Wait reports one attempt to take a slot.
 type Wait struct {
-	// Queue is Options.Queue: empty for the role's own.
+	// Queue is Options.Queue, so it is empty for the role's own unless Options.NameQueue is set.
 	Queue  string
+	Key    string
 	Weight int
 	// Duration includes the time in the Line and for a connection.
 	Duration time.Duration

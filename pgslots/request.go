@@ -18,19 +18,27 @@ type request struct {
 	deadline time.Time
 	// serverDeadline is when the server was told to give up.
 	serverDeadline time.Time
+	// accepts is the kind of turn that it can use, and inherited the one that the Line has given it.
+	accepts   turnKind
+	inherited *turn
+	// aheadInLine is set if it gave up in the Line, and queueName if Options.NameQueue was answered.
+	aheadInLine int
+	queueName   string
 }
 
 // attempt runs take at the front of the Line, under a context that includes Options.Timeout, and reports how it ended.
-func attempt(ctx context.Context, opts Options, mayWait bool, take func(context.Context, *request) error) error {
-	started := time.Now()
-	r := &request{Options: opts, mayWait: mayWait}
+func attempt(ctx context.Context, r *request, take func(context.Context, *request) error) error {
+	started, opts := time.Now(), r.Options
 	r.Weight = cmp.Or(r.Weight, 1)
 	err := opts.validate()
 	if err == nil {
 		err = r.run(ctx, take)
 	}
 	if opts.OnWait != nil {
-		opts.OnWait(ctx, Wait{Queue: r.Queue, Weight: r.Weight, Duration: time.Since(started), Outcome: outcomeOf(err), Err: err})
+		if refusal, refused := errors.AsType[*Refusal](err); refused && r.NameQueue {
+			r.queueName = refusal.Queue
+		}
+		opts.OnWait(ctx, Wait{Queue: cmp.Or(r.queueName, r.Queue), Key: r.Key, Weight: r.Weight, Duration: time.Since(started), Outcome: outcomeOf(err), Err: err})
 	}
 	return err
 }
@@ -45,14 +53,18 @@ func (r *request) run(callers context.Context, take func(context.Context, *reque
 	r.deadline, _ = ctx.Deadline()
 	err := ctx.Err()
 	if err == nil && r.Line != nil {
-		if err = r.Line.enter(ctx, r.Key, r.mayWait); err == nil {
+		if r.inherited, err = r.Line.enter(ctx, r); err == nil && r.inherited == nil {
 			defer r.Line.leave(r.Key)
 		}
 	}
 	if err == nil {
 		err = take(ctx, r)
 	}
-	return r.explain(callers, ctx, err)
+	err = r.explain(callers, ctx, err)
+	if _, described := errors.AsType[*Refusal](err); !described && errors.Is(err, ErrTimeout) {
+		return &Refusal{Cause: CauseTimeout, Queue: r.Queue, Key: r.Key, Ahead: r.aheadInLine, err: err}
+	}
+	return err
 }
 
 // explain makes an error match everything that is true of it, wherever the wait ended.
@@ -60,7 +72,7 @@ func (r *request) explain(callers, ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
-	err = errorsBySQLState.Classify(err)
+	err = classifyOwn(err)
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return alsoMatching(context.Canceled, err)
 	}
@@ -84,6 +96,14 @@ func alsoMatching(kind, err error) error {
 		return err
 	}
 	return fmt.Errorf("%w: %w", kind, err)
+}
+
+// newAttempt has each answer bring the queue's name, if that was asked for.
+func (r *request) newAttempt(ask admit.Asker) *admit.Attempt {
+	if r.NameQueue {
+		ask = admit.Naming(ask, &r.queueName)
+	}
+	return &admit.Attempt{Ask: ask, Call: r.call}
 }
 
 // admit takes the slot in a new transaction.

@@ -50,7 +50,7 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 		return nil, fmt.Errorf("%w: database/sql has no TxOptions.CommitQuery", ErrInvalid)
 	}
 	var tx *sql.Tx
-	err := attempt(callers, opts, mayWait, func(ctx context.Context, r *request) error {
+	err := attempt(callers, &request{Options: opts, mayWait: mayWait}, func(ctx context.Context, r *request) error {
 		conn, err := db.Conn(ctx)
 		if err != nil {
 			return err
@@ -58,7 +58,7 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 		// Until admission the caller's deadline must not reach the transaction: database/sql would drop the connection.
 		lifetime, end := context.WithCancel(context.WithoutCancel(callers))
 		s := &sqlSession{modes: modesSQL(r.TxOptions)}
-		a := &admit.Attempt{Ask: s.ask, Call: r.call}
+		a := r.newAttempt(s.ask)
 		err = interrupt.Gently(ctx, nil, func(ctx context.Context) error {
 			stop := context.AfterFunc(ctx, end)
 			s.tx, err = conn.BeginTx(lifetime, nil)

@@ -1,8 +1,10 @@
 package admit
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -15,11 +17,15 @@ import (
 type Asker func(ctx context.Context, statements, query string) (string, error)
 
 // AskerFor asks in one message of the simple protocol, which prepares nothing and so passes through any pooler. first
-// goes in front of the first message.
-func AskerFor(conn *pgconn.PgConn, first string) Asker {
-	return func(ctx context.Context, statements, query string) (string, error) {
-		statements, first = first+statements, ""
-		results, err := conn.Exec(ctx, statements+query).ReadAll()
+// goes in front of the first message. The connection's tracer sees each message, which pgx would not show it.
+func AskerFor(conn *pgx.Conn, first string) Asker {
+	return func(ctx context.Context, statements, query string) (value string, err error) {
+		statements, first = first+statements+query, ""
+		if tracer := tracerOf(conn); tracer != nil {
+			ctx = tracer.TraceQueryStart(ctx, conn, pgx.TraceQueryStartData{SQL: statements})
+			defer func() { tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{Err: err}) }()
+		}
+		results, err := conn.PgConn().Exec(ctx, statements).ReadAll()
 		if err != nil {
 			return "", err
 		}
@@ -30,8 +36,32 @@ func AskerFor(conn *pgconn.PgConn, first string) Asker {
 	}
 }
 
+// tracerOf copies the connection's configuration only once.
+func tracerOf(conn *pgx.Conn) pgx.QueryTracer {
+	const key = "pgslots: tracer"
+	noted := conn.PgConn().CustomData()
+	if _, known := noted[key]; !known {
+		noted[key] = conn.Config().Tracer
+	}
+	tracer, _ := noted[key].(pgx.QueryTracer)
+	return tracer
+}
+
+const queueExpr = "pgslots.current_queue()"
+
+// Naming makes each answer also set queue, once the caller has one.
+func Naming(ask Asker, queue *string) Asker {
+	return func(ctx context.Context, statements, query string) (string, error) {
+		answer, err := ask(ctx, statements, "SELECT pg_catalog.concat(("+query+"), ':', "+queueExpr+")")
+		value, name, _ := strings.Cut(answer, ":")
+		*queue = cmp.Or(name, *queue)
+		return value, err
+	}
+}
+
 const (
 	stillWaiting = "waiting"
+	unlimited    = "unlimited"
 	noFunction   = "42883"
 	// refusedExpr is the answer to a try that failed: the isolation level, which the server's default may have set.
 	refusedExpr = "pg_catalog.current_setting('transaction_isolation')"

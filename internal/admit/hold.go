@@ -39,6 +39,8 @@ var errSharedSession = errors.New("the session is not ours alone; connect to the
 type Hold struct {
 	conn      *pgconn.PgConn
 	inSession bool
+	// nothingHeld says that no limit applied, and that there is no setting to put back either.
+	nothingHeld bool
 	// identity is what identitySQL gave at admission. It is only ever compared.
 	identity string
 	// idleSessionTimeout is the setting to put back, or empty.
@@ -48,22 +50,12 @@ type Hold struct {
 // HoldInSession waits for a slot, and keeps it with no transaction open. After an error nothing is held.
 func HoldInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn, inSession: true}
-	carried := false
-	err := h.take(ctx, func(err error) bool { return carried || !isRefusal(err) }, func(ctx context.Context) ([]*pgconn.Result, error) {
-		wait := beginSQL + "SET idle_session_timeout = 0; " + call.prepareSQL() + "SELECT " + call.expr("slot_wait", "true") + "; COMMIT"
-		results, err := conn.Exec(ctx, "SHOW idle_session_timeout; "+wait).ReadAll()
-		if len(results) > 0 && len(results[0].Rows) > 0 {
-			h.idleSessionTimeout = string(results[0].Rows[0][0])
-		}
-		for err == nil && string(results[len(results)-2].Rows[0][0]) == stillWaiting {
-			carried = true
-			results, err = conn.Exec(ctx, wait).ReadAll()
-		}
-		if err != nil {
-			return nil, err
-		}
-		return conn.Exec(ctx, h.alone(identitySQL)).ReadAll()
-	})
+	err := h.waitInSession(ctx, call, "SHOW idle_session_timeout; ", "SET idle_session_timeout = 0; ")
+	if err == nil {
+		err = h.take(ctx, func(error) bool { return true }, func(ctx context.Context) ([]*pgconn.Result, error) {
+			return conn.Exec(ctx, h.alone(identitySQL)).ReadAll()
+		})
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -73,6 +65,47 @@ func HoldInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, 
 		return nil, err
 	}
 	return h, nil
+}
+
+// HoldForTurn is HoldInSession for a direct connection that will run transactions itself, and so needs no watch.
+func HoldForTurn(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
+	h := &Hold{conn: conn, inSession: true}
+	if err := h.waitInSession(ctx, call, "", ""); err != nil {
+		return nil, err
+	}
+	return h, nil
+}
+
+// waitInSession sends show, if there is one, for the idle timeout to put back, and set in each slice.
+func (h *Hold) waitInSession(ctx context.Context, call Call, show, set string) error {
+	carried := false
+	return h.take(ctx, func(err error) bool { return carried || !isRefusal(err) }, func(ctx context.Context) ([]*pgconn.Result, error) {
+		slice := beginSQL + set + call.prepareSQL() + "SELECT " + call.expr("slot_wait", "true") + "; COMMIT"
+		results, err := h.conn.Exec(ctx, show+slice).ReadAll()
+		if show != "" && len(results) > 0 && len(results[0].Rows) > 0 {
+			h.idleSessionTimeout = string(results[0].Rows[0][0])
+		}
+		for ; err == nil; results, err = h.conn.Exec(ctx, slice).ReadAll() {
+			state := string(results[len(results)-2].Rows[0][0])
+			if h.nothingHeld = state == unlimited && set == ""; state != stillWaiting {
+				break
+			}
+			carried = true
+		}
+		return results, err
+	})
+}
+
+// Queue asks for the name of the queue, which is empty if the caller has none.
+func (h *Hold) Queue(ctx context.Context) (name string, err error) {
+	err = interrupt.Gently(ctx, h.conn.CancelRequest, func(ctx context.Context) error {
+		results, err := h.conn.Exec(ctx, h.alone("SELECT "+queueExpr)).ReadAll()
+		if err == nil {
+			name = string(results[len(results)-1].Rows[0][0])
+		}
+		return err
+	})
+	return name, err
 }
 
 // HoldInTransaction waits for a slot, and keeps it in a transaction with no snapshot, which ties a pooler's server
@@ -217,13 +250,13 @@ func (h *Hold) Release(ctx context.Context) {
 	if h.conn.TxStatus() != 'I' {
 		statements = "ROLLBACK; "
 	}
-	if h.inSession {
+	if h.inSession && !h.nothingHeld {
 		statements += h.alone("SELECT pgslots.slot_release()")
 		if h.idleSessionTimeout != "" && h.idleSessionTimeout != "0" {
 			statements += "; SET idle_session_timeout = " + sqltext.Literal(h.idleSessionTimeout)
 		}
 	}
-	if h.conn.Exec(ctx, statements).Close() != nil {
+	if statements != "" && h.conn.Exec(ctx, statements).Close() != nil {
 		_ = h.conn.Close(ctx)
 	}
 }

@@ -1,11 +1,14 @@
 package metrics_test
 
 import (
+	"context"
+	"fmt"
 	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus/testutil"
+	"github.com/prometheus/common/expfmt"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots"
@@ -13,6 +16,16 @@ import (
 )
 
 func TestMain(m *testing.M) { h.Main(m) }
+
+func ExampleNewLineGauge() {
+	line := pgslots.NewLineWith(pgslots.LineConfig{MaxWaiting: 100})
+	text, _ := testutil.CollectAndFormat(metrics.NewLineGauge("exports", line), expfmt.TypeTextPlain, "pgslots_line_length")
+	fmt.Print(string(text))
+	// Output:
+	// # HELP pgslots_line_length Goroutines that wait in this process's Line, or at its front.
+	// # TYPE pgslots_line_length gauge
+	// pgslots_line_length{queue="exports"} 0
+}
 
 func TestEveryAttemptIsCounted(t *testing.T) {
 	db := h.NewDB(t)
@@ -25,6 +38,12 @@ func TestEveryAttemptIsCounted(t *testing.T) {
 	db.Hold(role)
 	_, err := pgslots.TryBegin(t.Context(), pool, opts)
 	h.ErrorIs(t, err, pgslots.ErrBusy)
+	line := pgslots.NewLine(1)
+	ctx, cancel := context.WithCancel(t.Context())
+	waiter := h.Go(func() error { _, err := pgslots.Begin(ctx, pool, pgslots.Options{Line: line}); return err })
+	h.Await(t, "the Line's gauge", 1.0, func() float64 { return testutil.ToFloat64(metrics.NewLineGauge("", line)) })
+	cancel()
+	h.ErrorIs(t, <-waiter, context.Canceled)
 	opts.Queue = "\xff"
 	_, err = pgslots.Begin(t.Context(), pool, opts)
 	h.ErrorIs(t, err, pgslots.ErrInvalid)

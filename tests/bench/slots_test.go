@@ -61,21 +61,19 @@ func transactions(b *testing.B, goroutines int, begin func(context.Context) (pgx
 func BenchmarkSlotsFromGo(b *testing.B) {
 	db := accountsDB(b)
 	role := db.LimitedRole(4)
-	// Debian's PgBouncer cannot carry prepared statements, so neither side has them at first.
+	// Debian's PgBouncer cannot carry prepared statements, so neither side has them.
 	unprepared := func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec }
 	peer := transactions(b, 256, h.Pool(b, h.PgBouncer(b, db.Role("free").DSN, "transaction", 4), 256, unprepared).Begin)
 	for _, c := range []struct {
 		name string
-		pool *pgxpool.Pool
-	}{
-		{"a Line", h.Pool(b, role.DSN, 10, unprepared)},
-		{"a Line and a prepared select", h.Pool(b, role.DSN, 10)},
-	} {
-		opts := pgslots.Options{Line: pgslots.NewLine(1)}
-		compare("Go, 256 goroutines, limit 4, "+c.name+", against PgBouncer", "a second", 7,
-			transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, c.pool, opts) }), peer)
+		turn time.Duration
+	}{{"a Line", 0}, {"a Line with turns of 10 ms", 10 * time.Millisecond}} {
+		pool := h.Pool(b, role.DSN, 10, unprepared)
+		opts := pgslots.Options{Line: pgslots.NewLineWith(pgslots.LineConfig{Turn: c.turn})}
+		compare("Go, 256 goroutines, limit 4, "+c.name+", against PgBouncer", "a second", 5,
+			transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, pool, opts) }), peer)
 	}
-	compare("Go, 256 goroutines, a pool of 4 and no pgslots, against PgBouncer", "a second", 7,
+	compare("Go, 256 goroutines, a pool of 4 and no pgslots, against PgBouncer", "a second", 5,
 		transactions(b, 256, h.Pool(b, role.DSN, 4, unprepared).Begin), peer)
 }
 

@@ -52,3 +52,11 @@ BEGIN
     RETURN waiter.kept IS NOT NULL AND (waiter.carried OR pgslots._carry(waiter));
 END
 $$;
+
+-- The queue that has admitted this transaction or session, or in which it is between two calls of slot_wait().
+CREATE OR REPLACE FUNCTION pgslots.current_queue() RETURNS text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN pgslots._queue_name(coalesce((pgslots._read_record('pgslots.admission')).queue_id, (pgslots._read_waiter()).queue_id));
+END
+$$;

@@ -1,0 +1,90 @@
+package pgslots
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgslots/pgslots/internal/admit"
+	"github.com/pgslots/pgslots/internal/interrupt"
+)
+
+// turn is a connection whose session holds a slot, for one transaction after another.
+type turn struct {
+	kind    turnKind
+	conn    *pgx.Conn
+	hold    *admit.Hold
+	release func()
+	until   time.Time
+	// queue is the name that Options.NameQueue asked for.
+	queue string
+}
+
+// turnKind is what two calls must share, apart from their key, for one to inherit the other's turn. Zero is none.
+type turnKind struct {
+	pool      *pgxpool.Pool
+	queue     string
+	weight    int
+	nameQueue bool
+}
+
+// turnKindFor leaves out a pool with hooks, which may prepare a connection for one caller alone.
+func (l *Line) turnKindFor(db DB, opts Options) turnKind {
+	pool, isPool := db.(*pgxpool.Pool)
+	if l == nil || l.config.Turn <= 0 || !isPool {
+		return turnKind{}
+	}
+	plain, known := l.plainPools.Load(pool)
+	if !known {
+		config := pool.Config()
+		plain = config.PrepareConn == nil && config.BeforeAcquire == nil && config.AfterRelease == nil //nolint:staticcheck // still honoured
+		l.plainPools.Store(pool, plain)
+	}
+	if !plain.(bool) {
+		return turnKind{}
+	}
+	return turnKind{pool, opts.Queue, max(opts.Weight, 1), opts.NameQueue}
+}
+
+// startTurn takes over the connection, also when it fails.
+func (r *request) startTurn(ctx context.Context, conn *pgx.Conn, release func()) (*turn, error) {
+	hold, err := admit.HoldForTurn(ctx, conn.PgConn(), r.call(true))
+	if err != nil {
+		release()
+		return nil, err
+	}
+	t := &turn{kind: r.accepts, conn: conn, hold: hold, release: release, until: time.Now().Add(r.Line.config.Turn)}
+	if r.NameQueue {
+		if t.queue, err = hold.Queue(ctx); err != nil {
+			t.end(ctx)
+			return nil, err
+		}
+	}
+	return t, nil
+}
+
+// beginIn begins a transaction under the turn, which goes on to the next goroutine when that ends.
+func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
+	err := interrupt.Gently(ctx, t.conn.PgConn().CancelRequest, func(ctx context.Context) error {
+		_, err := t.conn.Exec(ctx, "BEGIN "+modesSQL(r.TxOptions))
+		return err
+	})
+	if err != nil {
+		t.end(ctx)
+		return nil, err
+	}
+	r.queueName = t.queue
+	return &transaction{conn: t.conn, commitQuery: r.TxOptions.CommitQuery, release: func() {
+		usable := !t.conn.IsClosed() && !t.conn.PgConn().IsBusy() && t.conn.PgConn().TxStatus() == 'I'
+		if !usable || time.Now().After(t.until) || !r.Line.handOn(r.Key, t) {
+			t.end(ctx)
+		}
+	}}, nil
+}
+
+func (t *turn) end(ctx context.Context) {
+	t.hold.Release(ctx)
+	t.release()
+}
