@@ -4,6 +4,8 @@
 //	if err != nil { ... }
 //	defer task.Release()
 //	page, err := task.Wait(ctx)
+//
+// To run a function over many inputs, use [Map]. Submitting them all and then waiting stalls once results fill the budget.
 package sched
 
 import (
@@ -35,7 +37,7 @@ type Config struct {
 	// Budget, which may be shared, bounds the bytes of running operations and unreleased results. Nil sets no bound.
 	Budget *budget.Budget
 	// OnDone, if set, observes the end of every accepted operation, whether or not anyone waits for it. It may be
-	// called from several goroutines at once, and must not call Close.
+	// called from several goroutines at once, and must not call Close or Shutdown.
 	OnDone func(Completion)
 }
 
@@ -86,15 +88,32 @@ func New(config Config) (*Scheduler, error) {
 // Close refuses new operations, ends those that have not started with ErrClosed, and waits for those that have.
 // Their results keep their bytes until they are released.
 func (s *Scheduler) Close() {
+	s.refuse(&s.blocked, &s.queued)
+	s.unfinished.Wait()
+}
+
+// Shutdown refuses new operations, and waits until every accepted one has run. If ctx ends first, it goes on as Close does,
+// and returns the context's error. Results keep their bytes meanwhile: release them, or queued operations may never fit.
+func (s *Scheduler) Shutdown(ctx context.Context) error {
+	s.refuse(&s.blocked)
+	stop := context.AfterFunc(ctx, func() { s.refuse(&s.queued) })
+	s.unfinished.Wait()
+	if stop() {
+		return nil
+	}
+	return ctx.Err()
+}
+
+// refuse closes the scheduler to newcomers, and ends the operations in the lists.
+func (s *Scheduler) refuse(lists ...*list.List) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.closed = true
-	for _, waiting := range []*list.List{&s.blocked, &s.queued} {
+	for _, waiting := range lists {
 		for waiting.Len() > 0 {
 			s.withdraw(waiting.Front().Value.(*operation), ErrClosed)
 		}
 	}
-	s.mu.Unlock()
-	s.unfinished.Wait()
 }
 
 // Stats returns the current figures.
