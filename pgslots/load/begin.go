@@ -48,8 +48,9 @@ func openGroup(ctx context.Context, g *Group) (*Group, error) {
 // begin admits the leader and joins the lanes. It takes over leader, also when it fails.
 func (g *Group) begin(ctx context.Context, leader *lane) (err error) {
 	g.lanes = []*lane{leader}
+	begun := false
 	defer func() {
-		if err != nil {
+		if !begun { // Also when Setup panics.
 			_ = g.Close(ctx)
 		}
 	}()
@@ -71,7 +72,12 @@ func (g *Group) begin(ctx context.Context, leader *lane) (err error) {
 	}
 	g.keepFirstLanes(g.leader.weight)
 	g.joinLanes(ctx)
-	return ctx.Err()
+	if err := g.setUpLanes(ctx, g.opts); err != nil {
+		return err
+	}
+	err = ctx.Err()
+	begun = err == nil
+	return err
 }
 
 func fromServer(err error) bool {
@@ -165,8 +171,8 @@ func (g *Group) lockTimeoutSQL() string {
 		"THEN pg_catalog.set_config('lock_timeout', '%[1]d', true) END", g.opts.LockTimeout.Milliseconds())
 }
 
-func (g *Group) cursorSettingsSQL() []string {
-	if !g.demand.cursor {
+func (g *Group) measureSettingsSQL() []string {
+	if !g.demand.measured {
 		return nil
 	}
 	// The wrapping that measures rows inflates the planner's estimates, and compiling would cost more than it saves.
@@ -184,7 +190,7 @@ func (g *Group) lead(ctx context.Context, begin []string, weightSQL string) erro
 		columns = append(columns, "pg_catalog.pg_backend_pid()", snapshotSQL, serverSQL,
 			"pg_catalog.date_part('epoch', pg_catalog.current_setting('idle_in_transaction_session_timeout')::interval)", g.lockTimeoutSQL())
 	}
-	row, err := g.lanes[0].ask(ctx, append(begin, g.cursorSettingsSQL()...), "SELECT ("+strings.Join(columns, ")::text, (")+")::text")
+	row, err := g.lanes[0].ask(ctx, append(begin, g.measureSettingsSQL()...), "SELECT ("+strings.Join(columns, ")::text, (")+")::text")
 	if err != nil {
 		return err
 	}
@@ -212,7 +218,7 @@ func (g *Group) joinLanes(ctx context.Context) {
 	if len(g.lanes) == 1 {
 		return
 	}
-	join := strings.Join(append(g.beginSQL(g.leader.snapshot), g.cursorSettingsSQL()...), "; ") +
+	join := strings.Join(append(g.beginSQL(g.leader.snapshot), g.measureSettingsSQL()...), "; ") +
 		"; SELECT " + serverSQL + ", " + g.lockTimeoutSQL()
 	if g.leader.ticket {
 		join += ", " + g.call().ShareExpr(g.leader.pid)

@@ -2,6 +2,7 @@ package load_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/jackc/pgx/v5"
@@ -135,4 +136,47 @@ func ExampleGraph() {
 	must(err)
 	fmt.Println(len(people.In(all)), "people, in a cycle:", roots[0].Buddy.Buddy.Buddy == roots[0])
 	// Output: 3 people, in a cycle: true
+}
+
+func ExampleOptions_setup() {
+	ctx := context.Background()
+	pool, drop := exampleDatabase(ctx)
+	defer drop()
+
+	opts := load.Options{Setup: func(ctx context.Context, conn *pgx.Conn) error {
+		_, err := conn.Exec(ctx, "SELECT set_config('app.tenant', $1, true)", "acme")
+		return err
+	}}
+	all, err := load.All(ctx, load.Snapshot(pool), load.Query[User]("SELECT current_setting('app.tenant') AS name"), opts)
+	must(err)
+	fmt.Println(all[0].Name)
+	// Output: acme
+}
+
+func ExampleOptions_maxTotalBytes() {
+	ctx := context.Background()
+	pool, drop := exampleDatabase(ctx)
+	defer drop()
+
+	_, err := load.All(ctx, load.Snapshot(pool), load.Query[User]("SELECT id, name FROM users"), load.Options{MaxTotalBytes: 1000})
+	fmt.Println("too large:", errors.Is(err, load.ErrTooLarge))
+	// Output: too large: true
+}
+
+func ExampleKey2() {
+	ctx := context.Background()
+	pool, drop := exampleDatabase(ctx)
+	defer drop()
+
+	// For each task, the subtasks that have the same assignee.
+	own := load.Query[Subtask](`SELECT id, task_id, assignee_id FROM subtasks
+		WHERE (task_id, assignee_id) IN (SELECT * FROM unnest($1::bigint[], $2::bigint[]))`)
+	plan := load.Query("SELECT id, assignee_id FROM tasks ORDER BY id", load.Many("own", own,
+		func(t *Task) *load.Key2[int64, int64] { return load.NewKey2(&t.ID, t.AssigneeID) },
+		func(s *Subtask) *load.Key2[int64, int64] { return load.NewKey2(&s.TaskID, s.AssigneeID) },
+		func(t *Task, s []Subtask) { t.Subtasks = s }))
+	all, err := load.All(ctx, load.Snapshot(pool), plan, load.Options{})
+	must(err)
+	fmt.Println(len(all[0].Subtasks), "of 3 subtasks")
+	// Output: 1 of 3 subtasks
 }

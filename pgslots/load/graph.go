@@ -24,16 +24,16 @@ type link[T any] func(w *walk, from []*T) *query
 // NewKind declares a kind whose entities are told apart by id.
 func NewKind[T any, K comparable](name string, id func(*T) *K) *Kind[T] {
 	return &Kind[T]{name: name, newIndex: func() func(*T) (*T, bool, bool) {
-		seen := map[K]*T{}
+		ids := newKeySet[K](0)
+		var entities []*T
 		return func(row *T) (*T, bool, bool) {
-			key := id(row)
-			if key == nil {
+			switch i := ids.add(id(row)); {
+			case i < 0:
 				return nil, false, false
+			case i < len(entities):
+				return entities[i], false, true
 			}
-			if first, known := seen[*key]; known {
-				return first, false, true
-			}
-			seen[*key] = row
+			entities = append(entities, row)
 			return row, true, true
 		}
 	}}
@@ -62,12 +62,12 @@ func addLink[P, C any, K comparable](
 ) {
 	// state is what one load knows of this link: each key is asked for once.
 	type state struct {
-		asked   keySet[K]
+		asked   *keySet[K]
 		matches [][]*C
 	}
 	identity := new(int)
 	from.links = append(from.links, func(w *walk, parents []*P) *query {
-		s := stateOf(w, identity, func() *state { return &state{asked: keySet[K]{index: map[K]int{}}} })
+		s := stateOf(w, identity, func() *state { return &state{asked: newKeySet[K](0)} })
 		known := len(s.asked.keys)
 		for _, parent := range parents {
 			group := s.asked.add(parentKey(parent))
@@ -83,18 +83,46 @@ func addLink[P, C any, K comparable](
 		if len(s.asked.keys) == known {
 			return nil
 		}
-		return to.reach(w, plan, from.name+"."+name, keyArguments(s.asked.keys[known:]), func(row, entity *C) error {
-			group, err := s.asked.find(key(row))
-			if err != nil {
+		fresh := newKeySet[K](len(s.asked.keys) - known)
+		for i := known; i < len(s.asked.keys); i++ {
+			fresh.add(&s.asked.keys[i])
+		}
+		m := &matching[reached[C], K]{tree: &w.tree, sql: plan.sql, key: func(r *reached[C]) *K { return key(r.row) }}
+		m.query = func(keys []any, rows *[]reached[C]) *query {
+			return graphQuery(plan, from.name+"."+name, keys, func(row *C) (err error) {
+				r := reached[C]{row: row}
+				// Any other row may turn out to be nobody's.
+				if _, wanted := fresh.find(key(row)); wanted {
+					r.entity, err = to.reach(w, row)
+				}
+				*rows = append(*rows, r)
 				return err
+			})
+		}
+		m.done = func() (next []*query, err error) {
+			matches := s.matches[known : known+len(fresh.keys)]
+			for i, r := range m.rows {
+				if r.entity == nil {
+					if r.entity, err = to.reach(w, r.row); err != nil {
+						return nil, err
+					}
+				}
+				owner := m.owners[i]
+				if matches[owner] = append(matches[owner], r.entity); one && len(matches[owner]) > 1 {
+					return nil, severalRows(fresh.keys[owner])
+				}
 			}
-			if s.matches[group] = append(s.matches[group], entity); one && len(s.matches[group]) > 1 {
-				return severalRows(s.asked.keys[group])
+			for key := range m.twins {
+				matches[key] = matches[m.ownerOf(key)]
 			}
-			return nil
-		})
+			return to.follow(w), nil
+		}
+		return m.ask(fresh, nil)
 	})
 }
+
+// reached is a row, and the entity that stands for it.
+type reached[T any] struct{ row, entity *T }
 
 // walk is one graph load in progress.
 type walk struct {
@@ -119,41 +147,50 @@ type kindState[T any] struct {
 	followed int
 }
 
-// reach returns a query for entities of the kind. found is told each row, and the entity that stands for it.
-func (k *Kind[T]) reach(w *walk, plan Plan[T], path string, keys []any, found func(row, entity *T) error) *query {
-	s := stateOf(w, k, func() *kindState[T] { return &kindState[T]{intern: k.newIndex()} })
-	follow := func() (level []*query) {
-		fresh := s.all[s.followed:]
-		s.followed = len(s.all)
-		for _, link := range k.links {
-			if q := link(w, fresh); q != nil {
-				level = append(level, q)
-			}
+func (k *Kind[T]) state(w *walk) *kindState[T] {
+	return stateOf(w, k, func() *kindState[T] { return &kindState[T]{intern: k.newIndex()} })
+}
+
+// reach returns the entity that stands for a row. A graph runs on one connection, so rows arrive in the order of their
+// queries and need no lock.
+func (k *Kind[T]) reach(w *walk, row *T) (*T, error) {
+	s := k.state(w)
+	entity, isNew, hasID := s.intern(row)
+	switch {
+	case !hasID:
+		return nil, fmt.Errorf("a row of kind %s has a NULL id", k.name)
+	case isNew:
+		if s.all, w.entities = append(s.all, entity), w.entities+1; w.entities > w.maxEntities {
+			return nil, fmt.Errorf("%w: the graph has more than MaxEntities, %d", ErrTooLarge, w.maxEntities)
 		}
-		return level
 	}
-	// A graph runs on one connection, so rows arrive in the order of their queries and need no lock.
-	return &query{path: path, sql: plan.sql, args: append(keys, plan.args...),
-		then: func() ([]*query, error) { return follow(), nil },
-		scan: func(scanned pgx.CollectableRow) error {
-			value, err := plan.scan(scanned)
-			if err != nil {
-				return err
-			}
-			row := &value
-			entity, isNew, hasID := s.intern(row)
-			switch {
-			case len(plan.relations) > 0:
-				return fmt.Errorf("%w: a graph's plans cannot have relations; use LinkOne and LinkMany", pgslots.ErrInvalid)
-			case !hasID:
-				return fmt.Errorf("a row of kind %s has a NULL id", k.name)
-			case isNew:
-				if s.all, w.entities = append(s.all, entity), w.entities+1; w.entities > w.maxEntities {
-					return fmt.Errorf("%w: the graph has more than MaxEntities, %d", ErrTooLarge, w.maxEntities)
-				}
-			}
-			return found(row, entity)
-		}}
+	return entity, nil
+}
+
+// follow returns the queries for the links of the entities that were reached since its last call.
+func (k *Kind[T]) follow(w *walk) (level []*query) {
+	s := k.state(w)
+	fresh := s.all[s.followed:]
+	s.followed = len(s.all)
+	for _, link := range k.links {
+		if q := link(w, fresh); q != nil {
+			level = append(level, q)
+		}
+	}
+	return level
+}
+
+func graphQuery[T any](plan Plan[T], path string, keys []any, found func(row *T) error) *query {
+	return &query{path: path, sql: plan.sql, args: append(keys, plan.args...), scan: func(scanned pgx.CollectableRow) error {
+		row, err := plan.scan(scanned)
+		switch {
+		case err != nil:
+			return err
+		case len(plan.relations) > 0:
+			return fmt.Errorf("%w: a graph's plans cannot have relations; use LinkOne and LinkMany", pgslots.ErrInvalid)
+		}
+		return found(&row)
+	}}
 }
 
 // Entities is everything that a graph load reached.
@@ -178,17 +215,16 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 	}
 	w := &walk{states: map[any]any{}, maxEntities: opts.MaxEntities}
 	isRoot := map[*T]bool{}
-	root := kind.reach(w, plan, RootPath, nil, func(_, entity *T) error {
-		if !isRoot[entity] {
+	root := graphQuery(plan, RootPath, nil, func(row *T) error {
+		entity, err := kind.reach(w, row)
+		if err == nil && !isRoot[entity] {
 			isRoot[entity], roots = true, append(roots, entity)
 		}
-		return nil
+		return err
 	})
+	root.then = func() ([]*query, error) { return kind.follow(w), nil }
 	err = using(ctx, source, opts, demand{width: 1, held: true}, func(r runner) error {
-		if err := w.load(ctx, r, []*query{root}); err != nil {
-			return err
-		}
-		return r.checkTables(ctx)
+		return w.loadWhole(ctx, r, root, opts.MaxTotalBytes, false)
 	})
 	if err != nil {
 		return nil, Entities{}, err

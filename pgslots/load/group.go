@@ -30,6 +30,9 @@ type Group struct {
 	// lanes starts with the leader, which holds the ticket.
 	lanes  []*lane
 	leader leaderState
+	// lent says that Run's functions have had the lanes, and may have changed the settings that are named here.
+	lent     bool
+	settings []string
 }
 
 // OpenGroup waits for one connection and one slot, and adds lanes as far as both are free. The snapshot dates from
@@ -63,9 +66,16 @@ func (g *Group) ID() string { return g.leader.snapshot }
 // Lanes returns the number of connections, at least one until the group is closed.
 func (g *Group) Lanes() int { return len(g.lanes) }
 
-// Source runs loads on the group's snapshot, and leaves the group open.
+// Source runs loads on the group's snapshot, and leaves the group open. Once Run has been called they use the first lane
+// only, so that all their queries see the same settings.
 func (g *Group) Source() Source {
-	return Source{open: func(_ context.Context, _ Options, d demand) (runner, error) { return keptOpen{g, d.width}, nil }}
+	return Source{open: func(ctx context.Context, opts Options, d demand) (runner, error) {
+		if err := g.setUpLanes(ctx, opts); err != nil {
+			return nil, err
+		}
+		width, err := g.lanesForLoad(ctx, d.width)
+		return keptOpen{g, width}, err
+	}}
 }
 
 type keptOpen struct {
@@ -84,13 +94,27 @@ func (keptOpen) Close(context.Context) error { return nil }
 // Run runs the functions, as many at once as there are lanes. They must leave the connection's transaction open, and must
 // not wait for each other. The first error cancels the rest; after one, close the group. Once they have all
 // returned it can still give ErrTableChanged, and what they read must then not be used.
+//
+// Make settings in Options.Setup. One that a function makes stays on its lane, and if that leaves the lanes with different
+// settings, later calls run their functions one by one on the first lane.
 func (g *Group) Run(ctx context.Context, functions ...func(context.Context, *pgx.Conn) error) error {
-	err := g.each(ctx, len(functions), func(ctx context.Context, conn *pgx.Conn, i int) error {
-		if err := functions[i](ctx, conn); err != nil {
+	share := 1
+	if len(functions) > 1 {
+		if differ, _, err := g.compareLanes(ctx); err != nil {
 			return err
+		} else if differ {
+			share = len(functions)
 		}
-		if conn.PgConn().TxStatus() != 'T' {
-			return fmt.Errorf("load: function %d ended its lane's transaction, or hid an error", i)
+	}
+	g.lent = true
+	err := g.each(ctx, len(functions)/share, func(ctx context.Context, conn *pgx.Conn, first int) error {
+		for i := first; i < first+share; i++ {
+			if err := functions[i](ctx, conn); err != nil {
+				return err
+			}
+			if conn.PgConn().TxStatus() != 'T' {
+				return fmt.Errorf("load: function %d ended its lane's transaction, or hid an error", i)
+			}
 		}
 		return nil
 	})

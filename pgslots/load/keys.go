@@ -1,11 +1,17 @@
 package load
 
-import "fmt"
+import (
+	"database/sql/driver"
+	"reflect"
+)
 
 // Composite is a key of several columns. Arrays turns keys into one array for each column, which a query takes as $1,
 // $2 and so on:
 //
 //	WHERE (region, code) IN (SELECT * FROM unnest($1::text[], $2::bigint[]))
+//
+// WHERE region = ANY($1) AND code = ANY($2) works too. It reads every combination of the values, and the load drops those
+// that are no parent's key.
 type Composite[K comparable] interface {
 	Arrays(keys []K) []any
 }
@@ -46,6 +52,28 @@ func keyArguments[K comparable](keys []K) []any {
 type keySet[K comparable] struct {
 	keys  []K
 	index map[K]int
+	// byText takes the place of index for a type such as pgtype.Numeric, whose == compares pointers.
+	byText map[string]int
+}
+
+func newKeySet[K comparable](size int) *keySet[K] {
+	s := &keySet[K]{keys: make([]K, 0, size), index: make(map[K]int, size)}
+	if t := reflect.TypeFor[K](); t.Kind() == reflect.Struct && formOfType(t) == otherForm {
+		s.byText = map[string]int{}
+	}
+	return s
+}
+
+func (s *keySet[K]) text(key *K) (text string, has bool) {
+	if s.byText == nil {
+		return "", false
+	}
+	if valuer, ok := any(key).(driver.Valuer); ok {
+		value, err := valuer.Value()
+		text, has = value.(string)
+		return text, has && err == nil
+	}
+	return "", false
 }
 
 // add returns the key's index, or -1 for NULL.
@@ -53,24 +81,27 @@ func (s *keySet[K]) add(key *K) int {
 	if key == nil {
 		return -1
 	}
-	i, known := s.index[*key]
-	if !known {
-		i = len(s.keys)
+	i, known := s.find(key)
+	if known {
+		return i
+	}
+	i, s.keys = len(s.keys), append(s.keys, *key)
+	if text, has := s.text(key); has {
+		s.byText[text] = i
+	} else {
 		s.index[*key] = i
-		s.keys = append(s.keys, *key)
 	}
 	return i
 }
 
-// find returns the index of a returned row's key. A row that belongs to nobody means that Go and the server disagree
-// about equality, and dropping it would hide that.
-func (s *keySet[K]) find(key *K) (int, error) {
+func (s *keySet[K]) find(key *K) (i int, known bool) {
 	if key == nil {
-		return 0, fmt.Errorf("%w: NULL; compare the key column with $1", ErrStrayRow)
+		return 0, false
 	}
-	i, known := s.index[*key]
-	if !known {
-		return 0, fmt.Errorf("%w: %v; the key must be the column that the query compares with $1", ErrStrayRow, *key)
+	if text, has := s.text(key); has {
+		i, known = s.byText[text]
+	} else {
+		i, known = s.index[*key]
 	}
-	return i, nil
+	return i, known
 }

@@ -1,13 +1,16 @@
 package load
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"strings"
+	"slices"
 	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
 // The server measures each row, and withholds what would not fit: a size checked after decoding is checked too late.
@@ -18,26 +21,38 @@ const (
 	rowOverhead = 64
 )
 
+// The added columns stand beside the query's own, so their names are ones that nobody would choose.
+const (
+	sizeColumn  = `"pgslots:size"`
+	totalColumn = `"pgslots:total"`
+	aheadColumn = `"pgslots:ahead"`
+)
+
 // sizedSQL adds each row's size. The OFFSETs keep its values from being computed twice.
-func sizedSQL(sql string) string {
-	return fmt.Sprintf("(SELECT q.*, pg_catalog.octet_length(ROW(q.*)::text)::bigint + %d AS pgslots_bytes "+
-		"FROM (SELECT * FROM (\n%s\n) q OFFSET 0) q OFFSET 0) s", rowOverhead, strings.TrimRight(sql, "; \t\r\n"))
+func sizedSQL(sql, limit string) string {
+	return fmt.Sprintf("(SELECT q.*, pg_catalog.octet_length(ROW(q.*)::text)::bigint + %d AS "+sizeColumn+
+		" FROM (SELECT * FROM (\n%s\n) q OFFSET 0) q OFFSET 0 LIMIT %s) s", rowOverhead, sqltext.WithoutEnding(sql), limit)
 }
 
-// cutSQL returns rows while their running size is within a parameter, and then one withheld row.
-func cutSQL(sql string, parameter int) string {
-	return fmt.Sprintf("SELECT r.*, m.pgslots_bytes FROM ("+
-		"SELECT s.*, pg_catalog.sum(s.pgslots_bytes) OVER (ROWS UNBOUNDED PRECEDING)::bigint AS pgslots_total FROM %s) m "+
-		"LEFT JOIN LATERAL (SELECT m.* WHERE m.pgslots_total <= $%d::bigint) r ON true "+
-		"WHERE m.pgslots_total - m.pgslots_bytes <= $%[2]d::bigint", sizedSQL(sql), parameter)
+// cutSQL returns rows while their running size is within a parameter, and then one withheld row. With stop, the server
+// does not work through the rest.
+func cutSQL(sql string, parameter int, stop bool) string {
+	limit := "ALL"
+	if stop {
+		limit = fmt.Sprintf("$%d::bigint / %d + 1", parameter, rowOverhead)
+	}
+	return fmt.Sprintf("SELECT r.*, m."+sizeColumn+" FROM ("+
+		"SELECT s.*, pg_catalog.sum(s."+sizeColumn+") OVER (ROWS UNBOUNDED PRECEDING)::bigint AS "+totalColumn+" FROM %s) m "+
+		"LEFT JOIN LATERAL (SELECT m.* WHERE m."+totalColumn+" <= $%d::bigint) r ON true "+
+		"WHERE m."+totalColumn+" - m."+sizeColumn+" <= $%[2]d::bigint", sizedSQL(sql, limit), parameter)
 }
 
 // paddedSQL sends withheld rows ahead of a large one, so that each row of the result stands for at most unit bytes.
 // That makes a cursor's FETCH count a bound on bytes.
 func paddedSQL(sql string, unit int64) string {
-	return fmt.Sprintf("SELECT r.*, m.pgslots_bytes FROM ("+
-		"SELECT s.*, pg_catalog.generate_series((s.pgslots_bytes - 1) / %d, 0, -1) AS pgslots_ahead FROM %s) m "+
-		"LEFT JOIN LATERAL (SELECT m.* WHERE m.pgslots_ahead = 0) r ON true", unit, sizedSQL(sql))
+	return fmt.Sprintf("SELECT r.*, m."+sizeColumn+" FROM ("+
+		"SELECT s.*, pg_catalog.generate_series((s."+sizeColumn+" - 1) / %d, 0, -1) AS "+aheadColumn+" FROM %s) m "+
+		"LEFT JOIN LATERAL (SELECT m.* WHERE m."+aheadColumn+" = 0) r ON true", unit, sizedSQL(sql, "ALL"))
 }
 
 // measuredRow hides the added columns from a plan's scan function.
@@ -77,6 +92,8 @@ func (m measuredRow) Scan(targets ...any) error {
 // the rest of the rows are dropped unread, and the page is tried again with fewer roots.
 type meter struct {
 	room atomic.Int64
+	// final says that running out ends the load.
+	final bool
 	// overflow is the first query that found no room.
 	overflow atomic.Pointer[query]
 }
@@ -84,24 +101,40 @@ type meter struct {
 var errNoRoom = errors.New("the page is full")
 
 func (m *meter) bound(q *query) {
-	q.args = append(q.args, m.room.Load())
-	q.sql = cutSQL(q.sql, len(q.args))
-	scan, then := q.scan, q.then
+	q.args = append(slices.Clip(q.args), m.room.Load())
+	q.sql = cutSQL(q.sql, len(q.args), m.final)
+	scan, after, then := q.scan, q.after, q.then
 	q.scan = func(row pgx.CollectableRow) error {
 		sized, err := measured(row)
 		if err != nil {
 			return err
 		}
+		q.bytes += sized.bytes
 		if m.room.Add(-sized.bytes) < 0 || sized.withheld {
 			m.overflow.CompareAndSwap(nil, q)
 			return nil
 		}
 		return scan(sized)
 	}
+	if after != nil {
+		q.after = func(ctx context.Context, db querier) error {
+			if m.overflow.Load() != nil {
+				return nil
+			}
+			return after(ctx, db)
+		}
+	}
 	q.then = func() ([]*query, error) {
 		if m.overflow.Load() != nil {
 			return nil, errNoRoom
 		}
 		return then()
+	}
+}
+
+// refund gives back the room of a query whose rows were dropped.
+func (m *meter) refund(q *query) {
+	if m != nil {
+		m.room.Add(q.bytes)
 	}
 }

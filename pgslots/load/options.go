@@ -8,9 +8,13 @@ import (
 	"math"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/budget"
 )
+
+const leastBytes = 4096
 
 // Options tune a load. The zero value works.
 type Options struct {
@@ -25,10 +29,18 @@ type Options struct {
 	// LockTimeout bounds a lane's wait for a table lock. DDL that waits for one lane can block another, a deadlock that
 	// PostgreSQL cannot see. Zero means 5 seconds; a shorter lock_timeout of the session's is kept.
 	LockTimeout time.Duration
+	// Setup, if set, runs in the transaction of every lane before any query, on several lanes at once. It is the place for
+	// SET LOCAL and set_config, as row-level security needs them. What it sets lasts until that transaction ends.
+	Setup func(context.Context, *pgx.Conn) error
 
-	// MaxBytes is what Stream may hold at once, at least 4 KiB. Zero means 64 MiB, or all of a smaller Budget.
+	// MaxBytes is what Stream may hold at once, at least 4 KiB. Zero means 64 MiB, or less under a Budget: half of what is
+	// free there, and more for as long as a large root needs it. All and Graph ignore it.
 	MaxBytes int64
-	// Budget, if set, is where Stream reserves its MaxBytes, before it takes a slot or a connection.
+	// MaxTotalBytes ends All or Graph with ErrTooLarge when their rows come to more, counted as Stream counts them. The
+	// queries must then be able to stand as subqueries. Zero sets no bound. Stream ignores it.
+	MaxTotalBytes int64
+	// Budget, if set, is where a load reserves its MaxBytes or MaxTotalBytes, before it takes a slot or a connection and
+	// until it ends. Without MaxTotalBytes, All and Graph reserve nothing.
 	Budget *budget.Budget
 	// MaxStall ends a Stream on a pool, and frees its snapshot and slots, when the consumer takes longer than this over
 	// one root. Zero sets no bound.
@@ -48,12 +60,12 @@ func (o Options) withDefaults() (Options, error) {
 	switch {
 	case o.Lanes < 1 || o.Lanes > 64:
 		return o, fmt.Errorf("%w: Lanes must be 1 to 64, not %d", pgslots.ErrInvalid, o.Lanes)
-	case o.MaxBytes < 4096:
+	case o.MaxBytes < leastBytes:
 		return o, fmt.Errorf("%w: MaxBytes must be at least 4096, not %d", pgslots.ErrInvalid, o.MaxBytes)
 	case o.LockTimeout < time.Millisecond || o.LockTimeout.Milliseconds() > math.MaxInt32:
 		return o, fmt.Errorf("%w: LockTimeout must be 1 ms to 24 days, not %v", pgslots.ErrInvalid, o.LockTimeout)
-	case o.Timeout < 0 || o.MaxStall < 0 || o.MaxEntities < 0:
-		return o, fmt.Errorf("%w: Timeout, MaxStall and MaxEntities must not be negative", pgslots.ErrInvalid)
+	case o.Timeout < 0 || o.MaxStall < 0 || o.MaxEntities < 0 || o.MaxTotalBytes < 0:
+		return o, fmt.Errorf("%w: Timeout, MaxStall, MaxTotalBytes and MaxEntities must not be negative", pgslots.ErrInvalid)
 	}
 	return o, nil
 }
@@ -63,7 +75,8 @@ var (
 	ErrSeveralRows = errors.New("several rows for one key")
 	// ErrStrayRow means that a relation's query returned a row whose key was not among those passed to it.
 	ErrStrayRow = errors.New("a row's key is not one that was asked for")
-	// ErrTooLarge means that one root with its descendants does not fit MaxBytes, or that a graph outgrew MaxEntities.
+	// ErrTooLarge means that one root with its descendants does not fit MaxBytes, or that a load outgrew MaxTotalBytes or
+	// MaxEntities.
 	ErrTooLarge = errors.New("too large")
 	// ErrTableChanged means that a table which the load read was truncated, rewritten or replaced after the snapshot was
 	// taken, so that rows may be missing. Run the load again, in a new transaction.

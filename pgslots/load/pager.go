@@ -41,8 +41,10 @@ type pager[T any] struct {
 type page[T any] struct {
 	roots []T
 	last  bool
-	// needsAll says that the next root's tree did not fit, and should be tried with the whole budget.
-	needsAll bool
+	// bytes is what the page and the roots fetched after it take.
+	bytes int64
+	// tooLarge is the path of the query at which the next root's tree did not fit.
+	tooLarge string
 }
 
 func newPager[T any](plan Plan[T], r runner, maxBytes int64) *pager[T] {
@@ -72,7 +74,7 @@ func (p *pager[T]) next(ctx context.Context, permit *budget.Permit) (page[T], er
 		return page[T]{}, err
 	}
 	if len(p.roots) == 0 && !p.exhausted {
-		return p.tooLarge(allowance, RootPath)
+		return page[T]{tooLarge: RootPath}, nil
 	}
 	for length := min(p.pageLength, len(p.roots)); ; length = max(1, length/4) {
 		t := tree{meter: new(meter)}
@@ -81,7 +83,7 @@ func (p *pager[T]) next(ctx context.Context, permit *budget.Permit) (page[T], er
 		err := t.load(ctx, p.runner, p.plan.startRelations("", roots, &t))
 		if errors.Is(err, errNoRoom) {
 			if p.pageLength = max(1, length/4); length == 1 {
-				return p.tooLarge(allowance, t.meter.overflow.Load().path)
+				return page[T]{tooLarge: t.meter.overflow.Load().path}, nil
 			}
 			continue
 		}
@@ -97,16 +99,8 @@ func (p *pager[T]) next(ctx context.Context, permit *budget.Permit) (page[T], er
 		permit.Shrink(below + p.dropRoots(length))
 		// Aim the descendants at a sixth of the budget, which leaves slack beside a quarter of roots in half of it.
 		p.pageLength = int(max(1, min(p.maxBytes/6/(below/int64(max(length, 1))+1), 4*int64(p.pageLength), mostPageRoots)))
-		return page[T]{roots: roots, last: p.exhausted && len(p.roots) == 0}, nil
+		return page[T]{roots: roots, last: p.exhausted && len(p.roots) == 0, bytes: permit.Bytes() + p.rootBytes}, nil
 	}
-}
-
-func (p *pager[T]) tooLarge(allowance int64, path string) (page[T], error) {
-	if allowance < p.maxBytes {
-		return page[T]{needsAll: true}, nil
-	}
-	return page[T]{}, &Error{Path: path, Err: fmt.Errorf(
-		"%w: one root with its descendants does not fit the budget of %d bytes; raise it, or select less", ErrTooLarge, p.maxBytes)}
 }
 
 func (p *pager[T]) dropRoots(count int) (bytes int64) {

@@ -2,7 +2,9 @@ package load
 
 import (
 	"fmt"
+	"hash/maphash"
 	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 )
@@ -13,13 +15,17 @@ type Plan[T any] struct {
 	args      []any
 	scan      pgx.RowToFunc[T]
 	relations []Relation[T]
-	pace      *pace
+	shape     shape
 }
 
 // Query plans a query whose columns fill the fields of the struct T by name, as pgx.RowToStructByNameLax does. The query
 // of a relation takes its parents' keys as an array: WHERE task_id = ANY($1).
 func Query[T any](sql string, relations ...Relation[T]) Plan[T] {
-	return Plan[T]{sql: sql, scan: pgx.RowToStructByNameLax[T], relations: slices.Clone(relations), pace: new(pace)}
+	shape := shapeOf(sql)
+	for _, relation := range relations {
+		shape.add(relation.shape)
+	}
+	return Plan[T]{sql: sql, scan: pgx.RowToStructByNameLax[T], relations: slices.Clone(relations), shape: shape}
 }
 
 // WithArgs returns the plan with arguments for its query. In a relation they come after the keys.
@@ -36,8 +42,7 @@ func (p Plan[T]) WithScan(scan pgx.RowToFunc[T]) Plan[T] {
 
 // Relation loads something into parents of type P.
 type Relation[P any] struct {
-	// widths counts the queries at the relation's own level and at each one below.
-	widths []int
+	shape shape
 	// start returns the query for these parents, or nil if none has a key.
 	start func(parentPath string, parents []P, t *tree) *query
 }
@@ -62,18 +67,20 @@ func relate[P, C any, K comparable](
 	name string, child Plan[C], parentKey func(*P) *K, key func(*C) *K, one bool, set func(*P, []C),
 ) Relation[P] {
 	return Relation[P]{
-		widths: append([]int{1}, child.widths()...),
+		shape: child.shape,
 		start: func(parentPath string, parents []P, t *tree) *query {
-			asked := keySet[K]{index: make(map[K]int, len(parents))}
+			asked := newKeySet[K](len(parents))
 			groupOf := make([]int, len(parents))
 			for i := range parents {
 				groupOf[i] = asked.add(parentKey(&parents[i]))
 			}
+			path := parentPath + name
+			m := &matching[C, K]{tree: t, sql: child.sql, key: key, query: func(keys []any, rows *[]C) *query { return child.query(path, keys, rows) }}
 			var rows []C
 			var bounds []int
 			t.attach = append(t.attach, func() {
 				for i, group := range groupOf {
-					if group < 0 {
+					if group = m.ownerOf(group); group < 0 {
 						set(&parents[i], []C{})
 					} else {
 						set(&parents[i], rows[bounds[group]:bounds[group+1]:bounds[group+1]])
@@ -84,31 +91,27 @@ func relate[P, C any, K comparable](
 				return nil
 			}
 
-			q := child.query(parentPath+name, keyArguments(asked.keys), &rows)
-			q.then = func() (next []*query, err error) {
-				if rows, bounds, err = groupByKey(rows, key, asked, one); err != nil {
+			m.done = func() (next []*query, err error) {
+				if rows, bounds, err = groupByKey(m.rows, m.owners, asked.keys, one); err != nil {
 					return nil, err
 				}
-				return child.startRelations(q.path+".", rows, t), nil
+				m.rows, m.owners = nil, nil
+				return child.startRelations(path+".", rows, t), nil
 			}
-			return q
+			return m.ask(asked, nil)
 		},
 	}
 }
 
 // groupByKey sorts rows by the index of their key, keeping their order otherwise. Key i has sorted[bounds[i]:bounds[i+1]].
-func groupByKey[C any, K comparable](rows []C, key func(*C) *K, asked keySet[K], one bool) (sorted []C, bounds []int, err error) {
-	groupOf := make([]int, len(rows))
-	bounds = make([]int, len(asked.keys)+1)
-	for i := range rows {
-		if groupOf[i], err = asked.find(key(&rows[i])); err != nil {
-			return nil, nil, err
-		}
-		if bounds[groupOf[i]+1]++; one && bounds[groupOf[i]+1] > 1 {
-			return nil, nil, severalRows(asked.keys[groupOf[i]])
+func groupByKey[C any, K comparable](rows []C, groupOf []int, keys []K, one bool) (sorted []C, bounds []int, err error) {
+	bounds = make([]int, len(keys)+1)
+	for _, group := range groupOf {
+		if bounds[group+1]++; one && bounds[group+1] > 1 {
+			return nil, nil, severalRows(keys[group])
 		}
 	}
-	for i := range asked.keys {
+	for i := range keys {
 		bounds[i+1] += bounds[i]
 	}
 	sorted = make([]C, len(rows))
@@ -142,17 +145,36 @@ func (p Plan[T]) startRelations(path string, rows []T, t *tree) (level []*query)
 	return level
 }
 
-// widths counts the queries at each level beneath the plan's own.
-func (p Plan[T]) widths() (widths []int) {
-	for _, relation := range p.relations {
-		for depth, width := range relation.widths {
-			if depth == len(widths) {
-				widths = append(widths, 0)
-			}
-			widths[depth] += width
-		}
-	}
-	return widths
+// shape is what a plan's queries tell before they run.
+type shape struct {
+	// hash is the same for plans of the same queries.
+	hash uint64
+	// widths counts the queries at each level beneath the plan's own.
+	widths []int
+	// setsConfig says that a query may make a setting, which would reach its own lane only.
+	setsConfig bool
 }
 
-func (p Plan[T]) widestLevel() int { return slices.Max(append(p.widths(), 1)) }
+var shapeSeed = maphash.MakeSeed()
+
+func shapeOf(sql string) shape {
+	return shape{hash: maphash.String(shapeSeed, sql), setsConfig: strings.Contains(strings.ToLower(sql), "set_config")}
+}
+
+func (s *shape) add(child shape) {
+	s.hash, s.setsConfig = maphash.Comparable(shapeSeed, [2]uint64{s.hash, child.hash}), s.setsConfig || child.setsConfig
+	for depth, width := range append([]int{1}, child.widths...) {
+		if depth == len(s.widths) {
+			s.widths = append(s.widths, 0)
+		}
+		s.widths[depth] += width
+	}
+}
+
+// lanes is the most that the plan can use.
+func (s shape) lanes() int {
+	if s.setsConfig || len(s.widths) == 0 {
+		return 1
+	}
+	return slices.Max(s.widths)
+}

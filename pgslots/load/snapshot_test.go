@@ -2,6 +2,7 @@ package load_test
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -32,8 +33,8 @@ func TestSnapshotLoadsBalanceWhereReadCommittedTears(t *testing.T) {
 	pool := h.Pool(t, db.DSN, 2)
 	for _, run := range loaders[item]() {
 		balances := func(source load.Source) bool {
-			// A new plan each time, since one that has proved quick would use one lane.
-			plan := load.Query("SELECT id, own AS value FROM accounts",
+			// New text each time, since a plan that has proved quick would use one lane.
+			plan := load.Query("SELECT id, own AS value FROM accounts -- "+rand.Text(),
 				child("a", "SELECT id AS parent, a AS value FROM accounts WHERE id = ANY($1)"),
 				child("b", "SELECT id AS parent, b AS value FROM accounts WHERE id = ANY($1)"))
 			var total int64

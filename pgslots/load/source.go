@@ -25,8 +25,8 @@ type demand struct {
 	width int
 	// held asks for connections that are kept to the end, even at read committed.
 	held bool
-	// cursor says that it will read a cursor to its end.
-	cursor bool
+	// measured says that the server will measure its rows, which may come from a cursor.
+	measured bool
 }
 
 type runner interface {
@@ -41,7 +41,9 @@ type runner interface {
 // Tx runs loads in the caller's transaction, so that they see its uncommitted writes. The queries of a level are
 // pipelined. It takes no slot: begin the transaction with pgslots.Begin for that.
 func Tx(tx pgx.Tx) Source {
-	return Source{open: func(context.Context, Options, demand) (runner, error) { return borrowed{tx}, nil }}
+	return Source{open: func(ctx context.Context, opts Options, _ demand) (runner, error) {
+		return borrowed{tx}, setUp(ctx, tx.Conn(), opts)
+	}}
 }
 
 // Conn runs loads on one connection: as Tx does if it is in a transaction, and otherwise in a REPEATABLE READ transaction
@@ -49,9 +51,9 @@ func Tx(tx pgx.Tx) Source {
 func Conn(conn *pgx.Conn) Source {
 	return Source{open: func(ctx context.Context, opts Options, d demand) (runner, error) {
 		if conn.PgConn().TxStatus() != 'I' {
-			return borrowed{conn}, nil
+			return borrowed{conn}, setUp(ctx, conn, opts)
 		}
-		g := &Group{opts: opts, isolation: pgx.RepeatableRead, demand: demand{width: 1, cursor: d.cursor}}
+		g := &Group{opts: opts, isolation: pgx.RepeatableRead, demand: demand{width: 1, measured: d.measured}}
 		return g, g.begin(ctx, &lane{conn: conn, release: func() {}})
 	}}
 }
@@ -77,6 +79,13 @@ func ReadCommitted(pool *pgxpool.Pool) Source {
 func using(ctx context.Context, source Source, opts Options, d demand, work func(runner) error) (err error) {
 	if opts, err = source.check(opts); err != nil {
 		return err
+	}
+	if d.measured = opts.MaxTotalBytes > 0; d.measured && opts.Budget != nil {
+		permit, err := opts.Budget.Reserve(ctx, opts.MaxTotalBytes)
+		if err != nil {
+			return err
+		}
+		defer permit.Release()
 	}
 	r, err := source.open(ctx, opts, d)
 	if err != nil {

@@ -39,6 +39,7 @@ func Stream[T any](ctx context.Context, source Source, plan Plan[T], opts Option
 }
 
 func stream[T any](callers context.Context, source Source, plan Plan[T], opts Options, yield func(T) bool) (err error) {
+	flexible := opts.MaxBytes == 0
 	if opts, err = source.check(opts); err != nil {
 		return err
 	}
@@ -50,20 +51,18 @@ func stream[T any](callers context.Context, source Source, plan Plan[T], opts Op
 		return err
 	}
 	// All at once and first: a load that held a slot while waiting for bytes could wait for one that wants its slot.
-	if opts.Budget != nil {
-		share, err := opts.Budget.Reserve(callers, opts.MaxBytes)
-		if err != nil {
-			return err
-		}
-		defer share.Release()
-	}
-	ctx, cancel := context.WithCancelCause(callers)
-	defer cancel(nil)
-	r, err := source.open(ctx, opts, demand{width: plan.widestLevel(), held: true, cursor: true})
+	share, err := reserveShare(callers, opts, flexible)
 	if err != nil {
 		return err
 	}
-	p := newPager(plan, r, opts.MaxBytes)
+	defer share.release()
+	ctx, cancel := context.WithCancelCause(callers)
+	defer cancel(nil)
+	r, err := source.open(ctx, opts, demand{width: plan.shape.lanes(), held: true, measured: true})
+	if err != nil {
+		return err
+	}
+	p := newPager(plan, r, share.bytes)
 	declared := false
 	shutDown := sync.OnceValue(func() error {
 		cancel(nil)
@@ -93,28 +92,39 @@ func stream[T any](callers context.Context, source Source, plan Plan[T], opts Op
 	if opts.MaxStall > 0 {
 		yield = watchForStalls(opts.MaxStall, cancel, yield)
 	}
-	return deliver(ctx, pages, p, source.pooled, yield)
+	return deliver(ctx, pages, p, share, source.pooled, yield)
 }
 
 // deliver yields page after page. With readAhead it loads one while the consumer works through the one before.
-func deliver[T any](ctx context.Context, pages *sched.Scheduler, p *pager[T], readAhead bool, yield func(T) bool) error {
+func deliver[T any](ctx context.Context, pages *sched.Scheduler, p *pager[T], share *share, readAhead bool, yield func(T) bool) error {
 	var task *sched.Task[page[T]]
+	var allowance int64
 	var err error
-	submit := func(bytes int64) { task, err = sched.Submit(ctx, pages, bytes, p.next) }
-	for submit(p.maxBytes / 2); err == nil; {
+	submit := func(bytes int64) {
+		allowance = bytes
+		task, err = sched.Submit(ctx, pages, bytes, p.next)
+	}
+	for submit(share.bytes / 2); err == nil; {
 		current := task
 		// Not ctx: the connection is the page's until it has returned.
 		loaded, pageErr := current.Wait(context.WithoutCancel(ctx))
 		if pageErr != nil {
 			return pageErr
 		}
-		if loaded.needsAll {
+		if loaded.tooLarge != "" {
 			current.Release()
-			submit(p.maxBytes)
+			more := share.above(allowance)
+			if more == allowance {
+				return &Error{Path: loaded.tooLarge, Err: fmt.Errorf(
+					"%w: one root with its descendants does not fit the budget of %d bytes; raise it, or select less", ErrTooLarge, allowance)}
+			}
+			submit(more)
 			continue
 		}
-		if readAhead && !loaded.last {
-			submit(p.maxBytes / 2)
+		share.shrinkTo(loaded.bytes)
+		ahead := readAhead && allowance <= share.bytes/2
+		if ahead && !loaded.last {
+			submit(share.bytes / 2)
 		}
 		for _, root := range loaded.roots {
 			if ctx.Err() != nil || !yield(root) {
@@ -123,11 +133,12 @@ func deliver[T any](ctx context.Context, pages *sched.Scheduler, p *pager[T], re
 		}
 		clear(loaded.roots)
 		current.Release()
+		share.shrinkTo(0)
 		if loaded.last {
 			return nil
 		}
-		if !readAhead {
-			submit(p.maxBytes / 2)
+		if !ahead {
+			submit(share.bytes / 2)
 		}
 	}
 	return err

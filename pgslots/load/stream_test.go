@@ -130,7 +130,7 @@ func TestHoweverAStreamEndsEverythingReturns(t *testing.T) {
 				if last = err; err != nil {
 					return
 				}
-				h.Equal(t, "bytes held", shared.Stats().Used, 1<<16)
+				h.Equal(t, "bytes held", shared.Stats().Used, 1<<15)
 				if !c.consume(cancel) {
 					return
 				}
@@ -149,7 +149,7 @@ func TestAStreamReservesBytesBeforeASlotOrAConnection(t *testing.T) {
 	shared := budget.New(1 << 20)
 	held, err := shared.TryReserve(1)
 	h.Check(t, err)
-	pending := start(t.Context(), loaders[item]()["stream"], load.Snapshot(pool), manyPages, load.Options{Budget: shared})
+	pending := start(t.Context(), loaders[item]()["stream"], load.Snapshot(pool), manyPages, load.Options{Budget: shared, MaxBytes: 1 << 20})
 	h.Await(t, "waiting for bytes", 1, func() int { return shared.Stats().Waiting })
 	allReturned(db, pool)
 	held.Release()

@@ -1,0 +1,60 @@
+package sqltext
+
+import (
+	"regexp"
+	"strings"
+)
+
+// token matches a quoted text or name, the start of a dollar quote, or a word.
+var token = regexp.MustCompile(`^(?s:[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|\$(?:[A-Za-z_[:^ascii:]][\w[:^ascii:]]*)?\$|[\w[:^ascii:]][\w$[:^ascii:]]*)`)
+
+// WithoutEnding cuts the semicolons, comments and space from the end of a statement, so that it can stand as a subquery.
+func WithoutEnding(sql string) string {
+	if !strings.Contains(sql, ";") {
+		return sql
+	}
+	end := 0
+	for at := 0; at < len(sql); {
+		length, counts := next(sql[at:])
+		if at += length; counts {
+			end = at
+		}
+	}
+	return sql[:end]
+}
+
+// next measures what starts the text, and says whether it is part of a statement.
+func next(text string) (length int, counts bool) {
+	switch {
+	case strings.ContainsRune("; \t\r\n\f\v", rune(text[0])):
+		return 1, false
+	case strings.HasPrefix(text, "--"):
+		if end := strings.IndexAny(text, "\r\n"); end >= 0 {
+			return end, false
+		}
+		return len(text), false
+	case strings.HasPrefix(text, "/*"):
+		return blockComment(text)
+	}
+	word := token.FindString(text)
+	if !strings.HasPrefix(word, "$") {
+		return max(len(word), 1), true
+	}
+	_, rest, _ := strings.Cut(text[len(word):], word)
+	return len(text) - len(rest), true
+}
+
+// blockComment leaves one that is never closed for the server to refuse.
+func blockComment(text string) (length int, counts bool) {
+	for at, depth := 0, 0; at+1 < len(text); at++ {
+		switch text[at : at+2] {
+		case "/*":
+			at, depth = at+1, depth+1
+		case "*/":
+			if at, depth = at+1, depth-1; depth == 0 {
+				return at + 1, false
+			}
+		}
+	}
+	return len(text), true
+}
