@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/schollz/progressbar/v3"
 	"github.com/urfave/cli/v3"
@@ -32,7 +33,10 @@ func loadCommand() *cli.Command {
 			"  query: SELECT id, title FROM tasks ORDER BY id\n  children:\n    notes:\n" +
 			"      query: SELECT task_id, body FROM notes WHERE task_id = ANY($1)\n      parent_key: id\n      key: task_id\n\n" +
 			"Example:\n  pgslots load tasks.yaml --max-bytes 32MiB > tasks.ndjson",
+		DisableSliceFlagSeparator: true,
 		Flags: []cli.Flag{
+			&cli.StringSliceFlag{Name: "arg", Usage: "give the root query this `value` as $1; repeat it for $2 and so on"},
+			&cli.StringSliceFlag{Name: "set", Usage: "make a setting for every query, as `name=value`; may be repeated"},
 			&cli.StringFlag{Name: "mode", Value: "snapshot", Usage: "the `mode`: snapshot, read-committed (no consistency) or connection (only one)"},
 			&cli.IntFlag{Name: "lanes", Value: 4, Usage: "use at most this `number` of connections, up to 64"},
 			&cli.StringFlag{Name: "max-bytes", Value: "64MiB", Usage: "the `size` of rows to hold at once"},
@@ -65,6 +69,10 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		return usagef(cmd, "--mode must be snapshot, read-committed or connection")
 	}
 
+	if opts.Setup, err = settingsSetup(cmd); err != nil {
+		return err
+	}
+
 	root, err := readFile(ctx, argument(cmd, 0), plan.Read)
 	if err != nil {
 		return err
@@ -88,7 +96,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		if stdout.maxStall < 0 {
 			return usagef(cmd, "--max-stall must not be negative; leave it out to wait for ever")
 		}
-		return root.Check(ctx, conn.Conn())
+		return checkPlan(ctx, conn.Conn(), root, cmd.StringSlice("arg"), opts)
 	}); err != nil {
 		return err
 	}
@@ -114,6 +122,43 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 		return nil
 	}
 	return err
+}
+
+// settingsSetup returns nil without --set.
+func settingsSetup(cmd *cli.Command) (setup func(context.Context, *pgx.Conn) error, err error) {
+	var names, values []string
+	for _, setting := range cmd.StringSlice("set") {
+		name, value, found := strings.Cut(setting, "=")
+		if name = strings.TrimSpace(name); !found || name == "" {
+			return nil, usagef(cmd, "--set takes a name and a value, as in --set app.tenant=42")
+		}
+		names, values = append(names, name), append(values, value)
+	}
+	if len(names) > 0 {
+		setup = func(ctx context.Context, conn *pgx.Conn) error {
+			_, err := conn.Exec(ctx, "SELECT pg_catalog.set_config(name, value, true) FROM unnest($1::text[], $2::text[]) s (name, value)", names, values)
+			if err != nil {
+				return fmt.Errorf("--set: %w", err)
+			}
+			return nil
+		}
+	}
+	return setup, nil
+}
+
+// checkPlan works under the load's settings, since a role or a search_path decides what the queries mean.
+func checkPlan(ctx context.Context, conn *pgx.Conn, root *plan.Node, args []string, opts load.Options) error {
+	tx, err := conn.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.ReadCommitted, AccessMode: pgx.ReadOnly})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = tx.Rollback(ctx) }()
+	if opts.Setup != nil {
+		if err := opts.Setup(ctx, conn); err != nil {
+			return err
+		}
+	}
+	return root.Check(ctx, conn, args)
 }
 
 // errOutputClosed is not any EPIPE: a write to a server that has gone gives that too.

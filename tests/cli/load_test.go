@@ -54,6 +54,7 @@ func TestPlansAsPeopleSaveThem(t *testing.T) {
 		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),
 		"letter case":  strings.NewReplacer("query:", "Query:", "key: id", "KEY: ID", "one: true", "one: Yes").Replace(clean),
 		"semicolons":   strings.NewReplacer("ORDER BY id\n", "ORDER BY id;\n", "DESC\n", "DESC -- newest first\n").Replace(clean),
+		"comments":     strings.ReplaceAll(clean, "ORDER BY id\n", "ORDER BY id; -- it's all\n"),
 		"markers":      "---\n" + clean + "---\n",
 		"anchors": strings.Replace(clean[:strings.LastIndex(clean, "{")], "  assignee:\n", "  assignee: &user\n", 1) +
 			"{<<: *user, one: true}\n",
@@ -95,7 +96,7 @@ children:
 	for _, c := range []struct{ parents, child, want string }{
 		{"5000000000, -2147483648", "(-2147483648)::integer", `{"k":5000000000,"c":null} {"k":-2147483648,"c":{"k":-2147483648}}`},
 		{"1.5, 'NaN', 2.00", "2::bigint", `{"k":1.5,"c":null} {"k":"NaN","c":null} {"k":2.00,"c":{"k":2}}`},
-		{"'a', 'a '", "'a'::char(3)", `{"k":"a","c":{"k":"a  "}} {"k":"a ","c":{"k":"a  "}}`},
+		{"'a'::varchar, 'a '", "'a'::char(3)", `{"k":"a","c":{"k":"a  "}} {"k":"a ","c":{"k":"a  "}}`},
 		{"'Bob'::citext", "'BOB'::citext", `{"k":"Bob","c":{"k":"BOB"}}`},
 		{"to_timestamp(0)", "to_timestamp(0)", `{"k":"1970-01-01T05:30:00+05:30","c":{"k":"1970-01-01T05:30:00+05:30"}}`},
 	} {
@@ -103,6 +104,82 @@ children:
 		h.Equal(t, c.parents, strings.ReplaceAll(out.Stdout, "\n", " ")+out.Stderr, c.want+" ")
 	}
 	h.Contains(t, match("'Bob'::citext", "'Bob'::citext", "$1::text[]").Stderr, "line 4, c", "$1::citext[]")
+}
+
+func TestALoadMatchesAsTheServersJoinDoes(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(`CREATE EXTENSION citext; CREATE TYPE point2 AS (x float8, y text);
+		CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false)`)
+	const names, spaces, thirds = "'piña', 'PIÑA', 'fig'", "'a', 'a ', 'b ', 'c'", "1 / 3::float8, 0.333333333333333, 0, '-0', 'NaN'"
+	long := "'" + strings.Repeat("x", 63) + "', '" + strings.Repeat("x", 64) + "'"
+	cases := []struct{ parentType, childType, parents, children, refusal string }{
+		{"text COLLATE any_case", "text COLLATE any_case", names, "'piña'", ""},
+		{"text", "text COLLATE any_case", names, "'Piña', 'PIÑA'", ""},
+		{"text", "text", names, "'Piña', 'PIÑA'", ""},
+		{"citext", "citext", names, "'Piña', 'PIÑA'", ""},
+		{"text", "char(3)", spaces, spaces, ""},
+		{"varchar", "char(3)", spaces, spaces, ""},
+		{"char(3)", "text", spaces, spaces, ""},
+		{"char(3)", "varchar", spaces, spaces, ""},
+		{"text", "name", long, long, ""},
+		{"float8", "float8", thirds, thirds, ""},
+		{"real", "real", thirds, thirds, ""},
+		{"jsonb", "jsonb", "'[1]', '[1.0]', '[2]'", "'[1.00]'", ""},
+		{"numrange", "numrange", "'[1,2)', '[1.0,2)'", "'[1,2.0)'", ""},
+		{"point2", "point2", "'(0,a)', '(-0,a)', '(1,)'", "'(0,a)'", ""},
+		{"point2", "point2", "'(0.3333333333333333,a)'", "'(0,a)'", "--set extra_float_digits=1"},
+		{"text COLLATE any_case", "text", names, names, "k COLLATE any_case = ANY($1)"},
+		{"real", "float8", thirds, thirds, "cannot match"},
+	}
+	// The cases that work share one load.
+	together, joins := "query: SELECT 1 AS one\nomit: one\nchildren:\n", "SELECT '{}'::jsonb"
+	for i, c := range cases {
+		rows := func(values string) string { return "(" + strings.ReplaceAll(values, ", ", "), (") + ")" }
+		db.Admin.Exec(fmt.Sprintf(`CREATE TABLE p%d (id serial, k %s); CREATE TABLE c%[1]d (id serial, k %[3]s);
+			INSERT INTO p%[1]d (k) VALUES %[4]s; INSERT INTO c%[1]d (k) VALUES %[5]s`, i, c.parentType, c.childType, rows(c.parents), rows(c.children)))
+		array := "$1"
+		if c.childType == "point2" {
+			array += "::point2[]"
+		}
+		child := fmt.Sprintf(`  p%d: {query: "SELECT 1 AS one, * FROM p%[1]d WHERE 1 = ANY($1) ORDER BY id", parent_key: one, key: one, omit: [one, k], children:
+    {c: {query: "SELECT * FROM c%[1]d WHERE k = ANY(%s) ORDER BY id", parent_key: k, key: k, omit: k}}}`+"\n", i, array)
+		if c.refusal != "" {
+			out := run(db, "load", "--set", "extra_float_digits=0", planFile(t, "query: SELECT 1 AS one\nchildren:\n"+child))
+			h.Contains(t, out.Stderr, c.refusal)
+			h.Equal(t, "exit code and output", fmt.Sprint(out.Code, out.Stdout), "1")
+			continue
+		}
+		together += child
+		joins += fmt.Sprintf(` || jsonb_build_object('p%d', ARRAY(SELECT jsonb_build_object('id', id, 'c', ARRAY(
+			SELECT jsonb_build_object('id', id) FROM c%[1]d c WHERE c.k = p.k ORDER BY id)) FROM p%[1]d p ORDER BY id))`, i)
+	}
+	got := succeed(db, "load", "--set", "extra_float_digits=0", planFile(t, together)).Stdout
+	h.Equal(t, "the load", h.Value[string](db.Admin, "SELECT $1::text::jsonb::text", got), h.Value[string](db.Admin, "SELECT ("+joins+")::text"))
+}
+
+func TestATenantsLoadTakesSettingsAndArguments(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(`CREATE SCHEMA app; CREATE TABLE app.cells (tenant, a, b) AS VALUES ('x, y=', 1, 1), ('x, y=', 1, 2), ('x, y=', 2, 2), ('z', 1, 1);
+		GRANT USAGE ON SCHEMA app TO PUBLIC; GRANT SELECT ON app.cells TO PUBLIC;
+		ALTER TABLE app.cells ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON app.cells USING (tenant = current_setting('app.tenant', true))`)
+	file := planFile(t, `
+query: SELECT a, b, $2::text AS note FROM cells WHERE a = b AND a > $1 ORDER BY a
+omit: [A, b]
+children:
+  a: &same {query: 'SELECT a, b FROM cells WHERE a = ANY($1) AND b = ANY($2)', parent_key: [a, b], key: [a, b], one: true, omit: a}
+  b: {<<: *same, omit: [a, b]}
+`)
+	role := db.LimitedRole(2)
+	for _, mode := range []string{"snapshot", "read-committed"} {
+		out := h.Succeed(t, h.CLI(t, nil, "load", file, "--dsn", role.DSN, "--mode", mode,
+			"--set", "app.tenant=x, y=", "--set", "search_path=app", "--arg", "-1", "--arg", " it's, $1 "))
+		h.Equal(t, mode, out.Stdout, `{"note":" it's, $1 ","a":{"b":1},"b":{}}`+"\n"+`{"note":" it's, $1 ","a":{"b":2},"b":{}}`+"\n")
+	}
+	h.Equal(t, "a setting with no value", run(db, "load", file, "--set", "app.tenant").Code, 2)
+	h.Contains(t, run(db, "load", file, "--set", "serch_path=app").Stderr, "--set", "serch_path")
+	h.Contains(t, run(db, "load", file, "--set", "search_path=app", "--arg", "one", "--arg", "").Stderr, "$root", `"one"`)
 }
 
 func TestAWrongPlanGetsItsPath(t *testing.T) {
@@ -131,7 +208,8 @@ func TestAWrongPlanGetsItsPath(t *testing.T) {
 		nested(" WHERE id = ANY($1)", ""):       {"subtasks.assignee", "ANY($1)"},
 		nested("id, name", "id, name AS id"):    {"subtasks.assignee", "two columns"},
 		nested("name", "1 / (id - id)"):         {"subtasks.assignee", "division by zero"},
-		nested("ANY($1)", "ANY($1); -- one"):    {"line 17, subtasks.assignee", "after a semicolon"},
+		nested("one:", "omit: [nmae], one:"):    {"line 17, subtasks.assignee", `omit "nmae"`, "id, name"},
+		"query: SELECT $1::text":                {"1 parameter", "--arg"},
 		nested(", key: id", ""):                 {"subtasks.assignee", "needs parent_key"},
 		changed("  notes:", "  null:"):          {"$root", `"null" on line 8`, "quotes"},
 		"query: q\nchildren:\n  - query: q":     {"$root", "without dashes"},

@@ -10,6 +10,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/pgslots/pgslots/internal/sqltext"
 	"github.com/pgslots/pgslots/internal/yamlfile"
 	"github.com/pgslots/pgslots/pgslots/load"
 )
@@ -25,12 +26,16 @@ type Node struct {
 	line           int
 	query          string
 	parentKey, key []string
+	omit           []string
 	one            bool
 	children       []*Node
 
-	// The rest is filled in by Check. keySQL has the expressions for this node's key, then for each child's parent_key.
-	columns []column
-	keySQL  []string
+	// The rest is filled in by Check.
+	args                     []any
+	columns, shown           []column
+	parentKeyParts, keyParts []keyPart
+	// typed are casts that give parameters another type than the query alone would.
+	typed []string
 	// parameters has the element type of each array that the query takes.
 	parameters []string
 }
@@ -62,7 +67,7 @@ func (p *parser) node(value *yaml.Node, name, path string, depth int) (*Node, er
 	if depth > maxDepth {
 		return nil, n.errorf("children nest at most %d deep; flatten the plan with a join", maxDepth)
 	}
-	allowed := []string{"query", "children"}
+	allowed := []string{"query", "children", "omit"}
 	if depth > 0 {
 		allowed = append(allowed, "parent_key", "key", "one")
 	}
@@ -106,16 +111,13 @@ func (n *Node) set(key string, value *yaml.Node) (want string) {
 		if !yamlfile.Decode(value, &n.query) {
 			return "text"
 		}
-		n.query = strings.TrimRight(n.query, "; \t\r\n")
+		n.query = strings.TrimSpace(sqltext.WithoutEnding(n.query))
 	case "one":
 		if !yamlfile.Decode(value, &n.one) {
 			return "true or false, without quotes"
 		}
 	default:
-		columns := &n.key
-		if key == "parent_key" {
-			columns = &n.parentKey
-		}
+		columns := map[string]*[]string{"key": &n.key, "parent_key": &n.parentKey, "omit": &n.omit}[key]
 		var column string
 		if yamlfile.Decode(value, &column) && column != "" {
 			*columns = []string{column}

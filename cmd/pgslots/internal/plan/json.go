@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -22,30 +23,6 @@ type Row struct {
 	children [][]Row
 }
 
-// key is the text of each of a key's columns, each followed by a NUL, which text cannot contain.
-type key string
-
-func (k key) columns() []string { return strings.Split(strings.TrimSuffix(string(k), "\x00"), "\x00") }
-
-func (k key) String() string { return "(" + strings.Join(k.columns(), ", ") + ")" }
-
-var arrayEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`)
-
-// Arrays implements load.Composite with array literals, which the server reads as whatever type the query wants.
-func (key) Arrays(keys []key) []any {
-	literals := make([]strings.Builder, len(keys[0].columns()))
-	for _, k := range keys {
-		for i, text := range k.columns() {
-			_, _ = literals[i].WriteString(`,"` + arrayEscaper.Replace(text) + `"`)
-		}
-	}
-	arrays := make([]any, len(literals))
-	for i := range literals {
-		arrays[i] = "{" + literals[i].String()[1:] + "}"
-	}
-	return arrays
-}
-
 func keyAt(index int) func(*Row) *key {
 	return func(r *Row) *key {
 		if r.keys[index] == "" {
@@ -58,9 +35,9 @@ func keyAt(index int) func(*Row) *key {
 // Plan returns the load for a node that has passed Check.
 func (n *Node) Plan() load.Plan[Row] {
 	var relations []load.Relation[Row]
-	keyWidths := []int{len(n.key)}
+	keys := [][]keyPart{n.keyParts}
 	for i, child := range n.children {
-		keyWidths = append(keyWidths, len(child.parentKey))
+		keys = append(keys, child.parentKeyParts)
 		if child.one {
 			relations = append(relations, load.One(child.name, child.Plan(), keyAt(i+1), keyAt(0),
 				func(parent, match *Row) { parent.children[i] = []Row{*match} }))
@@ -69,19 +46,38 @@ func (n *Node) Plan() load.Plan[Row] {
 				func(parent *Row, matches []Row) { parent.children[i] = matches }))
 		}
 	}
-	outputs := append([]string{"pg_catalog.to_json(" + rowAlias + ".*)::text"}, n.keySQL...)
-	return load.Query(n.selecting(outputs...), relations...).WithScan(func(row pgx.CollectableRow) (Row, error) {
-		return scanRow(row.RawValues(), keyWidths), nil
+	outputs := []string{n.objectSQL()}
+	for _, part := range slices.Concat(keys...) {
+		outputs = append(outputs, part.sql)
+	}
+	return load.Query(n.selecting(outputs...), relations...).WithArgs(n.args...).WithScan(func(row pgx.CollectableRow) (Row, error) {
+		return scanRow(row.RawValues(), keys)
 	})
 }
 
+func (n *Node) objectSQL() string {
+	if len(n.shown) == len(n.columns) {
+		return "pg_catalog.to_json(" + rowAlias + ".*)::text"
+	}
+	var shown []string
+	for _, c := range n.shown {
+		shown = append(shown, c.sql())
+	}
+	return "(SELECT pg_catalog.to_json(shown.*)::text FROM (SELECT " + strings.Join(shown, ", ") + ") shown)"
+}
+
 func (n *Node) selecting(outputs ...string) string {
-	return fmt.Sprintf("SELECT %s FROM (\n%s\n) %s", strings.Join(outputs, ", "), n.query, rowAlias)
+	sql := fmt.Sprintf("SELECT %s FROM (\n%s\n) %s", strings.Join(outputs, ", "), n.query, rowAlias)
+	if len(n.typed) > 0 {
+		// A parameter takes its type from its first use.
+		return "WITH pgslots_types AS (SELECT " + strings.Join(n.typed, ", ") + ") " + sql
+	}
+	return sql
 }
 
 // scanRow reads raw values, which for text are the same in either wire format.
-func scanRow(values [][]byte, keyWidths []int) Row {
-	r := Row{json: bytes.Clone(values[0]), keys: make([]key, len(keyWidths)), children: make([][]Row, len(keyWidths)-1)}
+func scanRow(values [][]byte, keys [][]keyPart) (r Row, err error) {
+	r = Row{json: bytes.Clone(values[0]), keys: make([]key, len(keys)), children: make([][]Row, len(keys)-1)}
 	// A json column keeps its line breaks. They can only be white space there, and must not end the output's line.
 	for _, lineBreak := range []byte("\r\n") {
 		for rest := r.json; ; {
@@ -93,25 +89,24 @@ func scanRow(values [][]byte, keyWidths []int) Row {
 		}
 	}
 	values = values[1:]
-	for i, width := range keyWidths {
-		for _, value := range values[:width] {
-			if value == nil {
-				r.keys[i] = ""
-				break
-			}
-			r.keys[i] += key(value) + "\x00"
+	for i, parts := range keys {
+		if r.keys[i], err = readKey(parts, values); err != nil {
+			return r, err
 		}
-		values = values[width:]
+		values = values[len(parts):]
 	}
-	return r
+	return r, nil
 }
 
 // Writer returns a function that writes one of the node's rows as a JSON object. Errors stay in the bufio.Writer.
 func (n *Node) Writer(out *bufio.Writer) func(Row) {
 	var writers []func([]Row)
-	for _, child := range n.children {
+	for i, child := range n.children {
 		name, _ := json.Marshal(child.name)
 		label, writeRow := ","+string(name)+":", child.Writer(out)
+		if i == 0 && len(n.shown) == 0 {
+			label = label[1:]
+		}
 		open, end, none := "[", "]", "[]"
 		if child.one {
 			open, end, none = "", "", "null"
