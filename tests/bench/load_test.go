@@ -128,11 +128,57 @@ func BenchmarkLoadOfTenRoots(b *testing.B) {
 	db.Admin.Exec(h.TasksSQL(10))
 	for _, c := range []struct{ name, dsn string }{{"no queue", db.Role("free").DSN}, {"a limit", db.LimitedRole(4).DSN}} {
 		conn, pool := h.Connect(b, c.dsn).Conn, h.Pool(b, c.dsn, 4)
-		peer := milliseconds(500, byHand(b, conn))
-		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Conn(conn), tree(), 10)), peer)
-		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(500, loading(b, load.Snapshot(pool), tree(), 10)), peer)
-		compare("the same with a new plan each time, and so 3 lanes, role with "+c.name, "ms", 9,
-			milliseconds(500, func() { loading(b, load.Snapshot(pool), tree(), 10)() }), peer)
+		peer := milliseconds(200, byHand(b, conn))
+		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(200, loading(b, load.Conn(conn), tree(), 10)), peer)
+		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(200, loading(b, load.Snapshot(pool), tree(), 10)), peer)
+		compare("the same with a new plan each time, role with "+c.name, "ms", 9,
+			milliseconds(200, func() { loading(b, load.Snapshot(pool), tree(), 10)() }), peer)
+	}
+}
+
+// The check for changed tables reads pg_class, or pg_locks once that is the smaller.
+func BenchmarkLoadBesideManyTables(b *testing.B) {
+	db := h.NewDB(b)
+	db.Admin.Exec(h.TasksSQL(10))
+	role := db.LimitedRole(4)
+	peer, source := milliseconds(200, byHand(b, db.Connect(role).Conn)), load.Snapshot(h.Pool(b, role.DSN, 4))
+	made := 0
+	for _, tables := range []int{1000, 10_000} {
+		for ; made < tables; made += 500 {
+			db.Admin.Exec(fmt.Sprintf("DO $$ BEGIN FOR i IN %d..%d LOOP EXECUTE 'CREATE TABLE t' || i || ' ()'; END LOOP; END $$", made+1, made+500))
+		}
+		compare(fmt.Sprintf("10 roots, a new plan each time, beside %d other tables", tables), "ms", 5,
+			milliseconds(200, func() { loading(b, source, tree(), 10)() }), peer)
+	}
+}
+
+func BenchmarkLoadByKeyType(b *testing.B) {
+	type row struct {
+		ID      int64
+		K       string
+		Matches int `db:"-"`
+	}
+	db := h.NewDB(b)
+	db.Admin.Exec(`CREATE EXTENSION citext;
+		CREATE TABLE things AS SELECT n::bigint AS id, 'k' || n AS plain, ('K' || n)::citext AS any_case FROM generate_series(1, 100000) n;
+		CREATE INDEX ON things (id); CREATE INDEX ON things (plain); CREATE INDEX ON things (any_case); ANALYZE`)
+	source := load.Conn(db.Admin.Conn)
+	id, text := func(r *row) *int64 { return &r.ID }, func(r *row) *string { return &r.K }
+	count := func(r *row, matches []row) { r.Matches = len(matches) }
+	for _, roots := range []int{10, 10_000, 100_000} {
+		timing := func(relation load.Relation[row]) func() float64 {
+			plan := load.Query("SELECT id, plain AS k FROM things WHERE id <= $1", relation).WithArgs(roots)
+			return milliseconds(max(1, 2000/roots), func() {
+				rows, err := load.All(context.Background(), source, plan, load.Options{})
+				h.Check(b, err)
+				h.Equal(b, "matches", rows[roots-1].Matches, 1)
+			})
+		}
+		peer := timing(load.Many("same", load.Query[row]("SELECT id, plain AS k FROM things WHERE id = ANY($1)"), id, id, count))
+		for _, column := range []string{"plain", "any_case"} {
+			child := load.Query[row](fmt.Sprintf("SELECT id, %s AS k FROM things WHERE %[1]s = ANY($1)", column))
+			compare(fmt.Sprintf("%d roots by the text key %s, against by a bigint", roots, column), "ms", 3, timing(load.Many("same", child, text, text, count)), peer)
+		}
 	}
 }
 
