@@ -7,6 +7,8 @@
 // [Stream]. The [Source] says where: on a [Conn], on a [Tx], on a pool with one [Snapshot], or on a pool at
 // [ReadCommitted].
 //
+// A query that depends on a setting, as under row-level security, needs it on every connection: see [Options.Setup].
+//
 // # Graphs
 //
 // [Graph] follows references that may form cycles, and gives each entity once.

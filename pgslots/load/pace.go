@@ -6,8 +6,10 @@ import (
 )
 
 const (
-	// quickLoad is the time below which more lanes cost more to open than they can save.
+	// quickLoad is the time, spent in levels of several queries, below which more lanes cost more to open than they can save.
 	quickLoad = 2 * time.Millisecond
+	// repeatableLoad is the whole time below which a load is cheap to run again.
+	repeatableLoad = 20 * time.Millisecond
 	// trustedCredit is the credit from which a plan runs on one lane.
 	trustedCredit = 16
 	// mostPaces bounds what is remembered of plans, some of which are never seen again.
@@ -22,6 +24,8 @@ type pace struct {
 	mu     sync.Mutex
 	credit int64
 	wary   int
+	// repeatable is said of the last load.
+	repeatable bool
 }
 
 // paces goes by a plan's queries, so that a plan that is built anew for each load learns too.
@@ -44,13 +48,14 @@ func paceOf(s shape) *pace {
 	return p
 }
 
-func (p *pace) record(took time.Duration) {
+func (p *pace) record(whole, wide time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if took < quickLoad {
+	p.repeatable = whole < repeatableLoad
+	if wide < quickLoad {
 		p.credit = min(p.credit+1, 2*trustedCredit)
 	} else {
-		p.credit = max(p.credit-took.Milliseconds(), -1000)
+		p.credit = max(p.credit-wide.Milliseconds(), -1000)
 	}
 }
 
@@ -66,7 +71,7 @@ func (p *pace) mayEndEarly() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.wary = max(p.wary-1, 0)
-	return p.wary == 0 && p.credit >= trustedCredit
+	return p.wary == 0 && p.repeatable && p.credit >= trustedCredit
 }
 
 func (p *pace) becomeWary() {

@@ -23,7 +23,7 @@ func TestAQuickPlanRunsOnOneLaneUntilItIsSlow(t *testing.T) {
 		return roots[0].Lanes
 	}
 	for range 100 {
-		paceOf(plan().shape).record(time.Microsecond)
+		paceOf(plan().shape).record(time.Microsecond, time.Microsecond)
 	}
 	h.Equal(t, "lanes after quick loads", lanes(), 1)
 	h.Await(t, "lanes after a slow one", 2, lanes)
@@ -32,9 +32,9 @@ func TestAQuickPlanRunsOnOneLaneUntilItIsSlow(t *testing.T) {
 func TestAPlanThatIsSometimesSlowKeepsItsLanes(t *testing.T) {
 	var p pace
 	for range 10 {
-		p.record(50 * time.Millisecond)
+		p.record(50*time.Millisecond, 50*time.Millisecond)
 		for range 30 {
-			p.record(time.Microsecond)
+			p.record(time.Microsecond, time.Microsecond)
 		}
 		h.Equal(t, "quick", p.isQuick(), false)
 	}
@@ -54,7 +54,7 @@ func TestAQuickLoadRunsAgainWhenItMeetsDDL(t *testing.T) {
 			}
 			return row{ID: 1}, nil
 		})
-	*paceOf(plan.shape) = pace{credit: trustedCredit}
+	*paceOf(plan.shape) = pace{credit: trustedCredit, repeatable: true}
 	roots, err := All(t.Context(), Snapshot(h.Pool(t, db.DSN, 1)), plan, Options{})
 	h.Check(t, err)
 	h.Equal(t, "matches and runs", [2]int{roots[0].Matches, runs}, [2]int{1, 2})

@@ -12,9 +12,9 @@ import (
 // All loads every root of the plan with everything beneath it, in the root query's order. The context governs the whole
 // load. The first error cancels the other queries and gives no rows; every connection and slot is back on return.
 //
-// It holds the whole result at once: bound that with Options.MaxTotalBytes, or use Stream. Queries whose loads keep taking
-// under 2 ms run on one lane of a snapshot pool, until they take longer. Such a quick load may be run a second time when it
-// meets DDL.
+// It holds the whole result at once: bound that with Options.MaxTotalBytes, or use Stream. A plan whose parallel queries keep
+// taking under 2 ms runs on one lane of a snapshot pool, until they take longer. A quick load that meets DDL may be run a
+// second time.
 func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) ([]T, error) {
 	pace := paceOf(plan.shape)
 	roots, err := all(ctx, source, plan, opts, pace, pace.mayEndEarly())
@@ -37,7 +37,7 @@ func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, 
 		width = 1
 	}
 	err := using(ctx, source, opts, demand{width: width}, func(r runner) error {
-		defer func(started time.Time) { pace.record(time.Since(started)) }(time.Now())
+		defer func(started time.Time) { pace.record(time.Since(started), t.wideTime) }(time.Now())
 		return t.loadWhole(ctx, r, root, opts.MaxTotalBytes, endEarly)
 	})
 	if err != nil {
@@ -80,6 +80,8 @@ type tree struct {
 	meter *meter
 	// ending, if set, is pipelined behind the last level, which saves a round trip.
 	ending []*query
+	// wideTime is what the levels of several queries have taken.
+	wideTime time.Duration
 	// collations keeps the answer of looseCollations.
 	collations atomic.Pointer[[]string]
 }
@@ -95,7 +97,12 @@ func (t *tree) load(ctx context.Context, r runner, level []*query) error {
 		if t.ending != nil && !slices.ContainsFunc(level, func(q *query) bool { return !q.leaf }) {
 			sent = slices.Concat(level, t.ending)
 		}
-		if err := r.run(ctx, sent); err != nil {
+		started := time.Now()
+		err := r.run(ctx, sent)
+		if len(level) > 1 {
+			t.wideTime += time.Since(started)
+		}
+		if err != nil {
 			return err
 		}
 		var next []*query

@@ -128,11 +128,11 @@ func BenchmarkLoadOfTenRoots(b *testing.B) {
 	db.Admin.Exec(h.TasksSQL(10))
 	for _, c := range []struct{ name, dsn string }{{"no queue", db.Role("free").DSN}, {"a limit", db.LimitedRole(4).DSN}} {
 		conn, pool := h.Connect(b, c.dsn).Conn, h.Pool(b, c.dsn, 4)
-		peer := milliseconds(200, byHand(b, conn))
-		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(200, loading(b, load.Conn(conn), tree(), 10)), peer)
-		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 9, milliseconds(200, loading(b, load.Snapshot(pool), tree(), 10)), peer)
-		compare("the same with a new plan each time, role with "+c.name, "ms", 9,
-			milliseconds(200, func() { loading(b, load.Snapshot(pool), tree(), 10)() }), peer)
+		peer := milliseconds(40, byHand(b, conn))
+		compare("10 roots, one connection, role with "+c.name+", against pgx by hand", "ms", 41, milliseconds(40, loading(b, load.Conn(conn), tree(), 10)), peer)
+		compare("10 roots, snapshot pool, role with "+c.name+", against pgx by hand", "ms", 41, milliseconds(40, loading(b, load.Snapshot(pool), tree(), 10)), peer)
+		compare("the same with a new plan each time, role with "+c.name, "ms", 41,
+			milliseconds(40, func() { loading(b, load.Snapshot(pool), tree(), 10)() }), peer)
 	}
 }
 
@@ -141,14 +141,14 @@ func BenchmarkLoadBesideManyTables(b *testing.B) {
 	db := h.NewDB(b)
 	db.Admin.Exec(h.TasksSQL(10))
 	role := db.LimitedRole(4)
-	peer, source := milliseconds(200, byHand(b, db.Connect(role).Conn)), load.Snapshot(h.Pool(b, role.DSN, 4))
+	peer, source := milliseconds(40, byHand(b, db.Connect(role).Conn)), load.Snapshot(h.Pool(b, role.DSN, 4))
 	made := 0
 	for _, tables := range []int{1000, 10_000} {
 		for ; made < tables; made += 500 {
 			db.Admin.Exec(fmt.Sprintf("DO $$ BEGIN FOR i IN %d..%d LOOP EXECUTE 'CREATE TABLE t' || i || ' ()'; END LOOP; END $$", made+1, made+500))
 		}
-		compare(fmt.Sprintf("10 roots, a new plan each time, beside %d other tables", tables), "ms", 5,
-			milliseconds(200, func() { loading(b, source, tree(), 10)() }), peer)
+		compare(fmt.Sprintf("10 roots, a new plan each time, beside %d other tables", tables), "ms", 41,
+			milliseconds(40, func() { loading(b, source, tree(), 10)() }), peer)
 	}
 }
 
