@@ -23,9 +23,8 @@ type keyed[K comparable] struct {
 
 func keysDB(t *testing.T) *h.DB {
 	db := h.NewDB(t)
-	db.Admin.Exec(`CREATE EXTENSION citext;
-		CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
-		CREATE COLLATION any_accent (provider = icu, locale = 'und-u-ks-level1', deterministic = false)`)
+	db.Admin.Exec("CREATE EXTENSION citext")
+	db.LooseCollations()
 	return db
 }
 

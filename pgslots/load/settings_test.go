@@ -107,7 +107,7 @@ func TestASettingOnOneLaneGivesNoWrongResult(t *testing.T) {
 	after(asTenant, asTenant, asTenant)(func(group *load.Group) {
 		var together sync.WaitGroup
 		together.Add(3)
-		meet := func(context.Context, *pgx.Conn) error { together.Done(); together.Wait(); return nil }
+		meet := func(ctx context.Context, _ *pgx.Conn) error { together.Done(); together.Wait(); return ctx.Err() }
 		h.Check(t, h.Receive(t, "three functions at once", h.Go(func() error { return group.Run(ctx, meet, meet, meet) })))
 	})
 }

@@ -15,7 +15,8 @@ import (
 )
 
 func endless(yield func(int) bool) {
-	for i := 0; yield(i); i++ {
+	for i := 0; yield(i); {
+		i++
 	}
 }
 

@@ -109,8 +109,11 @@ children:
 func TestALoadMatchesAsTheServersJoinDoes(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
-	db.Admin.Exec(`CREATE EXTENSION citext; CREATE TYPE point2 AS (x float8, y text);
-		CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false)`)
+	db.Admin.Exec("CREATE EXTENSION citext; CREATE TYPE point2 AS (x float8, y text)")
+	collationRefusal := ""
+	if db.LooseCollations() {
+		collationRefusal = "k COLLATE any_case = ANY($1)"
+	}
 	const names, spaces, thirds = "'piña', 'PIÑA', 'fig'", "'a', 'a ', 'b ', 'c'", "1 / 3::float8, 0.333333333333333, 0, '-0', 'NaN'"
 	long := "'" + strings.Repeat("x", 63) + "', '" + strings.Repeat("x", 64) + "'"
 	cases := []struct{ parentType, childType, parents, children, refusal string }{
@@ -129,7 +132,7 @@ func TestALoadMatchesAsTheServersJoinDoes(t *testing.T) {
 		{"numrange", "numrange", "'[1,2)', '[1.0,2)'", "'[1,2.0)'", ""},
 		{"point2", "point2", "'(0,a)', '(-0,a)', '(1,)'", "'(0,a)'", ""},
 		{"point2", "point2", "'(0.3333333333333333,a)'", "'(0,a)'", "--set extra_float_digits=1"},
-		{"text COLLATE any_case", "text", names, names, "k COLLATE any_case = ANY($1)"},
+		{"text COLLATE any_case", "text", names, names, collationRefusal},
 		{"real", "float8", thirds, thirds, "cannot match"},
 	}
 	// The cases that work share one load.
@@ -208,7 +211,7 @@ func TestAWrongPlanGetsItsPath(t *testing.T) {
 		nested(" WHERE id = ANY($1)", ""):       {"subtasks.assignee", "ANY($1)"},
 		nested("id, name", "id, name AS id"):    {"subtasks.assignee", "two columns"},
 		nested("name", "1 / (id - id)"):         {"subtasks.assignee", "division by zero"},
-		nested("one:", "omit: [nmae], one:"):    {"line 17, subtasks.assignee", `omit "nmae"`, "id, name"},
+		nested("one:", "omit: [nick], one:"):    {"line 17, subtasks.assignee", `omit "nick"`, "id, name"},
 		"query: SELECT $1::text":                {"1 parameter", "--arg"},
 		nested(", key: id", ""):                 {"subtasks.assignee", "needs parent_key"},
 		changed("  notes:", "  null:"):          {"$root", `"null" on line 8`, "quotes"},
