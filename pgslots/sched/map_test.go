@@ -49,6 +49,7 @@ func TestMapKeepsItsOrderAndItsBounds(t *testing.T) {
 						break
 					}
 				}
+				synctest.Wait() // Bytes granted to a call just as it was cancelled go back on another goroutine.
 				stats := s.Stats()
 				h.Equal(t, "left over", [3]int{stats.Running, stats.Queued, int(stats.Bytes)}, [3]int{})
 				h.Equal(t, "most at once", stats.PeakRunning, map[int64]int{0: 3, 7: 3, 30: 1}[size])
