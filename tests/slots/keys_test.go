@@ -40,7 +40,7 @@ func awaitAt(db *h.DB, w h.Waiter, queue string) h.Waiter {
 }
 
 func TestKeysTakeTurnsAndKeepTheirOwnOrder(t *testing.T) {
-	shortAndLong(t, func(t *testing.T, db *h.DB) {
+	shortAndLong(t, func(_ *testing.T, db *h.DB) {
 		role := db.LimitedRole(1)
 		configure(db, role.Name, `{"key_from": "pgslots.key"}`)
 		holder := tenant(db, role, "noisy").Exec(h.Acquire)
@@ -92,7 +92,7 @@ func TestAKeyAtItsLimitHoldsNobodyElseUp(t *testing.T) {
 }
 
 func TestAKeyLimitReachesThoseAlreadyWaiting(t *testing.T) {
-	shortAndLong(t, func(t *testing.T, db *h.DB) {
+	shortAndLong(t, func(_ *testing.T, db *h.DB) {
 		role := db.LimitedRole(0)
 		for range 3 {
 			db.WaitIn(tenant(db, role, "noisy"), h.Acquire)

@@ -42,7 +42,7 @@ func TestChildrenShareTheirParentsTotal(t *testing.T) {
 }
 
 func TestSiblingsTakeTurns(t *testing.T) {
-	shortAndLong(t, func(t *testing.T, db *h.DB) {
+	shortAndLong(t, func(_ *testing.T, db *h.DB) {
 		role := family(db, 1, 9)
 		holder := inQueue(db, role, "bulk").Exec(h.Acquire)
 		first := awaitAt(db, db.WaitIn(inQueue(db, role, "bulk"), h.Acquire), "total")
