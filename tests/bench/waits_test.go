@@ -137,14 +137,14 @@ func BenchmarkSlotsBesideManyLocks(b *testing.B) {
 	}, run)
 }
 
-// firstAcquire is the median time of a new session's first statement, in milliseconds.
-func firstAcquire(db *h.DB, dsn, statement string) func() float64 {
+// firstAcquire is the median time of a new session's first acquire, in milliseconds.
+func firstAcquire(db *h.DB, dsn string) func() float64 {
 	return func() float64 {
 		var times sample
 		for range 9 {
 			s := h.Connect(db.T, dsn)
 			started := time.Now()
-			s.Exec(statement)
+			s.Exec("SELECT slot_acquire()")
 			times = append(times, time.Since(started).Seconds()*1000)
 			h.Check(db.T, s.Conn.Close(context.Background()))
 		}
@@ -165,10 +165,9 @@ func policyOf(b *testing.B, queues int) string {
 }
 
 func BenchmarkSlotsWithManyQueues(b *testing.B) {
-	const acquire = "SELECT slot_acquire()"
 	few, many, released := h.NewDB(b), h.NewDB(b), h.NewReleasedDB(b, 2)
 	role := few.LimitedRole(4)
-	compare("a session's first acquire, against the release", "ms", 5, firstAcquire(few, role.DSN, acquire), firstAcquire(released, released.LimitedRole(4).DSN, acquire))
+	compare("a session's first acquire, against the release", "ms", 5, firstAcquire(few, role.DSN), firstAcquire(released, released.LimitedRole(4).DSN))
 	apply := func(db *h.DB, queues int) func() float64 {
 		file := policyOf(b, queues)
 		return func() float64 {
@@ -183,7 +182,7 @@ func BenchmarkSlotsWithManyQueues(b *testing.B) {
 		return milliseconds(3, func() { db.Admin.Exec("SELECT * FROM pgslots.queues") })
 	}
 	compare("the `queues` view at 5,000 queues, against 500", "ms", 5, view(many), view(few))
-	compare("a first acquire at 5,000 queues, against 500", "ms", 5, firstAcquire(many, many.LimitedRole(4).DSN, acquire), firstAcquire(few, role.DSN, acquire))
+	compare("a first acquire at 5,000 queues, against 500", "ms", 5, firstAcquire(many, many.LimitedRole(4).DSN), firstAcquire(few, role.DSN))
 }
 
 func BenchmarkSlotsAfterChanges(b *testing.B) {
