@@ -135,7 +135,7 @@ func checkUnused(ctx context.Context, conn *pgx.Conn) error {
 	err := conn.QueryRow(ctx, "SELECT count(*), to_regclass('pgslots.batch_status') IS NOT NULL FROM pgslots._tickets()").Scan(&tickets, &hasBatches)
 	if err == nil && hasBatches {
 		// The lock keeps producers out until the drop.
-		if _, err = conn.Exec(ctx, "LOCK pgslots._batch_message"); err == nil {
+		if _, err = conn.Exec(ctx, "LOCK pgslots._batch_destination, pgslots._batch_message"); err == nil {
 			err = conn.QueryRow(ctx, "SELECT coalesce(sum(backlog + leased + dead_letters), 0)::bigint FROM pgslots.batch_status").Scan(&messages)
 		}
 	}

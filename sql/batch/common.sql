@@ -1,10 +1,13 @@
 {{- /* The batch queue's public functions run as the owner. Its tables swing between empty and huge, faster than
-statistics follow, so its plans are pinned to the indexes. */ -}}
-{{ define "batch_entry" -}}
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan
-SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+statistics follow, so its plans are pinned to the indexes. Inner functions run beneath them, and inherit those settings. */ -}}
+{{ define "batch_plans" -}}
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 {{- end -}}
-{{ define "batch_inner" }}LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp{{ end -}}
+{{ define "batch_entry" -}}
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+{{ template "batch_plans" }}
+{{- end -}}
+{{ define "batch_inner" }}LANGUAGE plpgsql{{ end -}}
 
 -- current_user is the owner in here.
 CREATE OR REPLACE FUNCTION pgslots._batch_caller() RETURNS text
@@ -32,6 +35,13 @@ BEGIN
             HINT = 'Names are exact. Create it with pgslots.batch_set_destination(), or "pgslots batch set".';
     END IF;
     RETURN rules;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_rules(destination integer) RETURNS pgslots._batch_destination
+STABLE {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN (SELECT d FROM pgslots._batch_destination d WHERE d.id = destination);
 END
 $$;
 

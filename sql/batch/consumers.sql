@@ -14,8 +14,18 @@ CREATE OR REPLACE FUNCTION pgslots._batch_check_destinations(accepted text[]) RE
 BEGIN
     PERFORM pgslots._batch_require(accepted <> '{}', 'destinations', 'NULL for all of them, or at least one');
     -- A dropped one passes, or its consumers would stop serving their other destinations.
-    PERFORM pgslots._batch_find(destination) FROM unnest(accepted) destination
-    WHERE (SELECT d.id FROM pgslots._batch_destination d WHERE d.name = destination COLLATE "C") IS NULL;
+    PERFORM pgslots._batch_open(destination, 'consume') FROM unnest((pgslots._batch_selection(accepted)).names) destination
+    WHERE (SELECT d.id FROM pgslots._batch_destination d WHERE d.name = destination COLLATE "C") IS NULL
+       OR NOT destination LIKE ANY ((SELECT pgslots._batch_scope('consume'))::text[]);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_narrows(accepted text[], registered text[]) RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN NOT EXISTS (
+        SELECT FROM (SELECT unnest(accepted) EXCEPT SELECT unnest(registered)) extra (entry), pgslots._batch_selection(registered) s
+        WHERE NOT pgslots._batch_selects(extra.entry, s.names, s.patterns, s.left_out)
+          AND (pgslots._batch_selection(ARRAY[extra.entry])).left_out = '{}');
 END
 $$;
 
@@ -35,7 +45,7 @@ BEGIN
     IF known.registration = noted.registration THEN
         noted.destinations := known.destinations;
         IF accepted IS NOT NULL AND accepted IS DISTINCT FROM known.destinations THEN
-            PERFORM pgslots._batch_check_destinations(accepted), pgslots._batch_require(accepted <@ known.destinations,
+            PERFORM pgslots._batch_check_destinations(accepted), pgslots._batch_require(pgslots._batch_narrows(accepted, known.destinations),
                 'destinations', format('among those that consumer "%s" registered for', consumer));
         END IF;
     END IF;
@@ -101,5 +111,31 @@ BEGIN
     LOOP
         PERFORM pgslots._batch_recover(abandoned.id, CASE WHEN abandoned.own THEN '-infinity' ELSE 'epoch' END::timestamptz);
     END LOOP;
+END
+$$;
+
+-- The destinations on a consumer's list that the caller may consume from.
+CREATE OR REPLACE FUNCTION pgslots._batch_served(entries text[]) RETURNS SETOF pgslots._batch_destination STABLE {{ template "batch_inner" }} AS $$
+DECLARE
+    s     record := pgslots._batch_selection(entries);
+    scope text[] := coalesce(pgslots._batch_scope('consume'), '{%}');
+BEGIN
+    RETURN QUERY SELECT * FROM pgslots._batch_destination d
+    WHERE pgslots._batch_selects(d.name, s.names, s.patterns, s.left_out) AND d.name LIKE ANY (scope);
+END
+$$;
+
+-- These two are for workers, and say no more than the views.
+
+CREATE OR REPLACE FUNCTION pgslots._batch_is_drained(entries text[]) RETURNS boolean STABLE {{ template "batch_entry" }} AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM pgslots._batch_served(entries) d
+                       WHERE d.id IN (SELECT l.destination_id FROM pgslots._batch_lease l) OR pgslots._batch_count(d.id, 1) > 0);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_largest(entries text[]) RETURNS bigint STABLE {{ template "batch_entry" }} AS $$
+BEGIN
+    RETURN (SELECT coalesce(max(d.max_bytes), 1) FROM pgslots._batch_served(entries) d WHERE NOT d.dropped);
 END
 $$;

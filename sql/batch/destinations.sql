@@ -1,4 +1,16 @@
--- Administration of destinations and dead letters.
+-- Destinations and their rules.
+
+-- Has claims and the tally take in a change to a destination's row, which the caller has locked.
+CREATE OR REPLACE FUNCTION pgslots._batch_changed(destination integer, recount boolean) RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    rules pgslots._batch_destination := pgslots._batch_rules(destination);
+BEGIN
+    IF recount AND pgslots._batch_is_tallied(rules) THEN
+        PERFORM pgslots._batch_recount(rules.id);
+    END IF;
+    PERFORM pgslots._batch_announce(rules, clock_timestamp(), false);
+END
+$$;
 
 CREATE OR REPLACE FUNCTION pgslots.batch_set_destination(
     name text, max_count integer DEFAULT NULL, max_bytes bigint DEFAULT NULL, max_age interval DEFAULT NULL,
@@ -6,6 +18,8 @@ CREATE OR REPLACE FUNCTION pgslots.batch_set_destination(
     retry_delay interval DEFAULT NULL)
 RETURNS text {{ template "batch_entry" }} AS $$
 #variable_conflict use_variable
+DECLARE
+    former pgslots._batch_destination;
 BEGIN
     PERFORM pgslots._check_given('name', name),
             pgslots._batch_require(octet_length(name) BETWEEN 1 AND 63, 'name', '1 to 63 bytes long'),
@@ -20,12 +34,34 @@ BEGIN
     WHILE NOT EXISTS (SELECT FROM pgslots._batch_destination d WHERE d.name = name COLLATE "C") LOOP
         INSERT INTO pgslots._batch_destination (name) VALUES (name) ON CONFLICT DO NOTHING;
     END LOOP;
+    SELECT * INTO former FROM pgslots._batch_destination d WHERE d.name = name COLLATE "C" FOR UPDATE;
     UPDATE pgslots._batch_destination d SET
         max_count = coalesce(max_count, d.max_count), max_bytes = coalesce(max_bytes, d.max_bytes),
         max_age = coalesce(max_age, d.max_age), urgent_priority = coalesce(urgent_priority, d.urgent_priority),
         max_attempts = coalesce(max_attempts, d.max_attempts), max_backlog = coalesce(max_backlog, d.max_backlog),
-        retry_delay = coalesce(retry_delay, d.retry_delay), dropped = false
-    WHERE d.name = name COLLATE "C";
+        retry_delay = coalesce(retry_delay, d.retry_delay), dropped = false, adopted = true
+    WHERE d.id = former.id;
+    PERFORM pgslots._batch_changed(former.id, NOT (former.adopted AND pgslots._batch_is_tallied(former)));
+    RETURN name;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots.batch_set_delivery(
+    name text, ordered boolean DEFAULT NULL, max_in_flight integer DEFAULT NULL, rate double precision DEFAULT NULL,
+    dedup_window interval DEFAULT NULL)
+RETURNS text {{ template "batch_entry" }} AS $$
+#variable_conflict use_variable
+DECLARE
+    target integer := (pgslots._batch_find(name)).id;
+BEGIN
+    PERFORM pgslots._batch_require(max_in_flight > 0 OR max_in_flight = -1, 'max_in_flight', 'at least 1, or -1 for no bound'),
+            pgslots._batch_require(rate BETWEEN 1e-5 AND 1e9 OR rate = -1, 'rate', 'between 0.00001 and a billion messages a second, or -1 for no bound'),
+            pgslots._batch_require(dedup_window BETWEEN '1 ms' AND '100 years', 'dedup_window', 'between 1 ms and 100 years');
+    UPDATE pgslots._batch_destination d SET
+        ordered = coalesce(ordered, d.ordered), max_in_flight = coalesce(max_in_flight, d.max_in_flight),
+        rate = coalesce(rate, d.rate), dedup_window = coalesce(dedup_window, d.dedup_window)
+    WHERE d.id = target;
+    PERFORM pgslots._batch_changed(target, false);
     RETURN name;
 END
 $$;
@@ -34,54 +70,13 @@ CREATE OR REPLACE FUNCTION pgslots.batch_drop_destination(name text) RETURNS tex
 DECLARE
     target integer := (pgslots._batch_find(name)).id;
 BEGIN
-    IF EXISTS (SELECT FROM pgslots._batch_backlog(target))
+    IF pgslots._batch_count(target, 1) > 0
             OR EXISTS (SELECT FROM pgslots._batch_lease l WHERE l.destination_id = target)
             OR EXISTS (SELECT FROM pgslots._batch_dead m WHERE m.destination_id = target) THEN
         RAISE EXCEPTION 'destination "%" still has messages', name
-            USING ERRCODE = '55006', HINT = 'Work its backlog, and replay or discard its dead letters.';
+            USING ERRCODE = '55006', HINT = 'Work or purge its backlog, and replay or discard its dead letters.';
     END IF;
-    UPDATE pgslots._batch_destination d SET dropped = true WHERE d.id = target;
+    UPDATE pgslots._batch_destination d SET dropped = true, paused = false WHERE d.id = target;
     RETURN name;
 END
 $$;
-
--- Both take all of a destination's dead letters unless ids are given, and return how many there were.
-
-CREATE OR REPLACE FUNCTION pgslots.batch_replay(destination text, message_ids bigint[] DEFAULT NULL)
-RETURNS bigint {{ template "batch_entry" }} AS $$
-DECLARE
-    target   integer := (pgslots._batch_find(destination)).id;
-    replayed bigint;
-BEGIN
-    WITH revived AS (
-        DELETE FROM pgslots._batch_dead m
-        WHERE m.destination_id = target AND (message_ids IS NULL OR m.id IN (SELECT unnest(message_ids))) RETURNING m.*
-    )
-    -- A cohort of their own, in case they fail again.
-    INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, cohort, payload)
-    SELECT m.id, target, m.priority, m.enqueued_at, now(), min(m.id) OVER (), m.payload FROM revived m;
-    GET DIAGNOSTICS replayed = ROW_COUNT;
-    RETURN replayed;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION pgslots.batch_discard(destination text, message_ids bigint[] DEFAULT NULL)
-RETURNS bigint {{ template "batch_entry" }} AS $$
-DECLARE
-    target    integer := (pgslots._batch_find(destination)).id;
-    discarded bigint;
-BEGIN
-    DELETE FROM pgslots._batch_dead m
-    WHERE m.destination_id = target AND (message_ids IS NULL OR m.id IN (SELECT unnest(message_ids)));
-    GET DIAGNOSTICS discarded = ROW_COUNT;
-    RETURN discarded;
-END
-$$;
-
--- array_agg() of no rows is NULL, which here means none. They need the grant of the function that they call.
-
-CREATE OR REPLACE FUNCTION pgslots.batch_replay_ids(destination text, message_ids bigint[]) RETURNS bigint
-LANGUAGE sql RETURN pgslots.batch_replay(destination, coalesce(message_ids, '{}'));
-
-CREATE OR REPLACE FUNCTION pgslots.batch_discard_ids(destination text, message_ids bigint[]) RETURNS bigint
-LANGUAGE sql RETURN pgslots.batch_discard(destination, coalesce(message_ids, '{}'));

@@ -30,7 +30,8 @@ DECLARE
     registration bigint;
 BEGIN
     SELECT greatest((SELECT l.message_id FROM pgslots._batch_last_id l), (SELECT max(m.id) FROM pgslots._batch_message m),
-                    (SELECT max(r.id) FROM pgslots._batch_retry r), (SELECT max(m.id) FROM pgslots._batch_dead m)),
+                    (SELECT max(r.id) FROM pgslots._batch_retry r), (SELECT max(m.id) FROM pgslots._batch_dead m),
+                    (SELECT max(m.id) FROM pgslots._batch_delayed m)),
            greatest((SELECT max(h.batch_id) FROM pgslots._batch_history h), (SELECT max(r.batch_id) FROM pgslots._batch_receipt r)),
            greatest((SELECT max(c.registration) FROM pgslots._batch_consumer c), (SELECT max(l.registration) FROM pgslots._batch_lease l))
     INTO message, batch, registration;

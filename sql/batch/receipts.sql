@@ -32,26 +32,34 @@ BEGIN
     -- No join, which stale statistics could turn into a nested loop.
     RETURN QUERY SELECT m.* FROM (
         SELECT p.destination_id, p.priority, p.era, p.xid, p.id FROM pgslots._batch_passed() p
-        EXCEPT SELECT r.destination_id, r.priority, r.era, unnest(r.xids), unnest(r.ids) FROM pgslots._batch_receipt r
+        EXCEPT SELECT r.destination_id, r.priority, r.era, taken.xid, taken.id FROM pgslots._batch_receipt r, pgslots._batch_receipt_keys(r.xids, r.ids) taken
     ) k, LATERAL pgslots._batch_message_at(k.destination_id, k.priority, k.era, k.xid, k.id) m;
 END
 $$;
 
 -- Sends stranded messages as it would returned ones.
 CREATE OR REPLACE FUNCTION pgslots._batch_rescue() RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    rescued pgslots._batch_receipt;
 BEGIN
-    WITH stranded AS MATERIALIZED (
-        SELECT * FROM pgslots._batch_stranded()
-    ), queued AS (
-        -- One whose id is in use stays stranded until that other message has gone.
-        INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, payload)
-        SELECT DISTINCT ON (m.id) m.id, m.destination_id, m.priority, m.enqueued_at, now(), m.payload FROM stranded m
-        ON CONFLICT DO NOTHING RETURNING id, enqueued_at
-    )
-    INSERT INTO pgslots._batch_receipt
-    SELECT nextval('pgslots._batch_id'), sum(hashint8(m.id)), m.destination_id, m.priority, m.era, count(*), m.segment, array_agg(m.xid), array_agg(m.id)
-    FROM stranded m WHERE ((m.id, m.enqueued_at) IN (SELECT * FROM queued)) IS TRUE
-    GROUP BY m.destination_id, m.priority, m.era, m.segment, m.id / 1000;
+    FOR rescued IN
+        WITH stranded AS MATERIALIZED (
+            SELECT * FROM pgslots._batch_stranded()
+        ), queued AS (
+            -- One whose id is in use stays stranded until that other message has gone.
+            INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, payload)
+            SELECT DISTINCT ON (m.id) m.id, m.destination_id, m.priority, m.enqueued_at, now(), m.payload FROM stranded m
+            ON CONFLICT DO NOTHING RETURNING id, enqueued_at
+        )
+        INSERT INTO pgslots._batch_receipt
+        SELECT nextval('pgslots._batch_id'), sum(hashint8(m.id)), m.destination_id, m.priority, m.era, count(*), m.segment, array_agg(m.xid), array_agg(m.id)
+        FROM stranded m WHERE ((m.id, m.enqueued_at) IN (SELECT * FROM queued)) IS TRUE
+        GROUP BY m.destination_id, m.priority, m.era, m.segment, m.id / 1000
+        RETURNING *
+    LOOP
+        -- The tally has had them all along.
+        PERFORM pgslots._batch_came_back(rescued.destination_id, 0, NULL);
+    END LOOP;
 END
 $$;
 

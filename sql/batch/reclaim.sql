@@ -5,10 +5,26 @@ CREATE OR REPLACE FUNCTION pgslots._batch_segment_size(segment integer) RETURNS 
 LANGUAGE sql VOLATILE
 RETURN pg_table_size(format('pgslots._batch_message_%s', segment)::regclass);
 
+CREATE OR REPLACE FUNCTION pgslots._batch_pins(held pgslots._batch_lease, old integer) RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+BEGIN
+    RETURN held.by_receipt AND EXISTS (SELECT FROM pgslots._batch_receipt r WHERE r.segment = old AND r.batch_id = held.id);
+END
+$$;
+
+-- Copies out the messages of leases that use the old segment, unless they were claimed since the given time.
+CREATE OR REPLACE FUNCTION pgslots._batch_unpin_segment(old integer, since timestamptz) RETURNS void {{ template "batch_inner" }} AS $$
+BEGIN
+    PERFORM pgslots._batch_unpin(held.l) FROM (
+        SELECT l FROM pgslots._batch_lease l
+        WHERE pgslots._batch_pins(l, old) AND ((SELECT h.claimed_at FROM pgslots._batch_history h WHERE h.batch_id = l.id) > since) IS NOT TRUE
+        FOR UPDATE SKIP LOCKED) held;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgslots._batch_segment_needed(old integer) RETURNS boolean {{ template "batch_inner" }} AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM pgslots._batch_tracks(0, 2147483647) t, pgslots._batch_unread(t, 1, old))
-        OR EXISTS (SELECT FROM pgslots._batch_lease l, pgslots._batch_run_messages(l.destination_id, l.runs) m WHERE m.segment = old);
+    RETURN EXISTS (SELECT FROM pgslots._batch_tracks_in(old) t, pgslots._batch_unread(t, 1, old))
+        OR EXISTS (SELECT FROM pgslots._batch_lease l WHERE pgslots._batch_pins(l, old));
 END
 $$;
 
@@ -18,7 +34,7 @@ CREATE OR REPLACE FUNCTION pgslots._batch_worth_moving(old integer, most integer
 BEGIN
     RETURN (SELECT count(*) BETWEEN 1 AND most - 1 AND 4 * sum(w.bytes) <= pgslots._batch_segment_size(0) + pgslots._batch_segment_size(1)
             FROM (SELECT pg_column_size(m.payload) + 70 AS bytes
-                  FROM pgslots._batch_tracks(0, 2147483647) t, pgslots._batch_unread(t, NULL, old) m LIMIT most) w);
+                  FROM pgslots._batch_tracks_in(old) t, pgslots._batch_unread(t, NULL, old) m LIMIT most) w);
 END
 $$;
 
@@ -31,7 +47,7 @@ DECLARE
 BEGIN
     FOR straggler IN
         SELECT m.destination_id, m.priority, m.era, m.xid, m.id, pg_column_size(m.payload) + 70 AS bytes
-        FROM pgslots._batch_tracks(0, 2147483647) t, pgslots._batch_unread(t, NULL, old) m LIMIT 5000
+        FROM pgslots._batch_tracks_in(old) t, pgslots._batch_unread(t, NULL, old) m LIMIT 5000
     LOOP
         UPDATE pgslots._batch_message m SET segment = (1 - old)::smallint
         WHERE (m.segment, m.destination_id, m.priority, m.era, m.xid, m.id)
@@ -43,10 +59,14 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_forget_empty_tracks() RETURNS void {{ template "batch_inner" }} AS $$
+-- Deletes the cursors of tracks that have no rows. Where rows are deleted, a cursor also leads past the dead ones, so a
+-- destination's usual few are kept.
+CREATE OR REPLACE FUNCTION pgslots._batch_forget_empty_tracks(keep_usual boolean) RETURNS void {{ template "batch_inner" }} AS $$
 BEGIN
-    DELETE FROM pgslots._batch_cursor c WHERE NOT EXISTS (
-        SELECT FROM pgslots._batch_message m WHERE (m.destination_id, m.priority, m.era) = (c.destination_id, c.priority, c.era) OFFSET 0);
+    DELETE FROM pgslots._batch_cursor c WHERE c.ctid = ANY (ARRAY(
+        SELECT c.ctid FROM (SELECT c.ctid, c.*, count(*) OVER (PARTITION BY c.destination_id) AS tracks FROM pgslots._batch_cursor c) c
+        WHERE CASE WHEN NOT keep_usual OR c.tracks > 8 OR c.era <> pgslots._batch_era() THEN NOT EXISTS (
+            SELECT FROM pgslots._batch_message m WHERE (m.destination_id, m.priority, m.era) = (c.destination_id, c.priority, c.era) OFFSET 0) END));
 END
 $$;
 
@@ -62,7 +82,7 @@ BEGIN
             RAISE SQLSTATE 'PS000';
         END IF;
         EXECUTE 'TRUNCATE ' || tables;
-        PERFORM pgslots._batch_forget_empty_tracks();
+        PERFORM pgslots._batch_forget_empty_tracks(false);
     END IF;
     UPDATE pgslots._batch_rotation SET drained_at = NULL, drained_xid = NULL;
 EXCEPTION
@@ -70,9 +90,7 @@ EXCEPTION
         RETURN;
     -- With the locks given up. Either a message is stranded, or a claim took one while it was being moved.
     WHEN SQLSTATE 'PS000' THEN
-        PERFORM pgslots._batch_unpin(held.l) FROM (
-            SELECT l FROM pgslots._batch_lease l
-            WHERE EXISTS (SELECT FROM pgslots._batch_receipt r WHERE r.segment = old AND r.batch_id = l.id) FOR UPDATE SKIP LOCKED) held;
+        PERFORM pgslots._batch_unpin_segment(old, 'infinity');
         IF pgslots._batch_delete_delivered(old) THEN
             PERFORM pgslots._batch_rescue();
         END IF;
@@ -81,19 +99,28 @@ $$;
 
 -- Deletes the messages of settled batches by one segment's receipts, the newest first, for a bounded time. Returns whether
 -- it finished.
-CREATE OR REPLACE FUNCTION pgslots._batch_delete_delivered(old integer) RETURNS boolean
-{{ template "batch_inner" }} SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_delete_delivered(old integer) RETURNS boolean {{ template "batch_inner" }} AS $$
 DECLARE
     deadline timestamptz := clock_timestamp() + interval '200 ms';
     receipt  pgslots._batch_receipt;
+    place    integer;
+    deleted  integer;
 BEGIN
     FOR receipt IN
         SELECT * FROM pgslots._batch_receipt r WHERE r.segment = old AND NOT EXISTS (
-            SELECT FROM pgslots._batch_lease l WHERE l.id = r.batch_id AND l.runs <> '{}')
+            SELECT FROM pgslots._batch_lease l WHERE l.id = r.batch_id AND l.by_receipt OFFSET 0)
         ORDER BY r.batch_id DESC
     LOOP
-        DELETE FROM pgslots._batch_message m USING unnest(receipt.xids, receipt.ids) taken (xid, id)
-        WHERE (m.destination_id, m.priority, m.era, m.xid, m.id) = (receipt.destination_id, receipt.priority, receipt.era, taken.xid, taken.id);
+        -- A message that was moved while it was being claimed is in the other segment.
+        FOREACH place IN ARRAY ARRAY[old, 1 - old] LOOP
+            DELETE FROM pgslots._batch_message m WHERE m.segment = place AND m.ctid = ANY (ARRAY(
+                SELECT (SELECT m.ctid FROM pgslots._batch_message m
+                        WHERE (m.segment, m.destination_id, m.priority, m.era, m.xid, m.id)
+                            = (place, receipt.destination_id, receipt.priority, receipt.era, taken.xid, taken.id))
+                FROM pgslots._batch_receipt_keys(receipt.xids, receipt.ids) taken));
+            GET DIAGNOSTICS deleted = ROW_COUNT;
+            EXIT WHEN deleted = receipt.messages;
+        END LOOP;
         DELETE FROM pgslots._batch_receipt r
         WHERE (r.segment, r.batch_id, r.priority, r.era) = (receipt.segment, receipt.batch_id, receipt.priority, receipt.era);
         IF clock_timestamp() > deadline THEN
@@ -124,7 +151,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_rotate(rotation pgslots._batch_rotation) RETURNS void {{ template "batch_inner" }} AS $$
 DECLARE
-    old     integer := 1 - coalesce(pg_sequence_last_value('pgslots._batch_segment'), 0)::integer;
+    old     integer := 1 - pgslots._batch_writable_segment();
     sizes   bigint[] := ARRAY[pg_relation_size('pgslots._batch_message_0'), pg_relation_size('pgslots._batch_message_1')];
     -- Long enough for consumers to drain the old segment by themselves, and many times what counting it takes.
     patience interval := make_interval(secs => sizes[old + 1] / 50e6);
@@ -142,6 +169,7 @@ BEGIN
         IF rotation.moved_bytes > 0 OR pgslots._batch_worth_moving(old, CASE WHEN overdue THEN 2147483647 ELSE 5000 END) THEN
             moved := pgslots._batch_move_stragglers(old);
         END IF;
+        PERFORM pgslots._batch_unpin_segment(old, now() - interval '5 s');
         IF NOT pgslots._batch_segment_needed(old) THEN
             UPDATE pgslots._batch_rotation SET moved_bytes = moved_bytes + moved, drained_at = now(), drained_xid = pg_current_xact_id();
         ELSIF moved > 0 OR overdue AND patience > '1 s' THEN
@@ -157,28 +185,18 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_reclaim() RETURNS void {{ template "batch_inner" }} AS $$
-DECLARE
-    rotation pgslots._batch_rotation;
+CREATE OR REPLACE FUNCTION pgslots._batch_reclaim(rotation pgslots._batch_rotation, thorough boolean) RETURNS void
+{{ template "batch_inner" }} AS $$
 BEGIN
-    IF NOT pgslots._batch_adopt() THEN
-        RETURN;
-    END IF;
-    SELECT * INTO rotation FROM pgslots._batch_rotation;
-    IF NOT FOUND THEN
-        INSERT INTO pgslots._batch_rotation (rotated_at, moved_bytes) VALUES (now(), 0) RETURNING * INTO rotation;
-    END IF;
     IF pgslots._batch_standby_may_read() OR pgslots._batch_published_without_truncate() THEN
         PERFORM pgslots._batch_delete_delivered(0), pgslots._batch_delete_delivered(1);
+        PERFORM pgslots._batch_forget_empty_tracks(true) WHERE thorough;
     ELSE
         PERFORM pgslots._batch_rotate(rotation);
     END IF;
     -- The search reads every receipt. While there are many, it is left to the truncate that will remove them.
-    IF rotation.audited_at < now() - interval '10 s' THEN
-        UPDATE pgslots._batch_rotation SET audited_at = now();
-        IF (SELECT coalesce(sum(r.messages), 0) < 20000 FROM (SELECT * FROM pgslots._batch_receipt LIMIT 20000) r) THEN
-            PERFORM pgslots._batch_rescue();
-        END IF;
+    IF thorough AND (SELECT coalesce(sum(r.messages), 0) < 20000 FROM (SELECT * FROM pgslots._batch_receipt LIMIT 20000) r) THEN
+        PERFORM pgslots._batch_rescue();
     END IF;
 END
 $$;

@@ -1,9 +1,30 @@
 -- Housekeeping, which claims run at most once a second.
 
+-- Starts the notices and tallies of destinations from schema version 2, and folds the tallies of the others.
+CREATE OR REPLACE FUNCTION pgslots._batch_tend_destinations() RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    target integer;
+BEGIN
+    FOR target IN SELECT d.id FROM pgslots._batch_destination d WHERE NOT d.adopted FOR UPDATE SKIP LOCKED LOOP
+        UPDATE pgslots._batch_destination d SET adopted = true WHERE d.id = target;
+        PERFORM pgslots._batch_changed(target, true);
+    END LOOP;
+    FOR target IN SELECT t.destination_id FROM pgslots._batch_tally t GROUP BY 1 HAVING count(*) > 10 LOOP
+        -- Transactions that were open when the tally began left it a little out. A short backlog is cheap to count.
+        IF pgslots._batch_count(target, pgslots._batch_most_counted()) < pgslots._batch_most_counted() THEN
+            PERFORM pgslots._batch_recount(free.id) FROM (SELECT d.id FROM pgslots._batch_destination d WHERE d.id = target FOR UPDATE SKIP LOCKED) free;
+        END IF;
+        PERFORM pgslots._batch_fold_tally(target);
+    END LOOP;
+END
+$$;
+
 -- Returns the number of dead consumers removed.
 CREATE OR REPLACE FUNCTION pgslots.batch_sweep() RETURNS integer {{ template "batch_entry" }} AS $$
 DECLARE
-    removed integer;
+    rotation pgslots._batch_rotation;
+    thorough boolean;
+    removed  integer;
 BEGIN
     PERFORM pgslots._batch_check_isolation();
     IF NOT pg_try_advisory_xact_lock(pgslots._key('destination', 0, 0)) THEN
@@ -11,8 +32,20 @@ BEGIN
     END IF;
     PERFORM setval('pgslots._batch_swept_at', (date_part('epoch', clock_timestamp()) * 1000)::bigint);
     PERFORM pgslots._batch_note_last_id();
+    SELECT * INTO rotation FROM pgslots._batch_rotation;
+    IF NOT FOUND THEN
+        INSERT INTO pgslots._batch_rotation (rotated_at, moved_bytes) VALUES (now(), 0) RETURNING * INTO rotation;
+    END IF;
+    thorough := rotation.audited_at < now() - interval '10 s';
     -- Early, while this transaction holds nothing that another claim could be waiting for.
-    PERFORM pgslots._batch_reclaim();
+    IF pgslots._batch_adopt() THEN
+        PERFORM pgslots._batch_reclaim(rotation, thorough);
+    END IF;
+    PERFORM pgslots._batch_tend_destinations(), pgslots._batch_fold_notices(), pgslots._batch_replace_lost_notices();
+    IF thorough THEN
+        UPDATE pgslots._batch_rotation SET audited_at = now();
+        PERFORM pgslots._batch_forget_keys(), pgslots._batch_follow_roles();
+    END IF;
 
     DELETE FROM pgslots._batch_consumer c WHERE (c.role, c.name) IN (
         SELECT dead.role, dead.name FROM pgslots._batch_consumer dead

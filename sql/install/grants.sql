@@ -11,7 +11,8 @@ DECLARE
     readable regclass[] := ARRAY[
         'pgslots.queues', 'pgslots.tickets', 'pgslots.bypassers', 'pgslots.bindings', 'pgslots.schema_version',
         'pgslots._settings', 'pgslots._queue', 'pgslots._queue_role',
-        'pgslots.batch_destinations', 'pgslots.batch_status', 'pgslots.batch_history', 'pgslots.batch_consumers'];
+        'pgslots.batch_destinations', 'pgslots.batch_status', 'pgslots.batch_history', 'pgslots.batch_consumers',
+        'pgslots.batch_grants'];
     existing  oid[] := current_setting('pgslots.existing_objects');
     upgrading boolean := current_setting('pgslots.installed_version')::integer < {{ .version }};
     lost      boolean := current_setting('pgslots.lost_privileges');

@@ -127,10 +127,9 @@ func TestAClaimThatIsOvertakenAfterItsSurveyJudgesTheRulesAgain(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "max_count => 2")
 	// Every survey ends at a lock, which only its holder passes.
-	put(s, "d", 0, "a b c").Exec(`ALTER FUNCTION pgslots._batch_ready RENAME TO survey;
-		CREATE FUNCTION pgslots._batch_ready(integer, integer, text[], integer[])
-		RETURNS TABLE (destination_id integer, reason text, urgent boolean, last_batch bigint) LANGUAGE plpgsql AS $$
-		BEGIN RETURN QUERY SELECT * FROM pgslots.survey($1, $2, $3, $4); PERFORM pg_advisory_xact_lock(1); END $$;
+	put(s, "d", 0, "a b c").Exec(`ALTER FUNCTION pgslots._batch_judge RENAME TO judge;
+		CREATE FUNCTION pgslots._batch_judge(look pgslots._batch_look) RETURNS pgslots._batch_look LANGUAGE plpgsql AS $$
+		BEGIN look := pgslots.judge(look); PERFORM pg_advisory_xact_lock(1); RETURN look; END $$;
 		SELECT pg_advisory_lock(1)`)
 	slow := h.Connect(t, db.DSN)
 	result := h.Go(func() string { return claim(slow, "'slow'").String() })

@@ -139,7 +139,7 @@ func TestNothingCanReadAroundTheRules(t *testing.T) {
 	p.Fails("42501", "SELECT pgslots.batch_claim('p')")
 	c.Fails("42501", "SELECT pgslots.batch_enqueue('d', 'x')")
 	c.Fails("42501", "SELECT pgslots.batch_set_destination('d', 9)")
-	h.Expect(c, "batch_consumers batch_destinations batch_history batch_status", `SELECT string_agg(relname, ' ' ORDER BY relname) FROM pg_class
+	h.Expect(c, "batch_consumers batch_destinations batch_grants batch_history batch_status", `SELECT string_agg(relname, ' ' ORDER BY relname) FROM pg_class
 		WHERE relnamespace = 'pgslots'::regnamespace AND relname LIKE '%batch%' AND relkind IN ('r', 'p', 'v', 'S')
 		  AND has_table_privilege(oid, 'SELECT, INSERT, UPDATE, DELETE')`)
 

@@ -1,0 +1,68 @@
+-- Settling a batch with a result for each message.
+
+CREATE OR REPLACE FUNCTION pgslots._batch_check_results(ids bigint[], outcomes text[], errors text[], delays interval[]) RETURNS void
+STABLE {{ template "batch_inner" }} AS $$
+BEGIN
+    PERFORM pgslots._check_given('message_ids', ids), pgslots._check_given('outcomes', outcomes);
+    PERFORM pgslots._batch_require(cardinality(ids) = ALL (ARRAY[cardinality(outcomes), cardinality(errors), cardinality(delays)]),
+                                   'outcomes, errors and delays', 'as long as message_ids'),
+            pgslots._batch_require(count(DISTINCT given.id) = count(*), 'message_ids', 'all different, and not NULL'),
+            pgslots._batch_require(bool_and(coalesce(given.outcome IN ('done', 'dead', 'retry', 'release'), false)), 'outcomes', 'done, dead, retry or release'),
+            pgslots._batch_require(bool_and(given.delay BETWEEN '0' AND '100 years'), 'delays', 'between 0 and 100 years')
+    FROM unnest(ids, outcomes, delays) given (id, outcome, delay);
+END
+$$;
+
+-- Everyone may call this, since it reaches only a batch that the caller's own role has claimed and may acknowledge.
+CREATE OR REPLACE FUNCTION pgslots._batch_settle(batch bigint, ids bigint[], outcomes text[], errors text[], delays interval[])
+RETURNS integer {{ template "batch_entry" }} AS $$
+DECLARE
+    ended  pgslots._batch_lease;
+    rules  pgslots._batch_destination;
+    done   bigint[] := ARRAY(SELECT given.id FROM unnest(ids, outcomes) given (id, outcome) WHERE given.outcome = 'done');
+    jitter double precision := 1 + random() / 5;
+    failed timestamptz := clock_timestamp();
+    spent  bigint[];
+    result record;
+BEGIN
+    IF NOT has_function_privilege(pgslots._batch_caller(), 'pgslots.batch_ack(bigint)', 'EXECUTE') THEN
+        RAISE EXCEPTION 'permission denied for function batch_settle' USING ERRCODE = '42501', HINT = 'It needs the grant of pgslots.batch_ack().';
+    END IF;
+    PERFORM pgslots._batch_check_results(ids, outcomes, errors, delays);
+    ended := pgslots._batch_end_lease(batch);
+    rules := pgslots._batch_rules(ended.destination_id);
+    PERFORM pgslots._batch_check_named(batch, pgslots._batch_copy_out(ended, done), ids);
+    DELETE FROM pgslots._batch_retry r WHERE r.batch_id = batch AND r.id IN (SELECT unnest(done)) IS TRUE;
+
+    FOR result IN
+        -- Those to retry stay together, since their consumer can tell them apart.
+        SELECT given.*, min(given.id) FILTER (WHERE given.outcome = 'retry') OVER () AS cohort, given.outcome = 'dead' OR given.outcome = 'retry'
+                   AND (SELECT r.strikes FROM pgslots._batch_retry r WHERE r.id = given.id) + 1 >= rules.max_attempts AS dies
+        FROM unnest(ids, outcomes, errors, delays) given (id, outcome, error, delay) WHERE given.outcome <> 'done'
+    LOOP
+        IF result.outcome = 'release' THEN
+            UPDATE pgslots._batch_retry r SET
+                batch_id = NULL, due_at = failed + coalesce(result.delay, '0'),
+                failed_at = CASE WHEN result.error IS NULL THEN r.failed_at ELSE failed END,
+                error = coalesce(pgslots._batch_error_kept(result.error, false), r.error)
+            WHERE r.id = result.id;
+        ELSE
+            UPDATE pgslots._batch_retry r SET
+                batch_id = CASE WHEN result.dies THEN r.batch_id END, attempts = r.attempts + 1, strikes = r.strikes + 1, cohort = result.cohort,
+                due_at = failed + coalesce(result.delay, jitter * pgslots._batch_backoff(rules, r.strikes + 1, 0)),
+                failed_at = failed, error = pgslots._batch_error_kept(result.error, result.dies)
+            WHERE r.id = result.id;
+        END IF;
+        IF result.dies THEN
+            spent := array_append(spent, result.id);
+        END IF;
+    END LOOP;
+    PERFORM pgslots._batch_hand_back(ended, failed, cardinality(done) + pgslots._batch_bury(batch, spent));
+    RETURN ended.messages;
+END
+$$;
+
+-- It has no grant of its own, so that roles which could consume before it existed can use it.
+CREATE OR REPLACE FUNCTION pgslots.batch_settle(
+    batch_id bigint, message_ids bigint[], outcomes text[], errors text[] DEFAULT NULL, delays interval[] DEFAULT NULL) RETURNS integer
+LANGUAGE sql RETURN pgslots._batch_settle(batch_id, message_ids, outcomes, errors, delays);
