@@ -25,12 +25,26 @@ type Rules struct {
 	MaxBacklog *int
 	// RetryDelay is the wait after a message's first failure. It doubles with each further one.
 	RetryDelay *time.Duration
+	// Ordered sends one batch at a time, in the order of the messages' ids, and lets nothing pass a retry.
+	Ordered *bool
+	// MaxInFlight is how many batches may be out at once, and Rate how many messages may go out a second, across all
+	// workers. Either may be pgslots.Unlimited.
+	MaxInFlight *int
+	Rate        *float64
+	// DedupWindow is how long a DedupKey stays used.
+	DedupWindow *time.Duration
 }
 
 // SetDestination creates a destination or changes its rules, also for the messages already waiting.
 func SetDestination(ctx context.Context, db pgslots.Querier, name string, r Rules) error {
-	_, err := one[string](ctx, db, "SELECT pgslots.batch_set_destination($1, $2, $3, $4, $5, $6, $7, $8)", name,
-		r.MaxCount, r.MaxBytes, pgcall.Interval(r.MaxAge), r.UrgentPriority, r.MaxAttempts, r.MaxBacklog, pgcall.Interval(r.RetryDelay))
+	call := "pgslots.batch_set_destination($1, $2, $3, $4, $5, $6, $7, $8)"
+	args := []any{name, r.MaxCount, r.MaxBytes, pgcall.Interval(r.MaxAge), r.UrgentPriority, r.MaxAttempts, r.MaxBacklog, pgcall.Interval(r.RetryDelay)}
+	// Only then, since it has a grant of its own.
+	if r.Ordered != nil || r.MaxInFlight != nil || r.Rate != nil || r.DedupWindow != nil {
+		call = "pgslots.batch_set_delivery(" + call + ", $9, $10, $11, $12)"
+		args = append(args, r.Ordered, r.MaxInFlight, r.Rate, pgcall.Interval(r.DedupWindow))
+	}
+	_, err := one[string](ctx, db, "SELECT "+call, args...)
 	return err
 }
 
@@ -50,15 +64,22 @@ type Destination struct {
 	MaxAttempts    int
 	MaxBacklog     int
 	RetryDelay     time.Duration
+	Ordered        bool
+	MaxInFlight    int
+	Rate           float64
+	DedupWindow    time.Duration
+	Paused         bool
 }
 
 // Destinations lists the destinations by name.
 func Destinations(ctx context.Context, db pgslots.Querier) ([]Destination, error) {
 	return collect(ctx, db, func(row pgx.CollectableRow) (d Destination, err error) {
-		err = row.Scan(&d.Name, &d.MaxCount, &d.MaxBytes, (*int64)(&d.MaxAge), &d.UrgentPriority, &d.MaxAttempts, &d.MaxBacklog, (*int64)(&d.RetryDelay))
+		err = row.Scan(&d.Name, &d.MaxCount, &d.MaxBytes, (*int64)(&d.MaxAge), &d.UrgentPriority, &d.MaxAttempts, &d.MaxBacklog, (*int64)(&d.RetryDelay),
+			&d.Ordered, &d.MaxInFlight, &d.Rate, (*int64)(&d.DedupWindow), &d.Paused)
 		return d, err
 	}, `SELECT destination, max_count, max_bytes, (extract(epoch FROM max_age) * 1e9)::bigint, urgent_priority, max_attempts,
-	           max_backlog, (extract(epoch FROM retry_delay) * 1e9)::bigint FROM pgslots.batch_destinations`)
+	           max_backlog, (extract(epoch FROM retry_delay) * 1e9)::bigint,
+	           ordered, max_in_flight, rate, (extract(epoch FROM dedup_window) * 1e9)::bigint, paused FROM pgslots.batch_destinations`)
 }
 
 // Status is a row of the view pgslots.batch_status.
@@ -72,24 +93,37 @@ type Status struct {
 	Leased, DeadLetters             int64
 	// Fewer consumers alive than registered means that some died without a word.
 	ConsumersRegistered, ConsumersAlive int
-	// The rest describes the last hundred batches or so, beside the rules that they should come close to.
+	// These describe the last hundred batches or so, beside the rules that they should come close to.
 	RecentBatches                    int
 	RecentMeanCount, RecentMeanBytes float64
 	MaxCount                         int
 	MaxBytes                         int64
 	RecentReasons                    map[Reason]int
+	// Delayed is the part of the backlog whose NotBefore has yet to come, and InFlight the number of batches that are out.
+	Delayed  int64
+	InFlight int
+	Paused   bool
+	// NextAttemptAt is when the next retry is due, or zero with none.
+	NextAttemptAt time.Time
+	// LastError is the latest among the messages that are being retried or are dead. It is empty for a role that may not
+	// read payloads, which still gets LastErrorAt.
+	LastError   string
+	LastErrorAt time.Time
 }
 
 // ReadStatus reads every destination's state. It takes time in proportion to the backlogs.
 func ReadStatus(ctx context.Context, db pgslots.Querier) ([]Status, error) {
 	return collect(ctx, db, func(row pgx.CollectableRow) (s Status, err error) {
+		var nextAttempt, lastError *int64
 		err = row.Scan(&s.Destination, &s.Backlog, &s.BacklogBytes, &s.Retrying, (*int64)(&s.OldestAge), &s.HighestPriority, &s.Leased,
 			&s.DeadLetters, &s.ConsumersRegistered, &s.ConsumersAlive, &s.RecentBatches, &s.RecentMeanCount, &s.RecentMeanBytes,
-			&s.MaxCount, &s.MaxBytes, &s.RecentReasons)
+			&s.MaxCount, &s.MaxBytes, &s.RecentReasons, &s.Delayed, &s.InFlight, &s.Paused, &nextAttempt, &s.LastError, &lastError)
+		s.NextAttemptAt, s.LastErrorAt = timeOf(nextAttempt), timeOf(lastError)
 		return s, err
 	}, `SELECT destination, backlog, backlog_bytes, retrying, coalesce(extract(epoch FROM oldest_age) * 1e9, 0)::bigint,
 	           coalesce(highest_priority, 0), leased, dead_letters, consumers_registered, consumers_alive, recent_batches,
-	           coalesce(recent_mean_count, 0), coalesce(recent_mean_bytes, 0), max_count, max_bytes, recent_reasons
+	           coalesce(recent_mean_count, 0), coalesce(recent_mean_bytes, 0), max_count, max_bytes, recent_reasons, delayed, in_flight, paused,
+	           (extract(epoch FROM next_attempt_at) * 1e6)::bigint, coalesce(last_error, ''), (extract(epoch FROM last_error_at) * 1e6)::bigint
 	    FROM pgslots.batch_status`)
 }
 

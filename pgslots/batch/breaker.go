@@ -4,6 +4,8 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/sony/gobreaker/v2"
@@ -17,7 +19,51 @@ const (
 
 var errOldNews = errors.New("these messages have failed before")
 
-// breaker is one worker's opinion of one destination's sink. An error of unknown cause speaks against the sink only when
+// breakers are the workers' shared opinion of their sinks. A destination has one from its first failure on.
+type breakers struct {
+	pause time.Duration
+	log   *slog.Logger
+
+	mu            sync.Mutex
+	byDestination map[string]*breaker
+}
+
+func (all *breakers) record(batch Batch, v verdict) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.byDestination[batch.Destination] == nil && v.error != nil {
+		all.byDestination[batch.Destination] = newBreaker(all.pause, all.log.With("destination", batch.Destination))
+	}
+	if b := all.byDestination[batch.Destination]; b != nil {
+		b.record(batch, v)
+	}
+}
+
+func (all *breakers) setsAside(batch Batch) bool {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	return all.byDestination[batch.Destination].setsAside(batch)
+}
+
+// tripped lists the destinations whose sinks seem to be down, and those of them that are due for a probe.
+func (all *breakers) tripped() (down, toProbe []string) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	for destination, b := range all.byDestination {
+		state := b.State()
+		if state != gobreaker.StateClosed {
+			down = append(down, destination)
+		}
+		if state == gobreaker.StateHalfOpen {
+			toProbe = append(toProbe, destination)
+		}
+	}
+	slices.Sort(down)
+	slices.Sort(toProbe)
+	return down, toProbe
+}
+
+// breaker watches one destination's sink. An error of unknown cause speaks against the sink only when
 // it comes from messages that have not just failed; otherwise one bad message would look like an outage.
 type breaker struct {
 	*gobreaker.TwoStepCircuitBreaker[struct{}]

@@ -6,109 +6,137 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
-// consumer is a worker's own connection, whose end tells the database that the worker is dead.
+// consumer makes one worker's calls to the queue.
 type consumer struct {
-	conn *pgx.Conn
-	name string
+	*link
+	name  string
+	lease time.Duration
+	// busy says that the last claim had a batch.
+	busy bool
+	// finished is the id of a batch whose acknowledgement is to share the next claim's commit, or zero.
+	finished int64
 }
 
-func register(ctx context.Context, pool *pgxpool.Pool, name string, destinations []string) (*consumer, error) {
-	pooled, err := pool.Acquire(ctx)
-	if err != nil {
-		return nil, err
-	}
-	c := &consumer{conn: pooled.Hijack(), name: name}
-	// A pooler makes up the process id that it reports. Session state would land on a connection that is not ours.
-	pid, err := one[uint32](ctx, c.conn, "SELECT pg_backend_pid()")
-	if err == nil && pid == c.conn.PgConn().PID() {
-		if err = c.call(ctx, nil, "SELECT pgslots.batch_register($1, $2)", name, destinations); err == nil {
-			_, err = c.conn.Exec(ctx, "LISTEN pgslots_batch")
-		}
-	}
-	if err != nil {
-		_ = c.conn.Close(ctx)
-		return nil, err
-	}
-	return c, nil
+// call outlasts its context, whose end would close the connection of all workers. Its own bound makes a silent network
+// end in a reconnection.
+func (c *consumer) call(ctx context.Context, statements ...statement) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), max(c.lease, 30*time.Second))
+	defer cancel()
+	return c.link.call(ctx, c.busy, statements...)
 }
 
-// call runs one statement at READ COMMITTED, whatever the role's default, in one round trip.
-func (c *consumer) call(ctx context.Context, read func(pgx.Rows) error, sql string, args ...any) error {
-	var batch pgx.Batch
-	batch.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-	if query := batch.Queue(sql, args...); read != nil {
-		query.Query(read)
-	}
-	batch.Queue("COMMIT")
-	err := c.conn.SendBatch(ctx, &batch).Close()
-	if err != nil && c.conn.PgConn().TxStatus() == 'E' {
-		_, _ = c.conn.Exec(ctx, "ROLLBACK") // If this fails, so does the next call, and the worker reconnects.
-	}
-	return errorsBySQLState.Classify(err)
-}
+const (
+	ackSQL   = "SELECT pgslots.batch_ack($1)"
+	claimSQL = `
+		SELECT batch_id, destination, reason,
+		       CASE WHEN ordinality = 1 THEN (SELECT d.ordered FROM pgslots.batch_destinations d WHERE d.destination = c.destination) END,
+		       message_id, payload, attempt, priority, (date_part('epoch', enqueued_at) * 1e6)::bigint
+		FROM pgslots.batch_claim($1, $2::text::interval, $3, nullif($4::bigint, 0), nullif($5::integer, 0)) WITH ORDINALITY c`
+)
 
 // claim returns a batch with no messages if there is none. A zero maxBytes or maxCount leaves that to the rules.
-func (c *consumer) claim(ctx context.Context, lease time.Duration, destinations []string, maxBytes int64, maxCount int) (b Batch, err error) {
-	// What has been announced so far, this claim will see.
-	for c.awaitNotification(ctx, 0) {
+func (c *consumer) claim(ctx context.Context, destinations []string, maxBytes int64, maxCount int) (b Batch, err error) {
+	claim := newStatement(claimSQL, c.name, pgcall.Interval(&c.lease), destinations, maxBytes, maxCount)
+	claim.read = b.read
+	if c.finished == 0 {
+		err = c.call(ctx, claim)
+	} else if err = c.call(ctx, newStatement(ackSQL, c.finished), claim); err == nil {
+		c.finished = 0
 	}
-	err = c.call(ctx, func(rows pgx.Rows) error {
-		var m Message
-		var enqueued int64
-		_, err := pgx.ForEachRow(rows, []any{&b.ID, &b.Destination, &b.Reason, &m.ID, &m.Payload, &m.Attempt, &m.Priority, &enqueued}, func() error {
-			m.EnqueuedAt = time.UnixMicro(enqueued)
-			b.Messages = append(b.Messages, m)
-			return nil
-		})
-		return err
-	}, `SELECT batch_id, destination, reason, message_id, payload, attempt, priority, (date_part('epoch', enqueued_at) * 1e6)::bigint
-	    FROM pgslots.batch_claim($1, $2::text::interval, $3, nullif($4::bigint, 0), nullif($5::integer, 0))`,
-		c.name, pgcall.Interval(&lease), destinations, maxBytes, maxCount)
 	return b, err
 }
 
-func (c *consumer) awaitNotification(ctx context.Context, patience time.Duration) bool {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	notification, _ := c.conn.WaitForNotification(ctx) // A broken connection shows at the next claim.
-	return notification != nil
+func (b *Batch) read(rows pgx.Rows) error {
+	var m Message
+	var enqueued int64
+	var ordered *bool
+	targets := []any{&b.ID, &b.Destination, &b.Reason, &ordered, &m.ID, &m.Payload, &m.Attempt, &m.Priority, &enqueued}
+	_, err := pgx.ForEachRow(rows, targets, func() error {
+		clear(targets[:4]) // They describe the batch, and need reading once.
+		m.EnqueuedAt = time.UnixMicro(enqueued)
+		b.Messages = append(b.Messages, m)
+		return nil
+	})
+	b.Ordered = ordered != nil && *ordered
+	return err
+}
+
+// acknowledge settles the finished batch by itself, when no claim has.
+func (c *consumer) acknowledge(ctx context.Context) error {
+	id := c.finished
+	if c.finished = 0; id == 0 {
+		return nil
+	}
+	return c.call(ctx, newStatement(ackSQL, id))
 }
 
 func (c *consumer) heartbeat(ctx context.Context, b Batch) error {
-	return c.call(ctx, nil, "SELECT pgslots.batch_heartbeat($1)", b.ID)
+	return c.call(ctx, newStatement("SELECT pgslots.batch_heartbeat($1)", b.ID))
 }
 
-const ackSQL = "SELECT pgslots.batch_ack($1)"
+// settlement is the statement that records a batch's results. With none, it acknowledges.
+func settlement(b Batch, results []Result) statement {
+	var ids []int64
+	var outcomes []string
+	var causes, delays []*string
+	allDone := true
+	for _, r := range results {
+		var cause, delay *string
+		if r.Err != nil {
+			cause = new(errorText(r.Err))
+		}
+		if r.Delay > 0 {
+			delay = pgcall.Interval(&r.Delay)
+		}
+		ids, outcomes, causes, delays = append(ids, r.MessageID), append(outcomes, string(r.Outcome)), append(causes, cause), append(delays, delay)
+		allDone = allDone && r.Outcome == OutcomeDone
+	}
+	if allDone {
+		return newStatement(ackSQL, b.ID)
+	}
+	return newStatement("SELECT pgslots.batch_settle($1, $2, $3, $4, $5::text[]::interval[])", b.ID, ids, outcomes, causes, delays)
+}
 
-func (c *consumer) ack(ctx context.Context, b Batch) error { return c.call(ctx, nil, ackSQL, b.ID) }
+func (c *consumer) settle(ctx context.Context, b Batch, results []Result) error {
+	return c.call(ctx, settlement(b, results))
+}
 
 func (c *consumer) fail(ctx context.Context, b Batch, cause error, messageIDs []int64) error {
-	text := strings.ReplaceAll(strings.ToValidUTF8(cause.Error(), "?"), "\x00", "?")
-	return c.call(ctx, nil, "SELECT pgslots.batch_fail($1, $2, $3)", b.ID, text, messageIDs)
+	return c.call(ctx, newStatement("SELECT pgslots.batch_fail($1, $2, $3)", b.ID, errorText(cause), messageIDs))
 }
 
-func (c *consumer) release(ctx context.Context, b Batch, delay time.Duration) error {
-	return c.call(ctx, nil, "SELECT pgslots.batch_release($1, $2::text::interval)", b.ID, pgcall.Interval(&delay))
+// release hands the batch back, with a cause for the status to show.
+func (c *consumer) release(ctx context.Context, b Batch, cause error, delay time.Duration) error {
+	results := make([]Result, len(b.Messages))
+	for i, m := range b.Messages {
+		results[i] = Result{MessageID: m.ID, Outcome: OutcomeRelease, Delay: delay}
+	}
+	results[0].Err = cause
+	return c.settle(ctx, b, results)
 }
 
-func (c *consumer) isEmpty(ctx context.Context, destinations []string) (bool, error) {
-	return one[bool](ctx, c.conn, "SELECT NOT EXISTS (SELECT FROM pgslots.batch_status WHERE destination = ANY($1) AND backlog + leased > 0)", destinations)
+// errorText is what the server will take, and no more than it keeps.
+func errorText(err error) string {
+	text := err.Error()
+	return strings.ReplaceAll(strings.ToValidUTF8(text[:min(len(text), 16_000)], "?"), "\x00", "?")
 }
 
-func (c *consumer) largestBatch(ctx context.Context, destinations []string) (int64, error) {
-	return one[int64](ctx, c.conn, "SELECT coalesce(max(max_bytes), 1) FROM pgslots.batch_destinations WHERE destination = ANY($1)", destinations)
+func ask[T any](ctx context.Context, c *consumer, sql string) (value T, err error) {
+	err = c.call(ctx, statement{sql, []any{c.destinations}, func(rows pgx.Rows) (err error) {
+		value, err = pgx.CollectExactlyOneRow(rows, pgx.RowTo[T])
+		return err
+	}})
+	return value, err
 }
 
-// leave deregisters if it still can. Otherwise the closed connection, or the lease, says the same.
-func (c *consumer) leave(ctx context.Context) {
-	ctx, cancel := interrupt.CleanupContext(ctx)
-	defer cancel()
-	_ = c.call(ctx, nil, "SELECT pgslots.batch_deregister($1)", c.name)
-	_ = c.conn.Close(ctx)
+func (c *consumer) isEmpty(ctx context.Context) (bool, error) {
+	return ask[bool](ctx, c, "SELECT pgslots._batch_is_drained($1)")
+}
+
+func (c *consumer) largestBatch(ctx context.Context) (int64, error) {
+	return ask[int64](ctx, c, "SELECT pgslots._batch_largest($1)")
 }

@@ -18,17 +18,14 @@ type DeadLetter struct {
 
 // DeadLetters returns up to limit of a destination's dead letters with ids above afterID, in order.
 func DeadLetters(ctx context.Context, db pgslots.Querier, destination string, afterID int64, limit int) ([]DeadLetter, error) {
-	if err := checkExist(ctx, db, []string{destination}); err != nil {
-		return nil, err
-	}
 	return collect(ctx, db, func(row pgx.CollectableRow) (d DeadLetter, err error) {
 		var enqueued, died int64
 		err = row.Scan(&d.ID, &d.Payload, &d.Attempt, &d.Priority, &enqueued, &died, &d.Error)
 		d.EnqueuedAt, d.DiedAt = time.UnixMicro(enqueued), time.UnixMicro(died)
 		return d, err
-	}, `SELECT message_id, payload, attempts, priority, (extract(epoch FROM enqueued_at) * 1e6)::bigint,
+	}, `SELECT id, payload, attempts, priority, (extract(epoch FROM enqueued_at) * 1e6)::bigint,
 	           (extract(epoch FROM died_at) * 1e6)::bigint, coalesce(error, '')
-	    FROM pgslots.batch_dead_letters WHERE destination = $1 AND message_id > $2 ORDER BY message_id LIMIT $3`, destination, afterID, limit)
+	    FROM pgslots._batch_dead_page($1, $2, $3)`, destination, afterID, limit)
 }
 
 // ReplayIDs gives the named dead letters a fresh set of attempts, and returns how many there were. No ids means none.

@@ -3,15 +3,17 @@
 //
 // # Producing
 //
-// [SetDestination] creates a destination with its rules. [Enqueue] and [EnqueueMany] add messages.
+// [SetDestination] creates a destination with its rules. [Enqueue] and [EnqueueMany] add messages. [Send] and
+// [SendSQL] can also delay one, or drop a duplicate.
 //
 // # Consuming
 //
 // [Work] runs a handler for each destination: [ExactlyOnce] inside the transaction that acknowledges, [AtLeastOnce]
-// outside it, or the ready-made [Table].
+// outside it, [PerMessage] for one message at a time, or the ready-made [Table].
 //
 // # Failing
 //
-// A handler's error says whose fault it was: [Reject] for the messages', [Unavailable] for the sink's. Messages that keep
-// failing become [DeadLetters], which [ReplayIDs] sends again.
+// A handler's error says whose fault it was: [Reject] for the messages', [Unavailable] for the sink's. With [Results] each
+// message has its own, which may also be [Dead] or [RetryAfter]. Messages that keep failing
+// become [DeadLetters], which [ReplayIDs] sends again.
 package batch

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
@@ -22,7 +23,8 @@ var (
 	// ErrNotEmpty means that a destination cannot be dropped, because it has messages.
 	ErrNotEmpty = errors.New("batch: the destination has messages")
 
-	errLost = errors.New("batch: the batch has gone to another consumer")
+	errLost     = errors.New("batch: the batch has gone to another consumer")
+	errLinkLost = errors.New("batch: the connection on which the workers were registered has ended")
 )
 
 var errorsBySQLState = pgcall.Errors{
@@ -53,6 +55,9 @@ type verdict struct {
 	error
 	fault      fault
 	messageIDs []int64
+	// outcome and delay are set by Dead and RetryAfter.
+	outcome Outcome
+	delay   time.Duration
 }
 
 func (v verdict) Unwrap() error { return v.error }
@@ -63,7 +68,7 @@ func Reject(err error, messageIDs ...int64) error {
 	if err == nil {
 		return nil
 	}
-	return verdict{err, messagesFault, messageIDs}
+	return verdict{error: err, fault: messagesFault, messageIDs: messageIDs}
 }
 
 // Unavailable is a handler's error when the sink is at fault. The batch is handed back, and spends no attempt.
@@ -77,7 +82,8 @@ func Unavailable(err error) error {
 // judge takes the handler's word, and otherwise recognises what it can.
 func judge(err error) verdict {
 	if said, ok := errors.AsType[verdict](err); ok {
-		return verdict{err, said.fault, said.messageIDs}
+		said.error = err
+		return said
 	}
 	code := pgcall.SQLState(err)
 	hasPrefix := func(prefix string) bool { return strings.HasPrefix(code, prefix) }

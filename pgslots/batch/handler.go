@@ -15,6 +15,19 @@ type Batch struct {
 	Destination string
 	Reason      Reason
 	Messages    []Message
+	// Ordered says that the destination is, so that a handler should stop at the first message that it wants retried.
+	Ordered bool
+	// Stopping is closed when Work has been asked to stop. A slow handler can then return the [Results] that it has.
+	Stopping <-chan struct{} `json:"-"`
+}
+
+func (b Batch) isStopping() bool {
+	select {
+	case <-b.Stopping:
+		return true
+	default:
+		return false
+	}
 }
 
 // Message is one payload. Its ID stays the same through retries, and so can make a sink idempotent.
@@ -40,7 +53,7 @@ const (
 )
 
 // Handler is a destination's sink. Its context ends when Config.HandlerTimeout passes or the batch is lost, and not when Work is
-// asked to stop. A panic counts as Reject.
+// asked to stop, which Batch.Stopping tells. A panic counts as Reject.
 type Handler struct {
 	inside  func(context.Context, pgx.Tx, Batch) error
 	outside func(context.Context, Batch) error
@@ -53,14 +66,51 @@ func ExactlyOnce(fn func(context.Context, pgx.Tx, Batch) error) Handler { return
 // AtLeastOnce runs fn, and acknowledges the batch afterwards. A crash in between delivers it again.
 func AtLeastOnce(fn func(context.Context, Batch) error) Handler { return Handler{outside: fn} }
 
-func (h Handler) call(ctx context.Context, tx pgx.Tx, b Batch) (err error) {
+// PerMessage is an at-least-once handler that runs fn for each message in turn, and takes its error as that message's
+// result: see [Results]. It hands the rest of the batch back at a stop, when the sink is unavailable, and in an ordered
+// destination when a message is to be retried.
+func PerMessage(fn func(context.Context, Batch, Message) error) Handler {
+	return AtLeastOnce(func(ctx context.Context, b Batch) error {
+		results := resultsByID{}
+		for _, m := range b.Messages {
+			if b.isStopping() || ctx.Err() != nil && len(results) > 0 {
+				break
+			}
+			err := guarded(func() error { return fn(ctx, b, m) })
+			if err != nil && ctx.Err() != nil && len(results) > 0 {
+				break // The earlier messages used up its time.
+			}
+			if results[m.ID] = err; err == nil {
+				continue
+			}
+			if v := judge(err); v.fault == sinkFault || b.Ordered && v.outcome != OutcomeDead {
+				break
+			}
+		}
+		return results
+	})
+}
+
+// Call runs the handler as a worker would, with no database, and returns a result for each message. It is for unit tests.
+// Only an ExactlyOnce handler is given tx.
+func (h Handler) Call(ctx context.Context, tx pgx.Tx, b Batch) []Result {
+	return resultsOf(b, h.call(ctx, tx, b))
+}
+
+func (h Handler) call(ctx context.Context, tx pgx.Tx, b Batch) error {
+	return checkResults(b, guarded(func() error {
+		if h.inside != nil {
+			return h.inside(ctx, tx, b)
+		}
+		return h.outside(ctx, b)
+	}))
+}
+
+func guarded(fn func() error) (err error) {
 	defer func() {
 		if value := recover(); value != nil {
 			err = Reject(fmt.Errorf("panic: %v\n%s", value, debug.Stack()))
 		}
 	}()
-	if h.inside != nil {
-		return h.inside(ctx, tx, b)
-	}
-	return h.outside(ctx, b)
+	return fn()
 }

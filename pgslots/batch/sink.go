@@ -15,10 +15,10 @@ import (
 type notRun struct{ error }
 
 // handleWithHeartbeats keeps the lease while the handler runs, and cancels the handler if the lease cannot be kept.
-func (w *worker) handleWithHeartbeats(stopping context.Context, b Batch) (acknowledged bool, handlerErr, leaseErr error) {
+func (w *worker) handleWithHeartbeats(stopping context.Context, b Batch) (settled bool, handlerErr, leaseErr error) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(stopping))
 	defer cancel()
-	beating := make(chan struct{})
+	beating, linkLost := make(chan struct{}), w.consumer.whenLost()
 	go func() {
 		defer close(beating)
 		defer cancel()
@@ -26,31 +26,31 @@ func (w *worker) handleWithHeartbeats(stopping context.Context, b Batch) (acknow
 			select {
 			case <-ctx.Done():
 				return
+			case <-linkLost:
+				leaseErr = errLinkLost
 			case <-ticks:
-				beat, endBeat := context.WithTimeout(context.WithoutCancel(ctx), w.patience())
-				leaseErr = w.consumer.heartbeat(beat, b)
-				endBeat()
+				leaseErr = w.consumer.heartbeat(ctx, b)
 			}
 		}
 	}()
-	acknowledged, handlerErr = w.handle(ctx, stopping, cancel, b)
+	settled, handlerErr = w.handle(ctx, stopping, cancel, b)
 	cancel()
 	<-beating
 	if errors.Is(handlerErr, errLost) {
 		leaseErr = handlerErr
 	}
-	return acknowledged, handlerErr, leaseErr
+	return settled, handlerErr, leaseErr
 }
 
 // handle calls giveUp when the timeout passes, which also ends the heartbeats of a handler that hangs.
-func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc, b Batch) (acknowledged bool, err error) {
+func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc, b Batch) (settled bool, err error) {
 	timed := func(ctx context.Context, work func(context.Context) error) error {
 		ctx, cancel := context.WithTimeout(ctx, w.HandlerTimeout)
 		defer cancel()
 		defer time.AfterFunc(w.HandlerTimeout, func() { <-ctx.Done(); giveUp() }).Stop()
 		return work(ctx)
 	}
-	handler := w.Handlers[b.Destination]
+	handler := w.routes.handler(b.Destination)
 	if handler.inside == nil {
 		return false, w.holdingSlot(ctx, stopping, func(ctx context.Context) error {
 			return timed(ctx, func(ctx context.Context) error { return handler.call(ctx, nil, b) })
@@ -66,15 +66,24 @@ func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc
 		_ = tx.Rollback(ctx)
 	}()
 	err = timed(ctx, func(ctx context.Context) error {
-		if err := handler.call(ctx, tx, b); err != nil {
-			return err
+		var results []Result
+		handlerErr := handler.call(ctx, tx, b)
+		if hasResults(handlerErr) {
+			results = w.results(b, handlerErr)
+		} else if handlerErr != nil {
+			return handlerErr
 		}
-		if _, err := tx.Exec(ctx, ackSQL, b.ID); err != nil {
+		settle := settlement(b, results)
+		if _, err := tx.Exec(ctx, settle.sql, settle.args...); err != nil {
 			return errorsBySQLState.Classify(err)
 		}
-		return tx.Commit(ctx)
+		if err := tx.Commit(ctx); err != nil {
+			return err
+		}
+		settled = true
+		return handlerErr
 	})
-	return err == nil, err
+	return settled, err
 }
 
 // holdingSlot gives way to a stop until the work has started.
@@ -90,7 +99,7 @@ func (w *worker) holdingSlot(ctx, stopping context.Context, work func(context.Co
 	opts.TxOptions = pgx.TxOptions{}
 	var ran bool
 	var workErr error
-	err := pgslots.Hold(ctx, w.pool, opts, func(ctx context.Context) error {
+	err := pgslots.Hold(ctx, w.consumer.pool, opts, func(ctx context.Context) error {
 		if ran = ignoreStop(); !ran {
 			return stopping.Err()
 		}
@@ -101,6 +110,9 @@ func (w *worker) holdingSlot(ctx, stopping context.Context, work func(context.Co
 	case !ran:
 		return notRun{err}
 	case workErr != nil && errors.Is(err, pgslots.ErrSlotLost):
+		if byID, ok := errors.AsType[resultsByID](workErr); ok {
+			return byID.excusing(err)
+		}
 		return Unavailable(err)
 	}
 	return workErr // Work that succeeded is not repeated for a slot that it lost.
@@ -114,9 +126,9 @@ func (w *worker) begin(ctx, stopping context.Context) (pgx.Tx, error) {
 	// A heartbeat updates the row that the acknowledgement deletes, which a stricter level would call a conflict.
 	modes := pgx.TxOptions{IsoLevel: pgx.ReadCommitted}
 	if w.Slots == nil {
-		return w.pool.BeginTx(ctx, modes)
+		return w.consumer.pool.BeginTx(ctx, modes)
 	}
 	opts := *w.Slots
 	opts.TxOptions = modes
-	return pgslots.Begin(ctx, w.pool, opts)
+	return pgslots.Begin(ctx, w.consumer.pool, opts)
 }

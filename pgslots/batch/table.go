@@ -17,7 +17,7 @@ import (
 )
 
 // Table is an exactly-once sink for messages that are JSON objects. Each becomes a row of the table, whose name is written as
-// in SQL, in one statement for the batch. A key names a column, in any letter case that is unambiguous; a column with no key
+// in SQL, in the order of the batch. A key names a column, in any letter case that is unambiguous; a column with no key
 // gets its default. A message with a key that is no column fails, rather than lose that value.
 func Table(table string) Handler {
 	return ExactlyOnce(func(ctx context.Context, tx pgx.Tx, b Batch) error {
@@ -25,13 +25,11 @@ func Table(table string) Handler {
 		if err != nil {
 			return Unavailable(err)
 		}
-		shapes, err := target.sortByShape(b.Messages)
+		rows, err := target.readRows(b.Messages)
 		if err != nil {
 			return err
 		}
-		sql, args := target.insertSQL(shapes)
-		// The statement depends on the messages, so it is not worth preparing.
-		_, err = tx.Exec(ctx, sql, append([]any{pgx.QueryExecModeExec}, args...)...)
+		err = target.insert(ctx, tx, rows)
 		if refusesARow(err) {
 			return Reject(err)
 		}
@@ -53,17 +51,35 @@ func CheckTable(ctx context.Context, db pgslots.Querier, table string) error {
 	return err
 }
 
-type column struct{ Table, Name, Type string }
+type column struct {
+	// Type is the one to read a value as: for a domain, its base.
+	Table, Name, Type string
+	// Default is its SQL, or nil where only the server can supply it: in a view, a domain or an identity column, or where this
+	// role could not name what it uses.
+	Default *string
+}
 
 type targetTable []column
 
 // describeTable asks for each batch, so that a change to the table needs no restart.
-func describeTable(ctx context.Context, db pgslots.Querier, table string) (targetTable, error) {
-	columns, err := pgcall.Collect(ctx, db, pgx.RowToStructByPos[column], `
-		SELECT attrelid::regclass::text, attname, pg_catalog.format_type(atttypid, atttypmod) FROM pg_catalog.pg_attribute
-		WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' AND attidentity <> 'a'
-		  AND pg_catalog.has_column_privilege(attrelid, attnum, 'INSERT')
-		ORDER BY attnum`, table)
+func describeTable(ctx context.Context, db pgslots.Querier, table string) (columns targetTable, err error) {
+	// In the connection's own query mode, since planning this takes longer than running it.
+	rows, err := db.Query(ctx, `
+		SELECT c.oid::regclass::text, a.attname,
+		       CASE t.typtype WHEN 'd' THEN pg_catalog.format_type(t.typbasetype, t.typtypmod) ELSE pg_catalog.format_type(a.atttypid, a.atttypmod) END,
+		       CASE WHEN c.relkind IN ('r', 'p') AND t.typtype <> 'd' AND t.typdefault IS NULL AND a.attidentity = '' AND NOT EXISTS (
+		                SELECT FROM pg_catalog.pg_depend p, pg_catalog.pg_identify_object(p.refclassid, p.refobjid, 0) o
+		                WHERE p.classid = 'pg_catalog.pg_attrdef'::regclass AND p.objid = d.oid
+		                  AND NOT pg_catalog.has_schema_privilege(o.schema::regnamespace, 'USAGE'))
+		            THEN coalesce(pg_catalog.pg_get_expr(d.adbin, d.adrelid), 'NULL') END
+		FROM pg_catalog.pg_class c JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid JOIN pg_catalog.pg_type t ON t.oid = a.atttypid
+		LEFT JOIN pg_catalog.pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
+		WHERE c.oid = $1::text::regclass AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated = '' AND a.attidentity <> 'a'
+		  AND pg_catalog.has_column_privilege(c.oid, a.attnum, 'INSERT')
+		ORDER BY a.attnum`, table)
+	if err == nil {
+		columns, err = pgx.CollectRows(rows, pgx.RowToStructByPos[column])
+	}
 	if pgcall.SQLState(err) == "42602" {
 		err = fmt.Errorf("%q is not a table's name as SQL writes it; put an unusual name in double quotes: %w", table, err)
 	}
@@ -73,33 +89,27 @@ func describeTable(ctx context.Context, db pgslots.Querier, table string) (targe
 	return columns, err
 }
 
-// shape is the messages that have the same keys.
-type shape struct {
-	keys     []string
-	columns  []column
-	payloads []string
-}
+// row has a message's values by the index of their columns.
+type row map[int]json.RawMessage
 
-func (t targetTable) sortByShape(messages []Message) (shapes []*shape, err error) {
-	byKeys := map[string]*shape{}
+func (t targetTable) readRows(messages []Message) (rows []row, err error) {
+	columnByKey := map[string]int{}
 	var bad []int64
 	var firstErr error
 	for _, m := range messages {
-		s, err := t.shapeOf(m.Payload, byKeys)
+		r, err := t.readRow(m.Payload, columnByKey)
 		switch {
 		case err == nil:
-			if s.payloads = append(s.payloads, m.Payload); len(s.payloads) == 1 {
-				shapes = append(shapes, s)
-			}
+			rows = append(rows, r)
 		// One error is recorded for all that are named. Those with another cause are named in a later round.
 		case firstErr == nil || err.Error() == firstErr.Error():
 			bad, firstErr = append(bad, m.ID), err
 		}
 	}
-	return shapes, Reject(firstErr, bad...)
+	return rows, Reject(firstErr, bad...)
 }
 
-func (t targetTable) shapeOf(payload string, known map[string]*shape) (*shape, error) {
+func (t targetTable) readRow(payload string, columnByKey map[string]int) (row, error) {
 	var object map[string]json.RawMessage
 	err := json.Unmarshal([]byte(payload), &object)
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
@@ -108,51 +118,30 @@ func (t targetTable) shapeOf(payload string, known map[string]*shape) (*shape, e
 	if err != nil || object == nil {
 		return nil, errors.New("the payload is not a JSON object")
 	}
-	s := &shape{keys: slices.Sorted(maps.Keys(object))}
-	signature := strings.Join(append(s.keys, ""), "\x00")
-	if same, ok := known[signature]; ok {
-		return same, nil
+	r := make(row, len(object))
+	for _, key := range slices.Sorted(maps.Keys(object)) {
+		i, known := columnByKey[key]
+		if !known {
+			if i, err = t.find(key); err != nil {
+				return nil, err
+			}
+			columnByKey[key] = i
+		}
+		if r[i] != nil {
+			return nil, fmt.Errorf("two keys name column %q of %s", t[i].Name, t[0].Table)
+		}
+		r[i] = object[key]
 	}
-	for _, key := range s.keys {
-		matches := slices.DeleteFunc(slices.Clone(t), func(c column) bool { return !strings.EqualFold(c.Name, key) })
-		if len(matches) > 1 {
-			matches = slices.DeleteFunc(matches, func(c column) bool { return c.Name != key })
-		}
-		if len(matches) != 1 {
-			return nil, fmt.Errorf("key %q is not a writable column of %s; add the column, or leave the key out", key, t[0].Table)
-		}
-		if slices.Contains(s.columns, matches[0]) {
-			return nil, fmt.Errorf("two keys name column %q of %s", matches[0].Name, t[0].Table)
-		}
-		s.columns = append(s.columns, matches[0])
-	}
-	known[signature] = s
-	return s, nil
+	return r, nil
 }
 
-// insertSQL has an INSERT for each shape, since that is the only way to leave a column to its default.
-func (t targetTable) insertSQL(shapes []*shape) (sql string, args []any) {
-	var inserts []string
-	for i, s := range shapes {
-		var names, definitions []string
-		for j, c := range s.columns {
-			names = append(names, pgx.Identifier{c.Name}.Sanitize())
-			definitions = append(definitions, pgx.Identifier{s.keys[j]}.Sanitize()+" "+c.Type)
-		}
-		source := fmt.Sprintf("SELECT FROM pg_catalog.json_array_elements($%d::json)", i+1)
-		if len(names) > 0 {
-			source = fmt.Sprintf("(%s) SELECT * FROM pg_catalog.json_to_recordset($%d::json) AS r (%s)",
-				strings.Join(names, ", "), i+1, strings.Join(definitions, ", "))
-		}
-		inserts = append(inserts, fmt.Sprintf("INSERT INTO %s %s", t[0].Table, source))
-		args = append(args, "["+strings.Join(s.payloads, ",")+"]")
+func (t targetTable) find(key string) (int, error) {
+	matches := slices.DeleteFunc(slices.Clone(t), func(c column) bool { return !strings.EqualFold(c.Name, key) })
+	if len(matches) > 1 {
+		matches = slices.DeleteFunc(matches, func(c column) bool { return c.Name != key })
 	}
-	last := len(inserts) - 1
-	if last == 0 {
-		return inserts[0], args
+	if len(matches) != 1 {
+		return 0, fmt.Errorf("key %q is not a writable column of %s; add the column, or leave the key out", key, t[0].Table)
 	}
-	for i := range last {
-		inserts[i] = fmt.Sprintf("shape_%d AS (%s)", i, inserts[i])
-	}
-	return "WITH " + strings.Join(inserts[:last], ", ") + " " + inserts[last], args
+	return slices.Index(t, matches[0]), nil
 }

@@ -21,7 +21,9 @@ import (
 
 // Config describes a set of workers. Only Handlers is required.
 type Config struct {
-	// Handlers has the sink for each destination. Other destinations are left to other workers.
+	// Handlers has the sink for each destination. In a key such as "hook.*", a star stands for any text, so that it also
+	// serves destinations that are made later. A name wins over a pattern, and a longer pattern over a shorter. Other
+	// destinations are left to other workers.
 	Handlers map[string]Handler
 	// Workers is how many batches are handled at once. Zero means one.
 	Workers int
@@ -34,7 +36,7 @@ type Config struct {
 	// PollInterval is how often an idle worker looks for a batch. An urgent message wakes it at once, except behind a
 	// transaction pooler. Zero means 100 ms.
 	PollInterval time.Duration
-	// ProbeInterval is how long a worker leaves a destination alone between probes, once three batches in a row have failed there
+	// ProbeInterval is how long the workers leave a destination alone between probes, once three batches in a row have failed there
 	// with no sign that the messages are at fault. Zero means one second.
 	ProbeInterval time.Duration
 	// Budget, if set, is where a worker reserves the largest batch that it could get, before it claims. A smaller budget
@@ -51,24 +53,40 @@ type Config struct {
 // Work runs workers until ctx ends. They then finish the batches that they hold and deregister, and it returns nil. It
 // returns an error only if they cannot start; after that they reconnect for as long as it takes.
 //
-// Each worker takes a connection out of the pool for good, which the pool replaces. Handlers that need a transaction or
-// a slot use the pool in the ordinary way.
+// It takes one connection out of the pool for good, which the pool replaces. Handlers that need a transaction or a slot
+// use the pool in the ordinary way, and so does a worker that finds that connection in use.
 func Work(ctx context.Context, pool *pgxpool.Pool, config Config) error {
 	config, err := config.withDefaults()
 	if err != nil {
 		return err
 	}
+	names := make([]string, config.Workers)
+	for i := range names {
+		names[i] = config.Name + "-" + strings.ToLower(rand.Text()[:8])
+	}
+	link := newLink(pool, names, slices.Sorted(maps.Keys(config.Handlers)))
+	defer link.leave(ctx)
+	if err := checkStart(ctx, link); err != nil && ctx.Err() == nil {
+		return err
+	}
+	routes := newRoutes(config.Handlers)
+	breakers := &breakers{pause: config.ProbeInterval, log: config.Logger, byDestination: map[string]*breaker{}}
 	workers, running := errgroup.WithContext(ctx)
-	for range config.Workers {
-		w := &worker{Config: config, pool: pool, destinations: slices.Sorted(maps.Keys(config.Handlers)), breakers: map[string]*breaker{}}
-		w.Name += "-" + strings.ToLower(rand.Text()[:8])
-		w.Logger = w.Logger.With("consumer", w.Name)
-		for _, destination := range w.destinations {
-			w.breakers[destination] = newBreaker(config.ProbeInterval, w.Logger.With("destination", destination))
-		}
+	for _, name := range names {
+		w := &worker{Config: config, routes: routes, breakers: breakers, consumer: &consumer{link: link, name: name, lease: config.Lease}}
+		w.Logger = w.Logger.With("consumer", name)
 		workers.Go(func() error { return w.run(running) })
 	}
 	return workers.Wait()
+}
+
+func checkStart(ctx context.Context, l *link) error {
+	conn, err := l.take(ctx)
+	if err != nil {
+		return err
+	}
+	defer l.put(conn)
+	return checkExist(ctx, conn, slices.DeleteFunc(slices.Clone(l.destinations), isPattern))
 }
 
 func (c Config) withDefaults() (Config, error) {
@@ -77,7 +95,7 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	for destination, handler := range c.Handlers {
 		if handler.inside == nil && handler.outside == nil {
-			return c, fmt.Errorf("%w: the handler of %q is empty; make one with ExactlyOnce, AtLeastOnce or Table", pgslots.ErrInvalid, destination)
+			return c, fmt.Errorf("%w: the handler of %q is empty; make one with ExactlyOnce, AtLeastOnce, PerMessage or Table", pgslots.ErrInvalid, destination)
 		}
 	}
 	host, _ := os.Hostname()

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"time"
-
-	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/sony/gobreaker/v2"
 
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/budget"
@@ -15,28 +13,26 @@ import (
 
 type worker struct {
 	Config
-	pool         *pgxpool.Pool
-	destinations []string
-	breakers     map[string]*breaker
-	consumer     *consumer
+	routes   routes
+	breakers *breakers
+	consumer *consumer
 
 	// maxBytes is the largest max_bytes of the destinations, as of lookedUp.
 	maxBytes int64
 	lookedUp time.Time
-	// started is set once a claim has worked, and pause is the wait before the next reconnection.
-	started bool
-	pause   time.Duration
-	// busy says that the claim before this one had a batch too, so that more may be waiting.
-	busy bool
+	// pause is the wait before the next reconnection.
+	pause time.Duration
+	// probing says that the batch in hand is to test a sink that seems to be down.
+	probing bool
 }
 
 func (w *worker) run(ctx context.Context) error {
 	for {
-		err := w.serve(ctx)
+		err := errors.Join(w.serve(ctx), w.acknowledge(ctx))
 		if err == nil || ctx.Err() != nil {
 			return nil //nolint:nilerr // an error on the way out follows from the stop
 		}
-		if !w.started {
+		if !w.consumer.started.Load() {
 			return err
 		}
 		w.pause = min(max(2*w.pause, 50*time.Millisecond), 2*time.Second)
@@ -48,31 +44,28 @@ func (w *worker) run(ctx context.Context) error {
 	}
 }
 
-// serve works on one connection, until that fails or it is time to stop.
-func (w *worker) serve(ctx context.Context) (err error) {
-	if w.consumer, err = register(ctx, w.pool, w.Name, w.destinations); err != nil {
-		return err
-	}
-	defer w.consumer.leave(ctx)
-	if !w.started {
-		if err := checkExist(ctx, w.consumer.conn, w.destinations); err != nil {
+// serve works until a call fails or it is time to stop.
+func (w *worker) serve(ctx context.Context) error {
+	// Idle workers poll in turn, and each often enough to count as alive.
+	interval := min(w.PollInterval, max(w.PollInterval, w.Lease/2)/time.Duration(w.Workers))
+	for ctx.Err() == nil {
+		if err := w.consumer.connect(ctx); err != nil {
 			return err
 		}
-	}
-	for ctx.Err() == nil {
 		worked, err := w.workOne(ctx)
 		if err != nil {
 			return err
 		}
-		if w.busy = worked; worked {
+		if w.consumer.busy = worked; worked {
 			continue
 		}
 		if w.UntilEmpty {
-			if empty, err := w.consumer.isEmpty(ctx, w.destinations); empty || err != nil {
+			if empty, err := w.consumer.isEmpty(ctx); empty || err != nil {
+				w.consumer.wake()
 				return err
 			}
 		}
-		w.consumer.awaitNotification(ctx, w.PollInterval)
+		w.consumer.awaitWork(ctx, interval)
 	}
 	return nil
 }
@@ -84,26 +77,42 @@ func (w *worker) workOne(ctx context.Context) (worked bool, err error) {
 	}
 	defer permit.Release()
 	// From here on, a stop waits for the batch.
-	finishing := context.WithoutCancel(ctx)
-	b, probing, err := w.claim(finishing, permit.Bytes())
-	if err != nil {
+	b, err := w.claim(ctx, permit.Bytes())
+	// The last batch is still to acknowledge if the claim failed, perhaps for that very reason, or was not made.
+	if ackErr := w.acknowledge(ctx); ackErr != nil || errors.Is(err, errLost) {
+		return true, ackErr
+	} else if err != nil {
 		return false, err
 	}
-	w.started, w.pause = true, 0
-	if len(b.Messages) == 0 {
+	w.consumer.started.Store(true)
+	if w.pause = 0; len(b.Messages) == 0 {
 		return false, nil
 	}
+	if w.Workers > 1 {
+		w.consumer.wake()
+	}
+	b.Stopping = ctx.Done()
 	var bytes int64
 	for _, m := range b.Messages {
 		bytes += int64(len(m.Payload))
 	}
 	permit.Shrink(bytes)
 
-	if err = w.process(ctx, b, probing); errors.Is(err, errLost) {
+	if err = w.process(ctx, b); errors.Is(err, errLost) {
 		w.Logger.Warn("a batch went to another consumer", "destination", b.Destination, "batch", b.ID)
 		return true, nil
 	}
 	return true, err
+}
+
+func (w *worker) acknowledge(ctx context.Context) error {
+	id := w.consumer.finished
+	err := w.consumer.acknowledge(ctx)
+	if errors.Is(err, errLost) {
+		w.Logger.Warn("a batch went to another consumer", "batch", id)
+		return nil
+	}
+	return err
 }
 
 func (w *worker) reserve(ctx context.Context) (permit *budget.Permit, err error) {
@@ -111,7 +120,7 @@ func (w *worker) reserve(ctx context.Context) (permit *budget.Permit, err error)
 		return nil, nil
 	}
 	if time.Since(w.lookedUp) > time.Second {
-		if w.maxBytes, err = w.consumer.largestBatch(ctx, w.destinations); err != nil {
+		if w.maxBytes, err = w.consumer.largestBatch(ctx); err != nil {
 			return nil, err
 		}
 		w.lookedUp = time.Now()
@@ -120,70 +129,104 @@ func (w *worker) reserve(ctx context.Context) (permit *budget.Permit, err error)
 }
 
 // claim probes a sink that may be back with a single message, so that a bad one among many cannot make it look down.
-func (w *worker) claim(ctx context.Context, maxBytes int64) (b Batch, probing bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, w.patience())
-	defer cancel()
-	byState := map[gobreaker.State][]string{}
-	for _, destination := range w.destinations {
-		state := w.breakers[destination].State()
-		byState[state] = append(byState[state], destination)
-	}
-	if doubtful := byState[gobreaker.StateHalfOpen]; len(doubtful) > 0 {
-		if b, err = w.consumer.claim(ctx, w.Lease, doubtful, maxBytes, 1); err != nil || len(b.Messages) > 0 {
-			return b, true, err
+func (w *worker) claim(ctx context.Context, maxBytes int64) (b Batch, err error) {
+	down, toProbe := w.breakers.tripped()
+	if len(toProbe) > 0 {
+		if b, err = w.consumer.claim(ctx, toProbe, maxBytes, 1); err != nil || len(b.Messages) > 0 {
+			w.probing = true
+			return b, err
 		}
 	}
-	if working := byState[gobreaker.StateClosed]; len(working) > 0 {
-		b, err = w.consumer.claim(ctx, w.Lease, working, maxBytes, 0)
+	w.probing = false
+	if working := w.routes.without(w.consumer.destinations, down); len(working) > 0 {
+		return w.consumer.claim(ctx, working, maxBytes, 0)
 	}
-	return b, false, err
+	return b, nil
 }
 
-// patience bounds a call of our own, so that a silent network ends in a reconnection.
-func (w *worker) patience() time.Duration { return max(w.Lease, 30*time.Second) }
-
 // process handles a batch and settles it. Its errors are the queue's, not the handler's.
-func (w *worker) process(stopping context.Context, b Batch, probing bool) error {
+func (w *worker) process(stopping context.Context, b Batch) error {
 	began := time.Now()
-	acknowledged, handlerErr, err := w.handleWithHeartbeats(stopping, b)
-	if err != nil && !acknowledged {
+	settled, handlerErr, err := w.handleWithHeartbeats(stopping, b)
+	if err != nil && !settled {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(stopping), w.patience())
-	defer cancel()
 	if skipped, ok := errors.AsType[notRun](handlerErr); ok {
 		if stopping.Err() != nil {
-			return w.consumer.release(ctx, b, 0)
+			return w.consumer.release(stopping, b, nil, 0)
 		}
 		w.Logger.Warn("a batch got no slot or connection", "destination", b.Destination, "error", skipped.error)
-		w.breakers[b.Destination].record(b, verdict{error: skipped, fault: sinkFault})
-		return w.consumer.release(ctx, b, w.ProbeInterval)
+		w.breakers.record(b, verdict{error: skipped, fault: sinkFault})
+		return w.consumer.release(stopping, b, skipped, w.ProbeInterval)
 	}
 
+	var results []Result
 	var v verdict
 	if handlerErr != nil {
-		if v = judge(handlerErr); probing && v.fault == unknownFault {
-			v.fault = sinkFault
-		}
-		w.Logger.Warn("a batch failed", "destination", b.Destination, "messages", len(b.Messages), "error", handlerErr)
+		results = w.results(b, handlerErr)
+		v = w.blame(b, handlerErr, results)
 	}
-	w.breakers[b.Destination].record(b, v)
+	w.breakers.record(b, v)
 	switch {
-	case acknowledged:
+	case settled:
 		return nil
-	case handlerErr == nil:
-		return w.consumer.ack(ctx, b)
-	case v.fault == sinkFault && probing:
-		// Longer than the pause, so that the next probe tries another message.
-		return w.consumer.release(ctx, b, 2*w.ProbeInterval)
+	case handlerErr == nil && w.Budget == nil: // A wait for bytes must not keep the batch leased.
+		w.consumer.finished = b.ID
+		return nil
+	case handlerErr == nil || hasResults(handlerErr) || v.outcome != "":
+		return w.consumer.settle(stopping, b, results)
 	case v.fault == sinkFault:
-		return w.consumer.release(ctx, b, w.ProbeInterval/4)
-	case v.fault == unknownFault && w.busy && w.breakers[b.Destination].setsAside(b):
+		return w.consumer.release(stopping, b, v, w.outageDelay(b))
+	case v.fault == unknownFault && !b.Ordered && w.consumer.busy && w.breakers.setsAside(b):
 		// Long enough for another retry to fail as slowly, and a new message to get its turn.
-		return w.consumer.release(ctx, b, 2*time.Since(began)+w.ProbeInterval)
+		return w.consumer.release(stopping, b, v, 2*time.Since(began)+w.ProbeInterval)
 	}
-	if err = w.consumer.fail(ctx, b, v, v.messageIDs); errors.Is(err, pgslots.ErrInvalid) {
-		return w.consumer.fail(ctx, b, errors.Join(v, err), nil) // The handler named a message that it was not given.
+	if err = w.consumer.fail(stopping, b, v, v.messageIDs); errors.Is(err, pgslots.ErrInvalid) {
+		return w.consumer.fail(stopping, b, errors.Join(v, err), nil) // The handler named a message that it was not given.
 	}
 	return err
+}
+
+// judge takes a probe's failure for the sink's. Not so in an ordered destination, where no other message could ever show
+// that it was not.
+func (w *worker) judge(b Batch, err error) verdict {
+	v := judge(err)
+	if w.probing && !b.Ordered && v.fault == unknownFault {
+		v.fault = sinkFault
+	}
+	return v
+}
+
+func (w *worker) outageDelay(b Batch) time.Duration {
+	if w.probing && !b.Ordered {
+		return 2 * w.ProbeInterval // Longer than the pause, so that the next probe tries another message.
+	}
+	return w.ProbeInterval / 4
+}
+
+func (w *worker) results(b Batch, handlerErr error) []Result {
+	results := resultsOf(b, handlerErr)
+	for i, r := range results {
+		if r.Err != nil && w.judge(b, r.Err).fault == sinkFault {
+			results[i].Outcome, results[i].Delay = OutcomeRelease, w.outageDelay(b)
+		}
+	}
+	return results
+}
+
+// blame logs a failure, and says whose it is. A sink that took any message is working.
+func (w *worker) blame(b Batch, handlerErr error, results []Result) verdict {
+	if !hasResults(handlerErr) {
+		w.Logger.Warn("a batch failed", "destination", b.Destination, "messages", len(b.Messages), "error", handlerErr)
+		return w.judge(b, handlerErr)
+	}
+	failed := slices.IndexFunc(results, func(r Result) bool { return r.Err != nil })
+	if failed < 0 {
+		return verdict{}
+	}
+	w.Logger.Warn("messages failed", "destination", b.Destination, "error", handlerErr)
+	if slices.ContainsFunc(results, func(r Result) bool { return r.Outcome == OutcomeDone }) {
+		return verdict{}
+	}
+	return w.judge(b, results[failed].Err)
 }

@@ -1,0 +1,251 @@
+package batch
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
+)
+
+// link is the one connection that a Work keeps, whose end tells the database that its workers are dead. They take turns
+// on it, and the one that is idle listens on it until another wants it.
+type link struct {
+	pool                    *pgxpool.Pool
+	consumers, destinations []string
+
+	// free holds the connection, or nil for none, while nobody uses it.
+	free chan *pgx.Conn
+	// wanted is received from by whoever is listening.
+	wanted chan struct{}
+	// idle is held by the one idle worker that polls, and more ends its wait.
+	idle, more chan struct{}
+	// lost is closed when the present registration has ended. It is nil without one.
+	lost      atomic.Pointer[chan struct{}]
+	connected atomic.Bool
+	// started is set once a claim has worked.
+	started atomic.Bool
+}
+
+func newLink(pool *pgxpool.Pool, consumers, destinations []string) *link {
+	l := &link{
+		pool: pool, consumers: consumers, destinations: destinations,
+		free: make(chan *pgx.Conn, 1), wanted: make(chan struct{}), idle: make(chan struct{}, 1), more: make(chan struct{}, 1),
+	}
+	l.free <- nil
+	return l
+}
+
+// connect makes sure that there is a connection, on which the workers are registered.
+func (l *link) connect(ctx context.Context) error {
+	if l.connected.Load() {
+		return nil
+	}
+	conn, err := l.take(ctx)
+	if err == nil {
+		l.put(conn)
+	}
+	return err
+}
+
+func (l *link) take(ctx context.Context) (conn *pgx.Conn, err error) {
+	for {
+		select {
+		case conn = <-l.free:
+			if conn == nil {
+				if conn, err = l.register(ctx); err != nil {
+					l.free <- nil
+				}
+			}
+			return conn, err
+		case l.wanted <- struct{}{}:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (l *link) put(conn *pgx.Conn) {
+	if conn.IsClosed() {
+		l.connected.Store(false)
+		if lost := l.lost.Swap(nil); lost != nil {
+			close(*lost)
+		}
+		l.free <- nil
+		return
+	}
+	over, cancel := context.WithCancel(context.Background())
+	cancel()
+	for isNotified(over, conn) {
+		l.wake()
+	}
+	l.free <- conn
+}
+
+func (l *link) register(ctx context.Context) (*pgx.Conn, error) {
+	pooled, err := l.pool.Acquire(ctx)
+	if err != nil {
+		return nil, err
+	}
+	conn := pooled.Hijack()
+	// A pooler makes up the process id that it reports. Session state would land on a connection that is not ours.
+	pid, err := one[uint32](ctx, conn, "SELECT pg_backend_pid()")
+	direct := err == nil && pid == conn.PgConn().PID()
+	if direct {
+		err = atReadCommitted(ctx, conn, newStatement("SELECT pgslots.batch_register(name, $2) FROM unnest($1::text[]) name", l.consumers, l.destinations))
+		if err == nil {
+			_, err = conn.Exec(ctx, "LISTEN pgslots_batch")
+		}
+	}
+	if err != nil {
+		_ = conn.Close(ctx)
+		return nil, err
+	}
+	if direct {
+		l.lost.Store(new(make(chan struct{})))
+	}
+	l.connected.Store(true)
+	return conn, nil
+}
+
+// whenLost is closed once the database takes the batches that are held now for abandoned.
+func (l *link) whenLost() <-chan struct{} {
+	if lost := l.lost.Load(); lost != nil {
+		return *lost
+	}
+	return nil
+}
+
+// call runs statements on the connection or, rather than wait for another worker's commit, on a spare one of the pool.
+// Only a busy worker makes the pool grow.
+func (l *link) call(ctx context.Context, busy bool, statements ...statement) error {
+	if len(l.free) == 0 && l.connected.Load() {
+		select {
+		case l.wanted <- struct{}{}:
+		default:
+			if spare := l.spare(ctx, busy); spare != nil {
+				defer spare.Release()
+				return atReadCommitted(ctx, spare.Conn(), statements...)
+			}
+		}
+	}
+	conn, err := l.take(ctx)
+	if err != nil {
+		return err
+	}
+	defer l.put(conn)
+	return atReadCommitted(ctx, conn, statements...)
+}
+
+func (l *link) spare(ctx context.Context, mayGrow bool) *pgxpool.Conn {
+	if stat := l.pool.Stat(); stat.IdleConns() == 0 && (!mayGrow || stat.TotalConns() >= stat.MaxConns()) {
+		return nil
+	}
+	// A handler may get there first, and keep it for long.
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
+	defer cancel()
+	spare, _ := l.pool.Acquire(ctx)
+	return spare
+}
+
+type statement struct {
+	sql  string
+	args []any
+	// read is nil where the result does not matter.
+	read func(pgx.Rows) error
+}
+
+func newStatement(sql string, args ...any) statement { return statement{sql: sql, args: args} }
+
+// atReadCommitted runs one transaction at that level, whatever the role's default, in one round trip.
+func atReadCommitted(ctx context.Context, conn *pgx.Conn, statements ...statement) error {
+	var batch pgx.Batch
+	batch.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
+	for _, s := range statements {
+		if query := batch.Queue(s.sql, s.args...); s.read != nil {
+			query.Query(s.read)
+		}
+	}
+	batch.Queue("COMMIT")
+	err := conn.SendBatch(ctx, &batch).Close()
+	if err != nil && conn.PgConn().TxStatus() == 'E' {
+		_, _ = conn.Exec(ctx, "ROLLBACK") // If this fails, so does the next call, and the link reconnects.
+	}
+	return errorsBySQLState.Classify(err)
+}
+
+// wake has an idle worker claim at once.
+func (l *link) wake() {
+	select {
+	case l.more <- struct{}{}:
+	default:
+	}
+}
+
+// awaitWork returns when it is this worker's turn to poll, or there is a sign of work.
+func (l *link) awaitWork(ctx context.Context, interval time.Duration) {
+	select {
+	case l.idle <- struct{}{}:
+		defer func() { <-l.idle }()
+	case <-ctx.Done():
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, interval)
+	defer cancel()
+	for ctx.Err() == nil {
+		select {
+		case conn := <-l.free:
+			if conn == nil {
+				l.free <- nil
+				return
+			}
+			woken := l.listen(ctx, conn)
+			if l.put(conn); woken {
+				return
+			}
+		case <-l.more:
+			return
+		case <-ctx.Done():
+		}
+	}
+}
+
+// listen reports whether it ended for a sign of work, and not for lack of time or because the connection is wanted.
+func (l *link) listen(ctx context.Context, conn *pgx.Conn) bool {
+	ctx, stop := context.WithCancel(ctx)
+	woken := make(chan bool, 1)
+	go func() {
+		defer stop()
+		select {
+		case <-l.more:
+			woken <- true
+			return
+		case <-l.wanted:
+		case <-ctx.Done():
+		}
+		woken <- false
+	}()
+	notified := isNotified(ctx, conn)
+	stop()
+	return <-woken || notified
+}
+
+func isNotified(ctx context.Context, conn *pgx.Conn) bool {
+	notification, _ := conn.WaitForNotification(ctx) // A broken connection is closed, and put notices that.
+	return notification != nil
+}
+
+// leave deregisters if it still can. Otherwise the closed connection, or the leases, say the same.
+func (l *link) leave(ctx context.Context) {
+	conn := <-l.free
+	if conn == nil {
+		return
+	}
+	ctx, cancel := interrupt.CleanupContext(ctx)
+	defer cancel()
+	_ = atReadCommitted(ctx, conn, newStatement("SELECT pgslots.batch_deregister(name) FROM unnest($1::text[]) name", l.consumers))
+	_ = conn.Close(ctx)
+}
