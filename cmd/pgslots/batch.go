@@ -23,6 +23,7 @@ func batchCommand() *cli.Command {
 			"  pgslots batch work events --table events --until-empty",
 		Commands: []*cli.Command{
 			batchSetCommand(), batchEnqueueCommand(), batchWorkCommand(), batchStatusCommand(), batchDeadCommand(),
+			batchPeekCommand(), batchPurgeCommand(), batchGrantCommand("grant"), batchGrantCommand("revoke"),
 			{
 				Name: "list", Usage: "list the destinations with their rules", Description: "Example:\n  pgslots batch list",
 				Action: connected(func(ctx context.Context, _ *cli.Command, conn *pgx.Conn) error {
@@ -32,6 +33,12 @@ func batchCommand() *cli.Command {
 			change("batch drop", "DESTINATION", "events", "remove a destination that has no messages", "Dropped destination %s.",
 				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
 					return batch.DropDestination(ctx, db, name)
+				}),
+			change("batch pause", "DESTINATION", "events", "send a destination no batches, while it still takes messages", "Paused destination %s.",
+				func(ctx context.Context, db pgslots.Querier, name, _ string) error { return batch.Pause(ctx, db, name) }),
+			change("batch resume", "DESTINATION", "events", "end a destination's pause", "Resumed destination %s.",
+				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
+					return batch.Resume(ctx, db, name)
 				}),
 		},
 	}
@@ -49,10 +56,14 @@ func batchSetCommand() *cli.Command {
 			&cli.StringFlag{Name: "max-attempts", Usage: "make a dead letter after this `number` of failures alone (default 5)"},
 			&cli.StringFlag{Name: "max-backlog", Usage: "refuse messages beyond this `number` (default none)"},
 			&cli.StringFlag{Name: "retry-delay", Usage: "wait this `duration` after a first failure (default 500ms)"},
+			&cli.BoolFlag{Name: "ordered", Usage: "send one batch at a time, and let nothing pass a retry; --ordered=false ends that"},
+			&cli.StringFlag{Name: "max-in-flight", Usage: "let this `number` of batches be out at once, across all workers (default none)"},
+			&cli.StringFlag{Name: "rate", Usage: "send messages at this `rate` at most, such as 10/s or 600/min (default none)"},
+			&cli.StringFlag{Name: "dedup-window", Usage: "drop a message whose key was used within this `duration` (default 1h)"},
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			var rules batch.Rules
-			var errs [8]error
+			var errs [12]error
 			rules.MaxCount, errs[0] = quantity.Count("--max-count", flagValue(cmd, "max-count"))
 			rules.MaxBytes, errs[1] = quantity.Size("--max-bytes", flagValue(cmd, "max-bytes"))
 			rules.MaxAge, errs[2] = quantity.Duration(ctx, conn, "--max-age", flagValue(cmd, "max-age"))
@@ -62,6 +73,15 @@ func batchSetCommand() *cli.Command {
 			rules.RetryDelay, errs[6] = quantity.Duration(ctx, conn, "--retry-delay", flagValue(cmd, "retry-delay"))
 			if quantity.IsNone(cmd.String("max-age")) {
 				errs[7] = errors.New("--max-age cannot be none: give 0 to release at once, or a long duration")
+			}
+			rules.MaxInFlight, errs[8] = quantity.Count("--max-in-flight", flagValue(cmd, "max-in-flight"))
+			rules.Rate, errs[9] = quantity.Rate("--rate", flagValue(cmd, "rate"))
+			rules.DedupWindow, errs[10] = quantity.Duration(ctx, conn, "--dedup-window", flagValue(cmd, "dedup-window"))
+			if quantity.IsNone(cmd.String("dedup-window")) {
+				errs[11] = errors.New("--dedup-window cannot be none: send messages without a key, or give a duration")
+			}
+			if cmd.IsSet("ordered") {
+				rules.Ordered = new(cmd.Bool("ordered"))
 			}
 			if err := errors.Join(errs[:]...); err != nil {
 				return usagef(cmd, "%w", err)
@@ -79,11 +99,13 @@ func printDestinations(ctx context.Context, conn *pgx.Conn, only string) error {
 	if err != nil {
 		return err
 	}
-	table := display.NewTable("DESTINATION", "MAX COUNT", "MAX BYTES", "MAX AGE", "URGENT PRIORITY", "MAX ATTEMPTS", "MAX BACKLOG", "RETRY DELAY")
+	table := display.NewTable("DESTINATION", "MAX COUNT", "MAX BYTES", "MAX AGE", "URGENT PRIORITY", "MAX ATTEMPTS", "MAX BACKLOG", "RETRY DELAY",
+		"ORDERED", "MAX IN FLIGHT", "RATE", "DEDUP WINDOW")
 	for _, d := range destinations {
 		if only == "" || d.Name == only {
 			table.Add(d.Name, strconv.Itoa(d.MaxCount), display.Bytes(d.MaxBytes), d.MaxAge.String(), strconv.Itoa(d.UrgentPriority),
-				strconv.Itoa(d.MaxAttempts), display.Count(d.MaxBacklog), d.RetryDelay.String())
+				strconv.Itoa(d.MaxAttempts), display.Count(d.MaxBacklog), d.RetryDelay.String(),
+				strconv.FormatBool(d.Ordered), display.Count(d.MaxInFlight), display.Rate(d.Rate), display.Timeout(d.DedupWindow))
 		}
 	}
 	fmt.Print(table)

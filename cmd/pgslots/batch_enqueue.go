@@ -9,6 +9,8 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize/english"
@@ -17,6 +19,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
@@ -30,7 +34,11 @@ func batchEnqueueCommand() *cli.Command {
 		Name: "enqueue", ArgsUsage: "DESTINATION", Usage: "enqueue each line of standard input as a message",
 		Description: "All the lines go in one transaction, so after an error none has been enqueued. Blank lines are skipped.\n\n" +
 			"Example:\n  pgslots batch enqueue events < events.jsonl",
-		Flags: []cli.Flag{&cli.Int32Flag{Name: "priority", Usage: "the messages' priority, a `number`; higher is more urgent"}},
+		Flags: []cli.Flag{
+			&cli.Int32Flag{Name: "priority", Usage: "the messages' priority, a `number`; higher is more urgent"},
+			&cli.StringFlag{Name: "not-before", Usage: "keep them back until this `time`, such as 2030-01-31T09:00:00Z, or for a duration such as 10min"},
+			&cli.StringFlag{Name: "dedup-key", Usage: "enqueue none of them if this `key` was used within the destination's window"},
+		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			destinations, err := batch.Destinations(ctx, conn)
 			if err != nil {
@@ -40,11 +48,22 @@ func batchEnqueueCommand() *cli.Command {
 			if i < 0 {
 				return fmt.Errorf("destination %q does not exist; create it with \"pgslots batch set\"", argument(cmd, 0))
 			}
+			opts := batch.SendOptions{Priority: int(cmd.Int32("priority")), DedupKey: cmd.String("dedup-key")}
+			if opts.NotBefore, err = notBefore(ctx, conn, flagValue(cmd, "not-before")); err != nil {
+				return usagef(cmd, "%w", err)
+			}
+			if cmd.IsSet("dedup-key") && opts.DedupKey == "" {
+				return usagef(cmd, "--dedup-key is empty; give a key, or leave it out")
+			}
 			var count int
-			if err := pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) (err error) {
-				count, err = enqueueLines(ctx, tx, destinations[i], int(cmd.Int32("priority")))
+			err = pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) (err error) {
+				count, err = enqueueLines(ctx, tx, destinations[i], opts)
 				return err
-			}); err != nil {
+			})
+			if errors.Is(err, errDuplicate) {
+				fmt.Printf("Enqueued 0 messages: this is a duplicate, since key %q was used within the last %s.\n", opts.DedupKey, display.Timeout(destinations[i].DedupWindow))
+				return nil
+			} else if err != nil {
 				return fmt.Errorf("nothing was enqueued: %w", err)
 			}
 			fmt.Printf("Enqueued %s.\n", english.Plural(count, "message", ""))
@@ -53,14 +72,54 @@ func batchEnqueueCommand() *cli.Command {
 	}
 }
 
-func enqueueLines(ctx context.Context, tx pgx.Tx, destination batch.Destination, priority int) (count int, err error) {
+var errDuplicate = errors.New("the key has been used")
+
+// notBefore reads a time with its zone, or a duration, which it counts by the server's clock.
+func notBefore(ctx context.Context, conn *pgx.Conn, text *string) (moment time.Time, err error) {
+	if text == nil {
+		return moment, nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02 15:04:05Z07:00", "2006-01-02 15:04:05Z07"} {
+		if moment, err := time.Parse(layout, strings.ToUpper(strings.TrimSpace(*text))); err == nil {
+			return moment, nil
+		}
+	}
+	// An interval could also be written 09:00, which is more likely meant as a time of day.
+	delay, err := quantity.Duration(ctx, conn, "--not-before", text)
+	if err != nil || *delay < 0 || strings.ContainsAny(*text, ":-") {
+		return moment, errors.New("--not-before must be a time with its zone, such as 2030-01-31T09:00:00Z, or a duration such as 10min")
+	}
+	err = conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&moment)
+	return moment.Add(*delay), err
+}
+
+// sendAll gives the key to the first payload alone, on behalf of them all.
+func sendAll(ctx context.Context, tx pgx.Tx, destination string, payloads []string, opts batch.SendOptions) error {
+	if opts.DedupKey != "" && len(payloads) > 0 {
+		sent, err := batch.Send(ctx, tx, destination, payloads[0], opts)
+		if err != nil {
+			return err
+		} else if sent.Duplicate {
+			return errDuplicate
+		}
+		payloads = payloads[1:]
+	}
+	if opts.NotBefore.IsZero() {
+		return batch.EnqueueMany(ctx, tx, destination, payloads, opts.Priority)
+	}
+	_, err := tx.Exec(ctx, "SELECT count(pgslots.batch_send($1, payload, $3, $4)) FROM unnest($2::text[]) payload", destination, payloads, opts.Priority, opts.NotBefore)
+	return err
+}
+
+func enqueueLines(ctx context.Context, tx pgx.Tx, destination batch.Destination, opts batch.SendOptions) (count int, err error) {
 	lines := bufio.NewScanner(transform.NewReader(interruptibleInput(ctx), unicode.BOMOverride(transform.Nop)))
 	maxBytes := int(min(destination.MaxBytes, longestLine))
 	lines.Buffer(nil, maxBytes+len("\r\n"))
 	var pending []string
 	pendingBytes, number := 0, 1
 	flush := func() error {
-		err := batch.EnqueueMany(ctx, tx, destination.Name, pending, priority)
+		err := sendAll(ctx, tx, destination.Name, pending, opts)
+		opts.DedupKey = ""
 		count, pending, pendingBytes = count+len(pending), pending[:0], 0
 		return err
 	}

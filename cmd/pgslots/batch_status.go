@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -34,11 +35,17 @@ type destinationJSON struct {
 	RecentMeanBytes     float64              `json:"recent_mean_bytes"`
 	MaxBytes            int64                `json:"max_bytes"`
 	RecentReasons       map[batch.Reason]int `json:"recent_reasons"`
+	Delayed             int64                `json:"delayed"`
+	InFlight            int                  `json:"in_flight"`
+	Paused              bool                 `json:"paused"`
+	NextAttemptAt       *time.Time           `json:"next_attempt_at"`
+	LastError           *string              `json:"last_error"`
+	LastErrorAt         *time.Time           `json:"last_error_at"`
 }
 
 func batchStatusCommand() *cli.Command {
 	return &cli.Command{
-		Name: "status", Usage: "show backlogs, consumers, and recent batches against the rules",
+		Name: "status", Usage: "show backlogs, consumers, recent batches, and the last error and next attempt",
 		Description: "Example:\n  pgslots batch status",
 		Flags:       []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print one JSON object"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
@@ -47,7 +54,7 @@ func batchStatusCommand() *cli.Command {
 				return err
 			}
 			if !cmd.Bool("json") {
-				fmt.Print(destinationsTable(statuses))
+				fmt.Print(destinationsTable(statuses).String() + troubles(statuses))
 				return nil
 			}
 			destinations := []destinationJSON{}
@@ -59,11 +66,46 @@ func batchStatusCommand() *cli.Command {
 				destinations = append(destinations, destinationJSON{
 					s.Destination, s.Backlog, s.BacklogBytes, age, priority, s.Retrying, s.Leased, s.DeadLetters,
 					s.ConsumersRegistered, s.ConsumersAlive, s.RecentBatches, s.RecentMeanCount, s.MaxCount, s.RecentMeanBytes, s.MaxBytes, s.RecentReasons,
+					s.Delayed, s.InFlight, s.Paused, unlessZero(s.NextAttemptAt.UTC()), unlessZero(s.LastError), unlessZero(s.LastErrorAt.UTC()),
 				})
 			}
 			return printJSON(os.Stdout, map[string][]destinationJSON{"destinations": destinations})
 		}),
 	}
+}
+
+func unlessZero[T comparable](value T) *T {
+	if value == *new(T) {
+		return nil
+	}
+	return &value
+}
+
+// troubles has a line for each destination that is paused or failing, and for one with delayed messages.
+func troubles(statuses []batch.Status) string {
+	var text strings.Builder
+	for _, s := range statuses {
+		var notes []string
+		if s.Paused {
+			notes = append(notes, "paused")
+		}
+		if s.Delayed > 0 {
+			notes = append(notes, fmt.Sprintf("%d delayed", s.Delayed))
+		}
+		if s.Retrying > 0 {
+			notes = append(notes, fmt.Sprintf("%d retrying, next attempt at %s", s.Retrying, s.NextAttemptAt.Format(time.DateTime)))
+		}
+		if !s.LastErrorAt.IsZero() {
+			notes = append(notes, fmt.Sprintf("last error at %s: %s", s.LastErrorAt.Format(time.DateTime), display.Excerpt(cmp.Or(s.LastError, "(not shown)"), 160)))
+		}
+		if notes != nil {
+			fmt.Fprintf(&text, "\n%s: %s", display.Text(s.Destination), strings.Join(notes, "; "))
+		}
+	}
+	if text.Len() > 0 {
+		text.WriteString("\n")
+	}
+	return text.String()
 }
 
 func destinationsTable(statuses []batch.Status) *display.Table {

@@ -3,6 +3,8 @@ package display
 
 import (
 	"cmp"
+	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -77,6 +79,22 @@ func Waiting(q pgslots.Queue) string {
 
 // Bytes shows a size.
 func Bytes(size int64) string { return humanize.IBytes(uint64(max(size, 0))) }
+
+// Rate writes a number for each second as quantity.Rate reads it, in the first unit that makes it whole.
+func Rate(perSecond float64) string {
+	if perSecond < 0 {
+		return "none"
+	}
+	for _, unit := range []struct {
+		name    string
+		seconds float64
+	}{{"s", 1}, {"min", 60}, {"h", 3600}} {
+		if whole := math.Round(perSecond * unit.seconds); whole/unit.seconds == perSecond {
+			return fmt.Sprintf("%.0f/%s", whole, unit.name)
+		}
+	}
+	return strconv.FormatFloat(perSecond, 'f', -1, 64) + "/s"
+}
 
 // Timeout shows a duration in a form that the flags take.
 func Timeout(d time.Duration) string {

@@ -84,3 +84,26 @@ func Duration(ctx context.Context, conn *pgx.Conn, what string, text *string) (*
 	}
 	return new(time.Duration(nanoseconds)), err
 }
+
+// Rate reads a number for each second, minute or hour, such as 10, 10/s or 600/min, or "none". It returns one for each second.
+func Rate(what string, text *string) (*float64, error) {
+	if text == nil {
+		return nil, nil
+	}
+	if IsNone(*text) {
+		return new(float64(pgslots.Unlimited)), nil
+	}
+	if err := refuseComma(what, *text); err != nil {
+		return nil, err
+	}
+	number, unit, hasUnit := strings.Cut(strings.ToLower(*text), "/")
+	seconds := map[string]float64{"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}[strings.TrimSpace(unit)]
+	if !hasUnit {
+		seconds = 1
+	}
+	rate, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
+	if err != nil || seconds == 0 || !(rate > 0) || math.IsInf(rate, 0) {
+		return nil, fmt.Errorf("%s must be a number of messages above 0, such as 10/s, 600/min or 1000/h, or none", what)
+	}
+	return new(rate / seconds), nil
+}

@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -13,8 +14,8 @@ import (
 	h "github.com/pgslots/pgslots/internal/harness"
 )
 
-func enqueue(db *h.DB, input string) h.Output {
-	cmd := h.CLI(db.T, nil, "batch", "enqueue", "events", "--dsn", db.DSN)
+func enqueue(db *h.DB, input string, flags ...string) h.Output {
+	cmd := h.CLI(db.T, nil, append([]string{"batch", "enqueue", "events", "--dsn", db.DSN}, flags...)...)
 	cmd.Stdin = strings.NewReader(input)
 	return h.Run(db.T, cmd)
 }
@@ -98,4 +99,58 @@ func TestKilledWorkersAndAServerCrashLoseAndDoubleNothing(t *testing.T) {
 		h.Check(t, worker.Process.Signal(syscall.SIGTERM))
 		h.Check(t, worker.Wait())
 	}
+}
+
+func TestDeliveryRulesOnTheCommandLineAndInThePolicy(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	const rules = "SELECT concat_ws(' ', ordered, max_in_flight, rate, dedup_window) FROM pgslots.batch_destinations"
+	h.Contains(t, succeed(db, "batch", "set", "events", "--ordered", "--max-in-flight", "2", "--rate", "30/Min", "--dedup-window", "5min").Stdout, "30/min")
+	h.Expect(db.Admin, "t 2 0.5 00:05:00", rules)
+	exported := succeed(db, "export").Stdout
+	h.Contains(t, exported, "ordered: true", "max_in_flight: 2", "rate: 30/min", "dedup_window: 5min")
+
+	succeed(db, "batch", "set", "events", "--ordered=false", "--max-in-flight", "none", "--rate", "none")
+	h.Expect(db.Admin, "f -1 -1 00:05:00", rules)
+	for _, bad := range [][]string{{"--rate", "0"}, {"--rate", "1,5"}, {"--rate", "3/week"}, {"--max-in-flight", "0"}, {"--dedup-window", "none"}} {
+		h.Contains(t, strings.ReplaceAll(run(db, append([]string{"batch", "set", "events"}, bad...)...).Stderr, "_", "-"), bad[0][2:]+" ")
+	}
+
+	succeed(db, "batch", "drop", "events")
+	file := filepath.Join(t.TempDir(), "policy.yaml")
+	h.Check(t, os.WriteFile(file, []byte(exported), 0o600))
+	h.Contains(t, succeed(db, "apply", file).Stdout, "+ destination events: rate 30/min")
+	h.Equal(t, "exported again", succeed(db, "export").Stdout, exported)
+}
+
+func TestSeeingAndClearingWhatIsStuck(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	succeed(db, "batch", "set", "events", "--max-age", "0", "--retry-delay", "1h")
+	h.Contains(t, enqueue(db, "stuck", "--dedup-key", "k").Stdout, "Enqueued 1")
+	h.Contains(t, enqueue(db, "a\nb", "--dedup-key", "k").Stdout, "Enqueued 0", "duplicate")
+	db.Admin.Exec("SELECT pgslots.batch_fail(batch_id, E'503 \\e[31m') FROM pgslots.batch_claim('c')")
+	h.Contains(t, enqueue(db, "a\nb", "--not-before", "10min", "--dedup-key", "other").Stdout, "Enqueued 2")
+	h.Contains(t, enqueue(db, "c", "--not-before", "2099-01-31T09:00:00+01:00").Stdout, "Enqueued 1")
+	for _, unclear := range []string{"09:00", "2099-01-31", "2099-01-31 09:00:00", "10"} {
+		h.Contains(t, enqueue(db, "x", "--not-before", unclear).Stderr, "with its zone")
+	}
+
+	succeed(db, "batch", "pause", "events")
+	status := succeed(db, "batch", "status").Stdout
+	h.Contains(t, status, "events: paused; 3 delayed; 1 retrying, next attempt at ", ": 503")
+	h.Equal(t, "an escape printed", strings.Contains(status, "\x1b"), false)
+	h.Contains(t, succeed(db, "batch", "status", "--json").Stdout, `"paused": true`, `"delayed": 3`, `"last_error": "503`, `"next_attempt_at": "`)
+	h.Contains(t, succeed(db, "batch", "peek", "events").Stdout, "retrying", "stuck", "503", "delayed")
+	h.Contains(t, succeed(db, "batch", "peek", "events", "--json").Stdout, `"due_at":"2099-01-31T08:00:00Z"`)
+	succeed(db, "batch", "resume", "events")
+	h.Contains(t, succeed(db, "batch", "purge", "events").Stdout, "Purged 4 messages")
+	h.Contains(t, succeed(db, "batch", "status", "--json").Stdout, `"paused": false`, `"backlog": 0`, `"last_error": null`, `"next_attempt_at": null`)
+
+	role := db.Role("web")
+	h.Contains(t, run(db, "batch", "grant", "ev*", role.Name).Stderr, "--produce")
+	succeed(db, "batch", "grant", "ev*", role.Name, "--produce", "--manage")
+	web := db.Connect(role).Exec("SELECT pgslots.batch_send('events', 'x'), pgslots.batch_pause('events')")
+	succeed(db, "batch", "revoke", "ev*", role.Name, "--produce")
+	web.Fails("42501", "SELECT pgslots.batch_send('events', 'x')")
 }

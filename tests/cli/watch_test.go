@@ -26,6 +26,7 @@ func TestMetricsFollowTheDatabase(t *testing.T) {
 		h.Contains(t, served, "pgslots_queue_"+gauge+`{,queue="a\"}\n"} 1`+"\n")
 	}
 	h.Contains(t, served, "pgslots_up{} 1", `pgslots_batch_backlog_bytes{,destination="events"} 4`, `pgslots_batch_max_messages{,destination="events"} 50`,
+		`pgslots_batch_paused{,destination="events"} 0`, `pgslots_batch_max_in_flight{,destination="events"} -1`,
 		`pgslots_batch_consumers_alive{,destination="events"} 0`, `pgslots_doctor_level{check="bypassers",} 2`)
 
 	db.Admin.Exec("ALTER SCHEMA pgslots RENAME TO away")

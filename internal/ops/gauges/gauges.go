@@ -78,6 +78,11 @@ func (c *Collector) Collect(metrics chan<- prometheus.Metric) {
 			return err
 		}
 		destinations(s, statuses)
+		rules, err := batch.Destinations(ctx, conn)
+		if err != nil {
+			return err
+		}
+		deliveryRules(s, rules)
 		return c.examine(ctx, s, conn)
 	})
 	if err != nil {
@@ -166,6 +171,9 @@ func destinations(database scrape, statuses []batch.Status) {
 		gauge(s, "batch_oldest_age_seconds", "The age of the oldest message that waits.", d.OldestAge.Seconds())
 		gauge(s, "batch_highest_priority", "The highest priority among the messages that wait.", d.HighestPriority)
 		gauge(s, "batch_retrying", "Messages that wait for another attempt.", d.Retrying)
+		gauge(s, "batch_delayed", "Messages of the backlog whose time has yet to come.", d.Delayed)
+		gauge(s, "batch_in_flight", "Batches with a consumer.", d.InFlight)
+		flag(s, "batch_paused", "Whether the destination is paused.", d.Paused)
 		gauge(s, "batch_leased", "Messages with a consumer.", d.Leased)
 		gauge(s, "batch_dead_letters", "Messages that have used up their attempts.", d.DeadLetters)
 		gauge(s, "batch_consumers_registered", "Registered consumers.", d.ConsumersRegistered)
@@ -177,5 +185,15 @@ func destinations(database scrape, statuses []batch.Status) {
 		for reason, batches := range d.RecentReasons {
 			gauge(s.with("reason", string(reason)), "batch_recent_batches", "Recent batches, by the rule that released them.", batches)
 		}
+	}
+}
+
+func deliveryRules(database scrape, destinations []batch.Destination) {
+	for _, d := range destinations {
+		s := database.with("destination", d.Name)
+		flag(s, "batch_ordered", "Whether the destination is ordered.", d.Ordered)
+		gauge(s, "batch_max_in_flight", "The most batches that may be out at once, or -1 for no bound.", d.MaxInFlight)
+		gauge(s, "batch_max_messages_per_second", "The rule rate, or -1 for no bound.", d.Rate)
+		gauge(s, "batch_dedup_window_seconds", "How long a de-duplication key stays used.", d.DedupWindow.Seconds())
 	}
 }

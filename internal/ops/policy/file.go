@@ -169,10 +169,10 @@ func (r *reader) set(it *item, key string, e *yamlfile.Entry) (err error) {
 			it.grantedTo = append(it.grantedTo, value{text: name, line: e.Line})
 		}
 		return err
-	case "observe":
+	case "observe", "ordered":
 		var on bool
 		if yamlfile.IsNull(&e.Value) || !yamlfile.Decode(&e.Value, &on) {
-			return atLine(e.Line, "observe must be true or false, without quotes")
+			return atLine(e.Line, "%s must be true or false, without quotes", key)
 		}
 		it.values[key] = value{text: strconv.FormatBool(on), line: e.Line}
 		return nil

@@ -71,6 +71,7 @@ const (
 	// name is a queue's, and setting a setting's.
 	name
 	setting
+	rate
 )
 
 // field is a key of the file. Each has the name of the SQL argument that sets it.
@@ -83,10 +84,12 @@ var (
 	connectionLimit = field{"connection_limit", count}
 	roleFields      = append([]field{connectionLimit}, queueFields...)
 
-	destinationFields = []field{
+	releaseFields = []field{
 		{"max_count", count}, {"max_bytes", size}, {"max_age", duration}, {"urgent_priority", count},
 		{"max_attempts", count}, {"max_backlog", count}, {"retry_delay", duration},
 	}
+	deliveryFields    = []field{{"ordered", boolean}, {"max_in_flight", count}, {"rate", rate}, {"dedup_window", duration}}
+	destinationFields = slices.Concat(releaseFields, deliveryFields)
 )
 
 // Equal quantities have equal text, whichever way they were typed.
@@ -103,6 +106,10 @@ func nameValue(text string) value {
 		return value{text: none}
 	}
 	return value{text: text}
+}
+
+func rateValue(perSecond float64) value {
+	return value{text: display.Rate(perSecond), sql: strconv.FormatFloat(perSecond, 'g', -1, 64)}
 }
 
 func sizeValue(bytes int64) value {
@@ -144,6 +151,8 @@ func (f field) read(ctx context.Context, conn *pgx.Conn, what, text string) (val
 		return convert(countValue)(quantity.Count(what, &text))
 	case size:
 		return convert(sizeValue)(quantity.Size(what, &text))
+	case rate:
+		return convert(rateValue)(quantity.Rate(what, &text))
 	case timeout:
 		return convert(timeoutValue)(quantity.Duration(ctx, conn, what, &text))
 	case name:

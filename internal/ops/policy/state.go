@@ -2,6 +2,7 @@ package policy
 
 import (
 	"context"
+	"strconv"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -61,7 +62,8 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 	destinations, err := batch.Destinations(ctx, conn)
 	for _, d := range destinations {
 		s.destinations = append(s.destinations, withValues(d.Name, destinationFields, countValue(d.MaxCount), sizeValue(d.MaxBytes),
-			durationValue(d.MaxAge), countValue(d.UrgentPriority), countValue(d.MaxAttempts), countValue(d.MaxBacklog), durationValue(d.RetryDelay)))
+			durationValue(d.MaxAge), countValue(d.UrgentPriority), countValue(d.MaxAttempts), countValue(d.MaxBacklog), durationValue(d.RetryDelay),
+			value{text: strconv.FormatBool(d.Ordered)}, countValue(d.MaxInFlight), rateValue(d.Rate), durationValue(d.DedupWindow)))
 	}
 	return s, err
 }

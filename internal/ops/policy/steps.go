@@ -72,7 +72,10 @@ func (p *planner) plan(ctx context.Context, want *Policy) error {
 	}
 	existing := byName(p.have.destinations)
 	for _, d := range want.destinations {
-		if err := p.configure(ctx, "destination", "batch_set_destination", destinationFields, d, existing[d.name]); err != nil {
+		if err := p.configure(ctx, "destination", "batch_set_destination", releaseFields, d, existing[d.name]); err != nil {
+			return err
+		}
+		if err := p.adjust(ctx, step{}, "destination", "batch_set_delivery", deliveryFields, d, existing[d.name]); err != nil {
 			return err
 		}
 	}
@@ -241,10 +244,17 @@ func missing(names, from []value) (absent []value) {
 
 // configure calls a function with the values that differ.
 func (p *planner) configure(ctx context.Context, what, function string, fields []field, want, have *item) error {
-	s, change := step{line: want.line, lines: map[string]int{}}, NewChange(want.name)
+	var s step
 	if have == nil {
 		s.changes = []string{fmt.Sprintf("+ %s %s", what, want.name)}
 	}
+	return p.adjust(ctx, s, what, function, fields, want, have)
+}
+
+// adjust adds the fields that differ to a step, and plans it if it changes anything.
+func (p *planner) adjust(ctx context.Context, s step, what, function string, fields []field, want, have *item) error {
+	s.line, s.lines = want.line, map[string]int{}
+	change := NewChange(want.name)
 	for _, f := range fields {
 		given, ok := want.values[f.key]
 		if !ok {
