@@ -27,6 +27,7 @@ func TestMain(m *testing.M) {
 
 func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 	w := newWorld(t)
+	outbox := w.startOutbox()
 	for range *rounds {
 		var round []fault
 		for _, f := range faults {
@@ -37,6 +38,7 @@ func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 			w.inject(f)
 		}
 	}
+	outbox.finish()
 	w.windDown()
 	for _, violation := range slices.Concat(w.history.overLimit(), w.history.outOfOrder(), w.history.wrongAnswers()) {
 		t.Error(violation)
