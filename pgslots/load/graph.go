@@ -18,8 +18,11 @@ type Kind[T any] struct {
 	links    []link[T]
 }
 
-// link returns the query that follows one reference from newly reached entities, or nil if there is nothing to ask.
-type link[T any] func(w *walk, from []*T) *query
+type link[T any] struct {
+	// start returns the query that follows one reference from newly reached entities, or nil if there is nothing to ask.
+	start func(w *walk, parents []*T, found []*origin) *query
+	watch watcher[T]
+}
 
 // NewKind declares a kind whose entities are told apart by id.
 func NewKind[T any, K comparable](name string, id func(*T) *K) *Kind[T] {
@@ -66,7 +69,7 @@ func addLink[P, C any, K comparable](
 		matches [][]*C
 	}
 	identity := new(int)
-	from.links = append(from.links, func(w *walk, parents []*P) *query {
+	start := func(w *walk, parents []*P, found []*origin) *query {
 		s := stateOf(w, identity, func() *state { return &state{asked: newKeySet[K](0)} })
 		known := len(s.asked.keys)
 		for _, parent := range parents {
@@ -87,9 +90,9 @@ func addLink[P, C any, K comparable](
 		for i := known; i < len(s.asked.keys); i++ {
 			fresh.add(&s.asked.keys[i])
 		}
-		m := &matching[reached[C], K]{tree: &w.tree, sql: plan.sql, key: func(r *reached[C]) *K { return key(r.row) }}
+		m := &matching[reached[C], K]{tree: &w.tree, sql: plan.sql, args: plan.args, origins: found, key: func(r *reached[C]) *K { return key(r.row) }}
 		m.query = func(keys []any, rows *[]reached[C]) *query {
-			return graphQuery(plan, from.name+"."+name, keys, func(row *C) (err error) {
+			return to.query(w, plan, from.name+"."+name, keys, func(row *C) (err error) {
 				r := reached[C]{row: row}
 				// Any other row may turn out to be nobody's.
 				if _, wanted := fresh.find(key(row)); wanted {
@@ -118,7 +121,8 @@ func addLink[P, C any, K comparable](
 			return to.follow(w), nil
 		}
 		return m.ask(fresh, nil)
-	})
+	}
+	from.links = append(from.links, link[P]{start, watcherOf(parentKey)})
 }
 
 // reached is a row, and the entity that stands for it.
@@ -145,6 +149,9 @@ type kindState[T any] struct {
 	all    []*T
 	// followed is how many of all have had their links followed.
 	followed int
+	// origins has an entry for each query that gives entities of the kind, by its SQL in queries.
+	origins []origins
+	queries []string
 }
 
 func (k *Kind[T]) state(w *walk) *kindState[T] {
@@ -172,15 +179,31 @@ func (k *Kind[T]) follow(w *walk) (level []*query) {
 	s := k.state(w)
 	fresh := s.all[s.followed:]
 	s.followed = len(s.all)
-	for _, link := range k.links {
-		if q := link(w, fresh); q != nil {
+	for i, link := range k.links {
+		if q := link.start(w, fresh, originsAt(s.origins, i)); q != nil {
 			level = append(level, q)
 		}
 	}
 	return level
 }
 
-func graphQuery[T any](plan Plan[T], path string, keys []any, found func(row *T) error) *query {
+func (k *Kind[T]) originsOf(w *walk, plan Plan[T], keys []any) origins {
+	s := k.state(w)
+	if known := slices.Index(s.queries, plan.sql); known >= 0 {
+		return s.origins[known]
+	}
+	found := make(origins, len(k.links))
+	for i, link := range k.links {
+		if link.watch != nil {
+			found[i] = &origin{sql: plan.sql, args: slices.Concat(keys, plan.args)}
+		}
+	}
+	s.queries, s.origins = append(s.queries, plan.sql), append(s.origins, found)
+	return found
+}
+
+func (k *Kind[T]) query(w *walk, plan Plan[T], path string, keys []any, found func(row *T) error) *query {
+	origins := k.originsOf(w, plan, keys)
 	return &query{path: path, sql: plan.sql, args: append(keys, plan.args...), scan: func(scanned pgx.CollectableRow) error {
 		row, err := plan.scan(scanned)
 		switch {
@@ -188,6 +211,11 @@ func graphQuery[T any](plan Plan[T], path string, keys []any, found func(row *T)
 			return err
 		case len(plan.relations) > 0:
 			return fmt.Errorf("%w: a graph's plans cannot have relations; use LinkOne and LinkMany", pgslots.ErrInvalid)
+		}
+		for i, o := range origins {
+			if o != nil {
+				k.links[i].watch(o, &row, scanned)
+			}
 		}
 		return found(&row)
 	}}
@@ -215,7 +243,7 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 	}
 	w := &walk{states: map[any]any{}, maxEntities: opts.MaxEntities}
 	isRoot := map[*T]bool{}
-	root := graphQuery(plan, RootPath, nil, func(row *T) error {
+	root := kind.query(w, plan, RootPath, nil, func(row *T) error {
 		entity, err := kind.reach(w, row)
 		if err == nil && !isRoot[entity] {
 			isRoot[entity], roots = true, append(roots, entity)

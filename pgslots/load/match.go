@@ -14,6 +14,9 @@ import (
 type matching[C any, K comparable] struct {
 	tree *tree
 	sql  string
+	args []any
+	// origins are where the parents' keys were read from.
+	origins []*origin
 	// query returns the relation's query, which appends to *rows.
 	query func(keys []any, rows *[]C) *query
 	key   func(*C) *K
@@ -121,10 +124,29 @@ func strayRow[K comparable](key *K) error {
 }
 
 // judge returns the zero verdict where Go's == is right.
-func (m *matching[C, K]) judge(ctx context.Context, db querier, q *query, columns []any, asked *keySet[K], rows []C) (verdict, error) {
-	if err := checkFloatDigits(ctx, db, columns); err != nil || len(rows) == 0 {
+func (m *matching[C, K]) judge(ctx context.Context, db querier, q *query, columns []any, asked *keySet[K], rows []C) (v verdict, err error) {
+	if err := checkFloatDigits(ctx, db, columns); err != nil {
 		return verdict{}, err
 	}
+	var mismatches [][]*column
+	for _, o := range m.origins {
+		if mismatches, err = o.mismatches(ctx, db, m.tree, m.sql, q.resultTypes, mismatches); err != nil {
+			return verdict{}, err
+		}
+	}
+	if len(rows) > 0 {
+		v, err = m.assign(ctx, db, q, columns, mismatches, asked, rows)
+	}
+	// Only a run that is kept has no two equal keys, so that a row which it misses is missing for a key.
+	if err == nil && v.runs == nil && mismatches != nil {
+		err = checkJoin(ctx, db, mismatches, m.sql, slices.Concat(columns, m.args))
+	}
+	return v, err
+}
+
+func (m *matching[C, K]) assign(
+	ctx context.Context, db querier, q *query, columns []any, mismatches [][]*column, asked *keySet[K], rows []C,
+) (verdict, error) {
 	// The keys that were asked for are followed by the others that came back.
 	others, placeOfRow := newKeySet[K](0), make([]int, len(rows))
 	for i := range rows {
@@ -142,6 +164,14 @@ func (m *matching[C, K]) judge(ctx context.Context, db querier, q *query, column
 		return verdict{}, nil
 	}
 	comparisons, err := m.tree.comparisons(ctx, db, m.sql, q.resultTypes, columns)
+	for i, parents := range mismatches[:min(len(mismatches), len(comparisons))] {
+		for _, parent := range parents {
+			// Keys that the parent's type holds equal need runs of their own too.
+			if comparisons[i].array == "text[]" {
+				comparisons[i].array = parent.array
+			}
+		}
+	}
 	if err != nil || comparisons == nil || allKnown && !slices.ContainsFunc(comparisons, comparison.isLoose) {
 		return verdict{}, err
 	}

@@ -22,6 +22,7 @@ var cursorNumber atomic.Int64
 // pager reads a plan's roots from a cursor, and loads their trees a page at a time.
 type pager[T any] struct {
 	plan     Plan[T]
+	origins  origins
 	runner   runner
 	maxBytes int64
 	cursor   string
@@ -49,7 +50,7 @@ type page[T any] struct {
 
 func newPager[T any](plan Plan[T], r runner, maxBytes int64) *pager[T] {
 	return &pager[T]{
-		plan: plan, runner: r, maxBytes: maxBytes, unit: max(maxBytes/8192, rowOverhead), pageLength: firstPageRoots,
+		plan: plan, origins: plan.origins(nil), runner: r, maxBytes: maxBytes, unit: max(maxBytes/8192, rowOverhead), pageLength: firstPageRoots,
 		cursor: fmt.Sprint("pgslots_load_", cursorNumber.Add(1)),
 	}
 }
@@ -80,7 +81,7 @@ func (p *pager[T]) next(ctx context.Context, permit *budget.Permit) (page[T], er
 		t := tree{meter: new(meter)}
 		t.meter.room.Store(allowance - p.rootBytes)
 		roots := slices.Clone(p.roots[:length])
-		err := t.load(ctx, p.runner, p.plan.startRelations("", roots, &t))
+		err := t.load(ctx, p.runner, p.plan.startRelations("", roots, []origins{p.origins}, &t))
 		if errors.Is(err, errNoRoom) {
 			if p.pageLength = max(1, length/4); length == 1 {
 				return page[T]{tooLarge: t.meter.overflow.Load().path}, nil
@@ -141,8 +142,8 @@ func (p *pager[T]) take(row pgx.CollectableRow) error {
 		p.upcoming, p.padding = sized.bytes, p.padding+1
 		return err
 	}
-	root, err := p.plan.scan(sized)
-	p.roots, p.sizes, p.rootBytes = append(p.roots, root), append(p.sizes, sized.bytes), p.rootBytes+sized.bytes
+	err = p.plan.read(sized, p.origins, &p.roots)
+	p.sizes, p.rootBytes = append(p.sizes, sized.bytes), p.rootBytes+sized.bytes
 	p.upcoming, p.padding = 0, 0
 	return err
 }

@@ -44,7 +44,8 @@ func (p Plan[T]) WithScan(scan pgx.RowToFunc[T]) Plan[T] {
 type Relation[P any] struct {
 	shape shape
 	// start returns the query for these parents, or nil if none has a key.
-	start func(parentPath string, parents []P, t *tree) *query
+	start func(parentPath string, parents []P, from []*origin, t *tree) *query
+	watch watcher[P]
 }
 
 // One is a relation to at most one row. The two key functions point at the values that must be equal, and return nil for
@@ -68,14 +69,21 @@ func relate[P, C any, K comparable](
 ) Relation[P] {
 	return Relation[P]{
 		shape: child.shape,
-		start: func(parentPath string, parents []P, t *tree) *query {
+		watch: watcherOf(parentKey),
+		start: func(parentPath string, parents []P, from []*origin, t *tree) *query {
 			asked := newKeySet[K](len(parents))
 			groupOf := make([]int, len(parents))
 			for i := range parents {
 				groupOf[i] = asked.add(parentKey(&parents[i]))
 			}
 			path := parentPath + name
-			m := &matching[C, K]{tree: t, sql: child.sql, key: key, query: func(keys []any, rows *[]C) *query { return child.query(path, keys, rows) }}
+			m := &matching[C, K]{tree: t, sql: child.sql, args: child.args, origins: from, key: key}
+			// The runs of a query are on different lanes, so each has origins of its own.
+			var runs []origins
+			m.query = func(keys []any, rows *[]C) *query {
+				runs = append(runs, child.origins(keys))
+				return child.query(path, keys, runs[len(runs)-1], rows)
+			}
 			var rows []C
 			var bounds []int
 			t.attach = append(t.attach, func() {
@@ -96,7 +104,7 @@ func relate[P, C any, K comparable](
 					return nil, err
 				}
 				m.rows, m.owners = nil, nil
-				return child.startRelations(path+".", rows, t), nil
+				return child.startRelations(path+".", rows, runs, t), nil
 			}
 			return m.ask(asked, nil)
 		},
@@ -128,17 +136,36 @@ func severalRows[K comparable](key K) error {
 }
 
 // query appends the plan's rows to *rows.
-func (p Plan[T]) query(path string, keys []any, rows *[]T) *query {
+func (p Plan[T]) query(path string, keys []any, found origins, rows *[]T) *query {
 	return &query{path: path, sql: p.sql, args: append(keys, p.args...), leaf: len(p.relations) == 0, scan: func(row pgx.CollectableRow) error {
-		value, err := p.scan(row)
-		*rows = append(*rows, value)
-		return err
+		return p.read(row, found, rows)
 	}}
 }
 
-func (p Plan[T]) startRelations(path string, rows []T, t *tree) (level []*query) {
-	for _, relation := range p.relations {
-		if q := relation.start(path, rows, t); q != nil {
+func (p Plan[T]) origins(keys []any) origins {
+	found := make(origins, len(p.relations))
+	for i, relation := range p.relations {
+		if relation.watch != nil {
+			found[i] = &origin{sql: p.sql, args: slices.Concat(keys, p.args)}
+		}
+	}
+	return found
+}
+
+func (p Plan[T]) read(row pgx.CollectableRow, found origins, rows *[]T) error {
+	value, err := p.scan(row)
+	*rows = append(*rows, value)
+	for i, o := range found {
+		if o != nil && err == nil {
+			p.relations[i].watch(o, &(*rows)[len(*rows)-1], row)
+		}
+	}
+	return err
+}
+
+func (p Plan[T]) startRelations(path string, rows []T, runs []origins, t *tree) (level []*query) {
+	for i, relation := range p.relations {
+		if q := relation.start(path, rows, originsAt(runs, i), t); q != nil {
 			level = append(level, q)
 		}
 	}

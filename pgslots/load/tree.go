@@ -30,8 +30,9 @@ var errEndedEarly = errors.New("the transaction ended before its tables were che
 func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, pace *pace, endEarly bool) ([]T, error) {
 	roots := []T{}
 	var t tree
-	root := plan.query(RootPath, nil, &roots)
-	root.then = func() ([]*query, error) { return plan.startRelations("", roots, &t), nil }
+	found := plan.origins(nil)
+	root := plan.query(RootPath, nil, found, &roots)
+	root.then = func() ([]*query, error) { return plan.startRelations("", roots, []origins{found}, &t), nil }
 	width := plan.shape.lanes()
 	if pace.isQuick() {
 		width = 1
