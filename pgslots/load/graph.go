@@ -251,7 +251,7 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 		return err
 	})
 	root.then = func() ([]*query, error) { return kind.follow(w), nil }
-	err = using(ctx, source, opts, demand{width: 1, held: true}, func(r runner) error {
+	err = using(ctx, source, opts, demand{width: 1, held: true, shape: plan.shape}, func(r runner) error {
 		return w.loadWhole(ctx, r, root, opts.MaxTotalBytes, false)
 	})
 	if err != nil {

@@ -30,9 +30,11 @@ type Group struct {
 	// lanes starts with the leader, which holds the ticket.
 	lanes  []*lane
 	leader leaderState
-	// lent says that Run's functions have had the lanes, and may have changed the settings that are named here.
-	lent     bool
+	// reached is how many lanes every Run so far has had, or 0 before the first. Its functions may have changed the settings
+	// that are named here. opening has each lane's resultSettings from before that.
+	reached  int
 	settings []string
+	opening  [][]string
 }
 
 // OpenGroup waits for one connection and one slot, and adds lanes as far as both are free. The snapshot dates from
@@ -73,7 +75,7 @@ func (g *Group) Source() Source {
 		if err := g.setUpLanes(ctx, opts); err != nil {
 			return nil, err
 		}
-		width, err := g.lanesForLoad(ctx, d.width)
+		width, err := g.lanesForLoad(ctx, d)
 		return keptOpen{g, width}, err
 	}}
 }
@@ -96,29 +98,32 @@ func (keptOpen) Close(context.Context) error { return nil }
 // returned it can still give ErrTableChanged, and what they read must then not be used.
 //
 // Make settings in Options.Setup. One that a function makes stays on its lane, and if that leaves the lanes with different
-// settings, later calls run their functions one by one on the first lane.
+// settings, later calls run their functions one by one on the first lane. Nor does a call use more lanes than an earlier one.
 func (g *Group) Run(ctx context.Context, functions ...func(context.Context, *pgx.Conn) error) error {
-	share := 1
-	if len(functions) > 1 {
-		if differ, _, err := g.compareLanes(ctx); err != nil {
+	if len(functions) == 0 {
+		return ctx.Err()
+	}
+	width := len(functions)
+	if width > 1 && g.reached > 1 {
+		if differ, _, err := g.compareLanes(ctx, nil); err != nil {
 			return err
 		} else if differ {
-			share = len(functions)
+			width = 1
 		}
 	}
-	g.lent = true
-	err := g.each(ctx, len(functions)/share, func(ctx context.Context, conn *pgx.Conn, first int) error {
-		for i := first; i < first+share; i++ {
-			if err := functions[i](ctx, conn); err != nil {
-				return err
-			}
-			if conn.PgConn().TxStatus() != 'T' {
-				return fmt.Errorf("load: function %d ended its lane's transaction, or hid an error", i)
-			}
+	if err := g.lend(ctx, width); err != nil {
+		return err
+	}
+	err := g.eachOn(ctx, g.reached, len(functions), func(ctx context.Context, conn *pgx.Conn, i int) error {
+		if err := functions[i](ctx, conn); err != nil {
+			return err
+		}
+		if conn.PgConn().TxStatus() != 'T' {
+			return fmt.Errorf("load: function %d ended its lane's transaction, or hid an error", i)
 		}
 		return nil
 	})
-	if err != nil || len(functions) == 0 {
+	if err != nil {
 		return err
 	}
 	return g.checkTables(ctx)
@@ -152,6 +157,11 @@ func (g *Group) runOn(ctx context.Context, width int, level []*query) error {
 
 // each starts job i on lane i, and hands the rest out as lanes come free.
 func (g *Group) each(ctx context.Context, jobs int, job func(context.Context, *pgx.Conn, int) error) error {
+	return g.eachOn(ctx, len(g.lanes), jobs, job)
+}
+
+// eachOn is each on the first width lanes.
+func (g *Group) eachOn(ctx context.Context, width, jobs int, job func(context.Context, *pgx.Conn, int) error) error {
 	if err := ctx.Err(); err != nil || jobs == 0 {
 		return err
 	}
@@ -160,19 +170,19 @@ func (g *Group) each(ctx context.Context, jobs int, job func(context.Context, *p
 	}
 	lanes := g.lanes
 	if g.leader.idleTimeout == 0 {
-		lanes = lanes[:min(jobs, len(lanes))]
+		lanes = lanes[:min(jobs, width)]
 	}
 	if jobs == 1 && len(lanes) == 1 {
 		return job(ctx, lanes[0].conn, 0)
 	}
 
 	var next, finished atomic.Int64
-	next.Store(int64(len(lanes)))
+	next.Store(int64(width))
 	allDone := make(chan struct{})
 	workers, ctx := errgroup.WithContext(ctx)
 	for first, l := range lanes {
 		workers.Go(func() error {
-			for i := first; i < jobs && ctx.Err() == nil; i = int(next.Add(1) - 1) {
+			for i := first; first < width && i < jobs && ctx.Err() == nil; i = int(next.Add(1) - 1) {
 				if err := job(ctx, l.conn, i); err != nil {
 					return err
 				}

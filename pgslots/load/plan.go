@@ -180,16 +180,20 @@ type shape struct {
 	widths []int
 	// setsConfig says that a query may make a setting, which would reach its own lane only.
 	setsConfig bool
+	// settings are those that the queries read by name.
+	settings []string
 }
 
 var shapeSeed = maphash.MakeSeed()
 
 func shapeOf(sql string) shape {
-	return shape{hash: maphash.String(shapeSeed, sql), setsConfig: strings.Contains(strings.ToLower(sql), "set_config")}
+	lower := strings.ToLower(sql)
+	return shape{hash: maphash.String(shapeSeed, sql), setsConfig: strings.Contains(lower, "set_config"), settings: settingsIn(lower)}
 }
 
 func (s *shape) add(child shape) {
 	s.hash, s.setsConfig = maphash.Comparable(shapeSeed, [2]uint64{s.hash, child.hash}), s.setsConfig || child.setsConfig
+	s.settings = append(s.settings, child.settings...)
 	for depth, width := range append([]int{1}, child.widths...) {
 		if depth == len(s.widths) {
 			s.widths = append(s.widths, 0)

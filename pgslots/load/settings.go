@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 
@@ -64,30 +66,70 @@ func (g *Group) findSettings(ctx context.Context) error {
 	return err
 }
 
+var settingRead = regexp.MustCompile(`current_setting\s*\(\s*'(\w+\.[\w.]+)'`)
+
+// settingsIn returns the application's settings that a query in lower case reads by name.
+func settingsIn(sql string) (names []string) {
+	if !strings.Contains(sql, "current_setting") {
+		return nil
+	}
+	for _, match := range settingRead.FindAllStringSubmatch(sql, -1) {
+		if !strings.HasPrefix(match[1], "pgslots.") {
+			names = append(names, match[1])
+		}
+	}
+	return names
+}
+
+func (g *Group) readSettings(ctx context.Context, names []string) ([][]string, error) {
+	values := make([][]string, len(g.lanes))
+	return values, g.each(ctx, len(g.lanes), func(ctx context.Context, conn *pgx.Conn, i int) (err error) {
+		rows, _ := conn.Query(ctx, "SELECT coalesce(pg_catalog.current_setting(name, true), '') FROM pg_catalog.unnest($1::text[]) name", names)
+		values[i], err = pgx.CollectRows(rows, pgx.RowTo[string])
+		return err
+	})
+}
+
+// lend notes that the first width lanes may get settings. Not every setting can be found, so the others are not lent again.
+func (g *Group) lend(ctx context.Context, width int) (err error) {
+	if g.reached == 0 {
+		if len(g.lanes) > 1 {
+			if g.opening, err = g.readSettings(ctx, resultSettings); err != nil {
+				return fmt.Errorf("load: cannot read the settings of the lanes: %w", err)
+			}
+		}
+		g.reached = len(g.lanes)
+	}
+	g.reached = min(g.reached, width)
+	return nil
+}
+
 // compareLanes looks for settings that Run's functions have made on some lanes only. lacking names one that the leader does not have.
-func (g *Group) compareLanes(ctx context.Context) (differ bool, lacking string, err error) {
-	if !g.lent || len(g.lanes) < 2 {
+// It looks at those that are named too.
+func (g *Group) compareLanes(ctx context.Context, named []string) (differ bool, lacking string, err error) {
+	if g.reached == 0 || len(g.lanes) < 2 {
 		return false, "", nil
 	}
 	if g.settings == nil {
 		err = g.findSettings(ctx)
 	}
-	values := make([][]string, len(g.lanes))
+	names := slices.Concat(g.settings, named)
+	var values [][]string
 	if err == nil {
-		err = g.each(ctx, len(g.lanes), func(ctx context.Context, conn *pgx.Conn, i int) (err error) {
-			rows, _ := conn.Query(ctx, "SELECT coalesce(pg_catalog.current_setting(name, true), '') FROM pg_catalog.unnest($1::text[]) name", g.settings)
-			values[i], err = pgx.CollectRows(rows, pgx.RowTo[string])
-			return err
-		})
+		values, err = g.readSettings(ctx, names)
 	}
 	if err != nil {
 		return false, "", fmt.Errorf("load: cannot compare the settings of the lanes: %w", err)
 	}
-	for _, lane := range values[1:] {
+	for l, lane := range values {
 		for i, leaders := range values[0] {
 			differ = differ || lane[i] != leaders
-			if lane[i] != leaders && (leaders == "" || g.settings[i] == "role" && leaders == "none") {
-				lacking = g.settings[i]
+			onlyThere := leaders == ""
+			if i < len(resultSettings) {
+				onlyThere = leaders == g.opening[0][i] && lane[i] != g.opening[l][i]
+			}
+			if lane[i] != leaders && onlyThere {
+				lacking = names[i]
 			}
 		}
 	}
@@ -96,11 +138,14 @@ func (g *Group) compareLanes(ctx context.Context) (differ bool, lacking string, 
 
 // lanesForLoad returns how many lanes a load on the group may use. Not every setting can be found, so once Run has had the
 // lanes, only the leader is sure to show a query's rows and their children alike.
-func (g *Group) lanesForLoad(ctx context.Context, width int) (int, error) {
-	if !g.lent {
-		return width, nil
+func (g *Group) lanesForLoad(ctx context.Context, d demand) (int, error) {
+	if g.reached == 0 && !d.shape.setsConfig {
+		return d.width, nil
 	}
-	_, lacking, err := g.compareLanes(ctx)
+	_, lacking, err := g.compareLanes(ctx, d.shape.settings)
+	if err == nil && d.shape.setsConfig {
+		err = g.lend(ctx, 1)
+	}
 	if lacking != "" {
 		err = fmt.Errorf("%w: %s is set on some of the group's lanes only; set it in Options.Setup", pgslots.ErrInvalid, lacking)
 	}

@@ -104,6 +104,21 @@ func TestASettingOnOneLaneGivesNoWrongResult(t *testing.T) {
 		h.ErrorIs(t, err, pgslots.ErrInvalid)
 		h.Contains(t, err.Error(), "app.tenant", "Options.Setup")
 	})
+	unlisted, seesUnlisted := executing("SET LOCAL app.unlisted = 'a'"), executing("SELECT 1 / (current_setting('app.unlisted') = 'a')::integer")
+	after(unlisted)(func(group *load.Group) { h.Check(t, group.Run(ctx, seesUnlisted, seesUnlisted, seesUnlisted)) })
+	after(unlisted, unlisted)(func(group *load.Group) { h.Check(t, group.Run(ctx, seesUnlisted, seesUnlisted, seesUnlisted)) })
+	for name, value := range map[string]string{"timezone": "'Asia/Tokyo'", "search_path": "a", "app.unlisted": "a"} {
+		after(nothing, executing("SET LOCAL "+name+" = "+value))(func(group *load.Group) {
+			_, err := load.All(ctx, group.Source(), fan("length(current_setting('app.unlisted', true))"), load.Options{})
+			h.ErrorIs(t, err, pgslots.ErrInvalid)
+			h.Contains(t, err.Error(), name)
+		})
+	}
+	after()(func(group *load.Group) {
+		_, err := load.All(ctx, group.Source(), load.Query[item]("SELECT 1 AS id FROM set_config('app.tenant', 'a', true)"), load.Options{})
+		h.Check(t, err)
+		everyChildSees(t, 2, group.Source(), plan, load.Options{})
+	})
 	after(asTenant, asTenant, asTenant)(func(group *load.Group) {
 		var together sync.WaitGroup
 		together.Add(3)

@@ -27,6 +27,8 @@ type demand struct {
 	held bool
 	// measured says that the server will measure its rows, which may come from a cursor.
 	measured bool
+	// shape tells which settings its queries make and read.
+	shape shape
 }
 
 type runner interface {

@@ -58,7 +58,7 @@ func stream[T any](callers context.Context, source Source, plan Plan[T], opts Op
 	defer share.release()
 	ctx, cancel := context.WithCancelCause(callers)
 	defer cancel(nil)
-	r, err := source.open(ctx, opts, demand{width: plan.shape.lanes(), held: true, measured: true})
+	r, err := source.open(ctx, opts, demand{width: plan.shape.lanes(), held: true, measured: true, shape: plan.shape})
 	if err != nil {
 		return err
 	}

@@ -37,7 +37,7 @@ func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, 
 	if pace.isQuick() {
 		width = 1
 	}
-	err := using(ctx, source, opts, demand{width: width}, func(r runner) error {
+	err := using(ctx, source, opts, demand{width: width, shape: plan.shape}, func(r runner) error {
 		defer func(started time.Time) { pace.record(time.Since(started), t.wideTime) }(time.Now())
 		return t.loadWhole(ctx, r, root, opts.MaxTotalBytes, endEarly)
 	})
