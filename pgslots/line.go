@@ -7,9 +7,6 @@ import (
 	"time"
 )
 
-// keysAtFront is how many keys may be at a Line's front together. With one, a key at its limit would hold up all the others.
-const keysAtFront = 8
-
 // Line makes goroutines wait in the process, in order, before they take a connection. Use one Line for each queue.
 //
 // Only the goroutines at its front go to the database, and each leaves the Line as soon as it is admitted. The
@@ -18,7 +15,7 @@ const keysAtFront = 8
 // queue's own timeout and max_waiting do not apply behind them. Bound that part with LineConfig.MaxWaiting, and with
 // Options.Timeout or the context.
 //
-// Goroutines with different values of Options.Key take turns. Each key has a front of its own, for up to eight keys at a time.
+// Goroutines with different values of Options.Key take turns. Each key has a front of its own, for LineConfig.FrontKeys keys at a time.
 type Line struct{ *lineState }
 
 type lineState struct {
@@ -40,6 +37,9 @@ type LineConfig struct {
 	// Front is how many goroutines go to the database at once; less than 1 counts as 1. With 1 they are admitted in exactly
 	// their order, at most one per round trip. With more, those at the front together may pass each other.
 	Front int
+	// FrontKeys is how many keys may be at the front together; less than 1 counts as 8. That many keys, each waiting at its key
+	// limit, hold up the others. To rule that out, set it above the queue's limit divided by its key limit.
+	FrontKeys int
 	// MaxWaiting is how many goroutines may be in the Line, those at its front included, before newcomers get ErrQueueFull.
 	// KeyMaxWaiting is the same for each key. Zero sets no bound.
 	MaxWaiting, KeyMaxWaiting int
@@ -70,6 +70,9 @@ func NewLine(front int) *Line { return NewLineWith(LineConfig{Front: front}) }
 // NewLineWith returns a Line with bounds, or with turns.
 func NewLineWith(config LineConfig) *Line {
 	config.Front = max(config.Front, 1)
+	if config.FrontKeys < 1 {
+		config.FrontKeys = 8
+	}
 	return &Line{&lineState{config: config, keys: map[string]*keyInLine{}}}
 }
 
@@ -190,7 +193,7 @@ func (l *Line) advance() {
 			continue
 		}
 		if k.atFront == 0 {
-			if l.atFront == keysAtFront {
+			if l.atFront == l.config.FrontKeys {
 				return
 			}
 			l.atFront++

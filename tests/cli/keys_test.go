@@ -66,6 +66,8 @@ queues:
 	const swapped = "roles: {app: {active_limit: 8}}\nqueues: {\"null\": {parent: bulk}, bulk: {active_limit: 2}}"
 	h.Contains(t, apply(t, db, swapped).Stderr, "line 2", "cycle")
 	h.Contains(t, apply(t, db, swapped, "--prune").Stdout, "~ queue null: parent none -> bulk", "- role app: when", "key_from app.tenant -> none", "Applied")
+	const raised = "queues: {all: {active_limit: 9}, bulk: {parent: all}}"
+	h.Contains(t, apply(t, db, raised, "--prune").Stdout, "- queue null", "~ queue bulk: parent none -> all", "Applied")
 	h.Contains(t, apply(t, db, "queues: {}", "--prune").Stdout, "- queue bulk", "Applied")
 }
 

@@ -87,6 +87,26 @@ func TestAWaiterBetweenSlicesCanGiveUpInAnyWay(t *testing.T) {
 	}
 }
 
+func TestAPlaceThatARollbackRecallsNeverWaitsForItsOldSeat(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(0)
+	db.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 1)", role.Name)
+	s := db.Connect(role).Exec("SET lock_timeout = 50; BEGIN")
+	h.Expect(s, "waiting", "SELECT pgslots.slot_wait()")
+	s.Exec(h.NextSlice + "SELECT pgslots.slot_wait(); ROLLBACK")
+	db.WaitIn(db.Connect(role).Exec("SET pgslots._patience = 100000"), h.Acquire)
+	h.Equal(t, "a try", tries(s), false)
+}
+
+func TestGivingUpAPlaceRestoresTheStatementTimeout(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	s := db.Connect(db.LimitedRole(0)).Exec("SET statement_timeout = '1min'; BEGIN; SELECT pgslots.prepare_wait()")
+	h.Expect(s, "waiting", "SELECT pgslots.slot_wait()")
+	h.Expect(s.Exec("SELECT pgslots.slot_unreserve()"), "1min", "SHOW statement_timeout")
+}
+
 func TestAClientThatStaysAwayLosesItsSessionAndNotTheLine(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t).Impatient()

@@ -76,6 +76,60 @@ func TestAPausedOrDepartedChildMakesWayInItsParent(t *testing.T) {
 	})
 }
 
+// seatedInTotal has a holder of the parent's one slot, and then a waiter of each queue on the parent's bench.
+func seatedInTotal(t *testing.T, first, second string) (db *h.DB, holder *h.Session, ahead, behind h.Waiter) {
+	t.Parallel()
+	db = h.NewDB(t).Impatient()
+	role := family(db, 1, 9)
+	db.Admin.Exec("SELECT pgslots.grant_queue('total', 'public')")
+	holder = inQueue(db, role, "total").Exec(h.Acquire)
+	seat := func(queue string) h.Waiter {
+		w := db.WaitIn(inQueue(db, role, queue), h.Acquire)
+		h.AwaitValue(db.Admin, true, `SELECT EXISTS (SELECT FROM pgslots._locks() l, pgslots._queue q
+			WHERE l.pid = $1 AND q.name = 'total' AND l.key = pgslots._key('bench', q.id, 0) AND l.mode = 'ShareLock')`, w.PID)
+		return w
+	}
+	return db, holder, seat(first), seat(second)
+}
+
+func TestAWaiterBehindOthersLeavesItsFormerParent(t *testing.T) {
+	db, holder, direct, bulk := seatedInTotal(t, "total", "bulk")
+	configure(db, "bulk", `{"parent": null}`)
+	bulk.Admitted().Exec("COMMIT")
+	holder.Exec("COMMIT")
+	direct.Admitted().Exec("COMMIT")
+	db.AwaitNoLocks()
+}
+
+func TestAParentAndItsChildSwapPlacesUnderTheirWaiters(t *testing.T) {
+	db, holder, direct, bulk := seatedInTotal(t, "total", "bulk")
+	db.Admin.Exec(`SELECT pgslots.configure_queue('web', '{"parent": null}'), pgslots.configure_queue('bulk', '{"parent": null}'),
+		pgslots.configure_queue('total', '{"parent": "bulk"}')`)
+	holder.Exec("COMMIT")
+	bulk.Admitted().Exec("COMMIT")
+	direct.Admitted().Exec("COMMIT")
+	db.AwaitNoLocks()
+}
+
+func TestANewTimeoutReachesAParentsOwnWaiter(t *testing.T) {
+	db, _, _, direct := seatedInTotal(t, "bulk", "total")
+	db.Admin.Exec("SELECT pgslots.alter_queue('total', queue_timeout => '1 ms')")
+	direct.Refused("55Q01")
+}
+
+func TestAParentWithNoLimitBoundsItsChildrensWaiters(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := family(db, -1, 1)
+	db.Admin.Exec("SELECT pgslots.alter_queue('total', max_waiting => 1)")
+	holder := inQueue(db, role, "bulk").Exec(h.Acquire)
+	waiter := db.WaitIn(inQueue(db, role, "bulk"), h.Acquire)
+	h.Contains(t, inQueue(db, role, "bulk").Fails("55Q02", h.Acquire).Message, `"total" is full`)
+	holder.Exec("COMMIT")
+	waiter.Admitted().Exec("COMMIT")
+	db.AwaitNoLocks()
+}
+
 func TestBadSettingsNameTheirCure(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)

@@ -55,11 +55,9 @@ func (p *planner) dropTheRest(want *Policy) {
 			}
 		}
 	}
-	for _, children := range []bool{true, false} {
-		for _, queue := range p.have.queues {
-			if !p.kept[queue.name] && (queue.values[parent.key].text != none) == children {
-				p.add(0, "- queue "+queue.name, "SELECT pgslots.drop_queue($1)", queue.name)
-			}
+	for _, queue := range p.have.queues {
+		if !p.kept[queue.name] {
+			p.add(0, "- queue "+queue.name, "SELECT pgslots.drop_queue($1)", queue.name)
 		}
 	}
 	for _, d := range p.have.destinations {

@@ -66,6 +66,7 @@ func (p *planner) plan(ctx context.Context, want *Policy) error {
 			return err
 		}
 	}
+	p.detachPrunedChildren()
 	p.steps = append(p.steps, p.adoptions...)
 	if err := p.bindings(want); err != nil {
 		return err
@@ -226,6 +227,16 @@ func (p *planner) adopt(want *item) {
 	}
 	if next.text != none {
 		p.adoptions = append(p.adoptions, to(next))
+	}
+}
+
+// detachPrunedChildren comes before the adoptions, since a queue that still has a child cannot get a parent.
+func (p *planner) detachPrunedChildren() {
+	for _, queue := range p.have.queues {
+		if p.prune && !p.kept[queue.name] && queue.values[parent.key].text != none {
+			p.adopt(&item{name: queue.name, values: map[string]value{parent.key: {text: none}}})
+			p.steps[len(p.steps)-1].silent = true
+		}
 	}
 }
 

@@ -51,6 +51,9 @@ BEGIN
     ELSIF current_setting('pgslots._waiter', true) <> '' THEN
         had_place := pgslots._dismiss((pgslots._come_back()).keeper::refcursor);
     END IF;
+    IF current_setting('pgslots.suspended', true) <> '' THEN
+        PERFORM pgslots._restore_timeouts();
+    END IF;
     PERFORM set_config('pgslots.reserved', '', false), set_config('pgslots.reserving', '', true);
     RETURN pgslots._unlock_leftovers() OR had_place IS TRUE;
 END

@@ -28,7 +28,7 @@ BEGIN ATOMIC
         FROM pgslots._queue q, LATERAL (SELECT q.observe AND q.paused IS NULL AS observed) o
     )
     SELECT q.id,
-           CASE WHEN p.capacity >= 0 THEN ARRAY[l.own, l.parent] WHEN l.limited THEN ARRAY[l.own] END,
+           CASE WHEN p.capacity >= 0 OR l.limited AND p.max_waiting >= 0 THEN ARRAY[l.own, l.parent] WHEN l.limited THEN ARRAY[l.own] END,
            nullif(array_remove(ARRAY[CASE WHEN q.observed THEN q.id END, CASE WHEN p.observed THEN p.id END], NULL), '{}'),
            q.key_from, NULL::text,
            pgslots._new_line(NULL, 0, q.key_capacity, q.key_max_waiting, pgslots._higher_limits(q.former_key_limits, q.key_capacity), q.revision),

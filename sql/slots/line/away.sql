@@ -10,13 +10,18 @@ CREATE OR REPLACE FUNCTION pgslots._read_waiter() RETURNS pgslots._waiter
 LANGUAGE sql STABLE
 RETURN nullif(current_setting('pgslots._waiter', true), '')::pgslots._waiter;
 
+-- A carried waiter holds this key twice. Releasing it once shows that the session still has the place, and leaves it so.
+CREATE OR REPLACE FUNCTION pgslots._token(waiter pgslots._waiter) RETURNS bigint[]
+LANGUAGE sql IMMUTABLE
+RETURN ARRAY[pgslots._key('arrived', 0, waiter.arrived)];
+
 -- Lets the waiter's place outlive its transaction.
 CREATE OR REPLACE FUNCTION pgslots._carry(waiter pgslots._waiter) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     waiter.carried := true;
     RETURN concat(set_config('pgslots._waiter', waiter::text, false), set_config('pgslots._ahead', current_setting('pgslots._ahead'), false)) <> ''
-       AND pgslots._lock_for_session(waiter.kept);
+       AND pgslots._lock_for_session(waiter.kept || pgslots._token(waiter));
 END
 $$;
 
@@ -68,9 +73,15 @@ CREATE OR REPLACE FUNCTION pgslots._come_back() RETURNS pgslots._waiter
 LANGUAGE plpgsql AS $$
 DECLARE
     waiter pgslots._waiter := pgslots._read_waiter();
-    keeper refcursor := pgslots._new_keeper();
-    had    boolean := pgslots._forget(waiter) AND pgslots._keep(keeper, waiter.kept);
+    had    boolean := pgslots._forget(waiter);
+    keeper refcursor;
 BEGIN
+    -- Its seat may be another's by now, and to lock that would be to wait.
+    IF waiter.carried AND NOT pgslots._unlock_for_session(pgslots._token(waiter)) THEN
+        RETURN NULL;
+    END IF;
+    keeper := pgslots._new_keeper();
+    had := pgslots._keep(keeper, waiter.kept) AND had;
     -- That setting is gone if the keeper's transaction has ended.
     had := current_setting('pgslots._keeper') = waiter.keeper AND pgslots._dismiss(waiter.keeper::refcursor) AND had;
     IF waiter.carried THEN

@@ -48,6 +48,7 @@ BEGIN
     END LOOP;
     waiter.key := route.key;
     IF count < cardinality(waiter.benches) THEN
+        waiter.seats := ARRAY(SELECT s FROM unnest(waiter.seats) s, unnest(route.lines) l WHERE l.id = pgslots._line_of(s));
         waiter := pgslots._sit(waiter, route, count);
         waiter.keeper := pgslots._new_keeper()::text;
         PERFORM pgslots._keep(waiter.keeper::refcursor, waiter.kept), pgslots._dismiss(former);
@@ -55,6 +56,11 @@ BEGIN
     RETURN waiter;
 END
 $$;
+
+CREATE OR REPLACE FUNCTION pgslots._sits_in_former_parent(waiter pgslots._waiter, route pgslots._route) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN pgslots._depth_of(waiter.places[cardinality(waiter.places)]) = 2
+   AND waiter.benches[cardinality(waiter.benches)] <> (route.lines[cardinality(route.lines)]).id;
 
 -- Takes over from a walk that ended without an admission.
 CREATE OR REPLACE FUNCTION pgslots._settle(waiter pgslots._waiter, seated pgslots._waiter, route pgslots._route) RETURNS pgslots._waiter
@@ -70,12 +76,16 @@ END
 $$;
 
 -- When the slice that ends in the waiter's next break began, or NULL. It takes no break unless it has something to look after,
--- because a lock timeout swallows a cancel or a statement timeout that comes in the same instant. Past its first line it has:
--- those ahead may have come later, and would not time out first.
+-- because a lock timeout swallows a cancel or a statement timeout that comes in the same instant. It has where those ahead
+-- would not time out first: past its first line, and in a parent behind the children's waiters.
 CREATE OR REPLACE FUNCTION pgslots._break_from(waiter pgslots._waiter) RETURNS bigint
 LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN CASE WHEN cardinality(waiter.benches) > 1 OR pgslots._delays_safe_snapshots() THEN pgslots._now() END;
+    IF cardinality(waiter.benches) > 1 OR pgslots._delays_safe_snapshots()
+            OR EXISTS (SELECT FROM string_to_table(current_setting('pgslots._ahead'), ',') p WHERE pgslots._depth_of(p::bigint) = 2) THEN
+        RETURN pgslots._now();
+    END IF;
+    RETURN NULL;
 END
 $$;
 
@@ -118,6 +128,8 @@ BEGIN
         IF waiter.kept IS NOT NULL THEN
             IF pgslots._now() >= deadline THEN
                 PERFORM pgslots._time_out(waiter, route);
+            ELSIF pgslots._sits_in_former_parent(waiter, route) THEN
+                PERFORM pgslots._note_those_ahead('{}');
             ELSIF current_setting('pgslots._ahead') = 'unknown' THEN
                 waiter.horizon := pgslots._note_those_ahead(pgslots._survey(waiter, route, for_session));
             END IF;
