@@ -1,2 +1,3 @@
 {{ template "003/slots.sql" . }}
 {{ template "003/batches.sql" . }}
+{{ template "003/history.sql" . }}

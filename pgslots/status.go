@@ -37,7 +37,8 @@ type Queue struct {
 	GrantedTo []string
 	// OwnRole is the role whose own queue this is, if any.
 	OwnRole string
-	// Observe says that nobody waits. WouldWait is how many of those running are beyond the limit.
+	// Observe says that nobody waits. WouldWait is how many of those running are beyond the limit, whether they
+	// called for a slot or not.
 	Observe   bool
 	WouldWait int
 	// Paused says that nobody is admitted, and Rejecting that newcomers do not wait either.
@@ -48,6 +49,8 @@ type Queue struct {
 	KeyLimit, KeyMaxWaiting int
 	// Parent is empty for none. A parent's Active and Waiting include its children's.
 	Parent string
+	// EffectiveLimit is ActiveLimit less what the queue's governor withholds. GovernorPID is 0 where there is none.
+	EffectiveLimit, GovernorPID int
 }
 
 // Condition is a row of the view pgslots.bindings that has a setting.
@@ -108,7 +111,8 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	queues, err := collect(ctx, db, scanQueue, `
 		SELECT queue, active_limit, active, waiting, (extract(epoch FROM queue_timeout) * 1e9)::bigint, max_waiting,
 		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to, coalesce(own_role, ''),
-		       observe, would_wait, paused, rejecting, coalesce(key_from, ''), key_limit, key_max_waiting, coalesce(parent, '')
+		       observe, would_wait, paused, rejecting, coalesce(key_from, ''), key_limit, key_max_waiting, coalesce(parent, ''),
+		       effective_limit, coalesce(governor_pid, 0)
 		FROM pgslots.queues`)
 	if err != nil {
 		return Status{}, err
@@ -157,7 +161,7 @@ func scanBypasser(row pgx.CollectableRow) (b Bypasser, err error) {
 func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
 	err = row.Scan(&q.Name, &q.ActiveLimit, &q.Active, &q.Waiting, (*int64)(&q.QueueTimeout), &q.MaxWaiting,
 		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo, &q.OwnRole, &q.Observe, &q.WouldWait, &q.Paused, &q.Rejecting,
-		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent)
+		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent, &q.EffectiveLimit, &q.GovernorPID)
 	return q, err
 }
 

@@ -6,5 +6,5 @@ import "embed"
 
 // Files is a tern code package that starts at install.sql, plus the scripts that run around it.
 //
-//go:embed *.sql install slots batch
+//go:embed *.sql install slots batch history
 var Files embed.FS

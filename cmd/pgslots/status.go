@@ -49,6 +49,8 @@ func printQueues(w io.Writer, status pgslots.Status) error {
 		limit := display.Count(q.ActiveLimit)
 		if mode := display.Mode(q); mode != "" {
 			limit += " (" + mode + ")"
+		} else if q.GovernorPID != 0 {
+			limit = fmt.Sprintf("%d of %s (governed)", q.EffectiveLimit, limit)
 		}
 		table.Add(q.Name, limit, strconv.Itoa(q.Active), display.Waiting(q), display.Count(q.MaxWaiting),
 			display.Timeout(q.QueueTimeout), display.Timeout(q.IdleTimeout), strings.Join(slices.Concat(q.Roles, conditional[q.Name]), ","),

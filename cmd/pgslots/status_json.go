@@ -37,6 +37,8 @@ type queueJSON struct {
 	KeyLimit       *int     `json:"key_limit,omitempty"`
 	KeyMaxWaiting  *int     `json:"key_max_waiting,omitempty"`
 	Parent         *string  `json:"parent,omitempty"`
+	EffectiveLimit *int     `json:"effective_limit,omitempty"`
+	GovernorPID    *int     `json:"governor_pid,omitempty"`
 }
 
 type conditionJSON struct {
@@ -82,6 +84,9 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
 			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: ifBounded(q.KeyLimit), KeyMaxWaiting: ifBounded(q.KeyMaxWaiting), Parent: nullIfZero(q.Parent),
 		})
+		if last := &out.Queues[len(out.Queues)-1]; q.GovernorPID != 0 {
+			last.EffectiveLimit, last.GovernorPID = &q.EffectiveLimit, &q.GovernorPID
+		}
 	}
 	for _, t := range status.Tickets {
 		out.Tickets = append(out.Tickets, ticketJSON{

@@ -10,6 +10,8 @@ DECLARE
     definitions text := $definitions$
 {{ template "slots/install.sql" . }}
 {{ template "batch/install.sql" . }}
+{{ template "history/record.sql" . }}
+{{ template "history/views.sql" . }}
 
 -- Kept in the catalog as well as in schema_version, which a schema-only dump leaves empty.
 CREATE OR REPLACE FUNCTION pgslots._installed_version() RETURNS integer

@@ -24,6 +24,8 @@
 {{ template "slots/config/settings.sql" . }}
 {{ template "slots/config/queues.sql" . }}
 {{ template "slots/config/roles.sql" . }}
+{{ template "slots/govern/withhold.sql" . }}
+{{ template "slots/inspect/sessions.sql" . }}
 {{ template "slots/inspect/tickets.sql" . }}
 {{ template "slots/inspect/queues.sql" . }}
 {{ template "slots/inspect/bypassers.sql" . }}

@@ -1,7 +1,17 @@
 -- Transactions of a limited role that hold no slot. It runs with the reader's own rights.
 
--- The queue that another session's unnamed call would get. Of its settings only these two can be seen, so a condition on any
--- other counts as unmet. But if that one could have sent it to a queue that gives no ticket, there is no telling.
+-- Of another session's settings only these two can be seen.
+CREATE OR REPLACE FUNCTION pgslots._visible_setting(setting text, role oid, application_name text) RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE setting WHEN 'application_name' THEN application_name WHEN 'session_authorization' THEN pg_get_userbyid(role)::text END;
+
+-- The reader, a governor and a monitor are no part of the workload, even if they log in as one of its roles.
+CREATE OR REPLACE FUNCTION pgslots._only_watches(pid integer, application_name text) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pid = pg_backend_pid() OR application_name IN ('pgslots govern', 'pgslots monitor');
+
+-- The queue that another session's unnamed call would get. A condition on a setting that cannot be seen counts as unmet.
+-- But if that one could have sent it to a queue that gives no ticket, there is no telling.
 CREATE OR REPLACE FUNCTION pgslots._presumed_queue(role oid, application_name text) RETURNS integer
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -9,8 +19,7 @@ DECLARE
     value   text;
 BEGIN
     FOR binding IN SELECT jsonb_array_elements(pgslots._bindings(role)) LOOP
-        value := CASE binding ->> 'setting' WHEN 'application_name' THEN application_name
-                                            WHEN 'session_authorization' THEN pg_get_userbyid(role) END;
+        value := pgslots._visible_setting(binding ->> 'setting', role, application_name);
         IF pgslots._matches(binding, value) THEN
             RETURN (binding -> 'queue')::integer;
         END IF;
@@ -50,7 +59,7 @@ BEGIN
         SELECT a.* FROM pg_stat_activity a
         WHERE a.datname = current_database() AND a.backend_type = 'client backend' AND a.xact_start IS NOT NULL
           AND earlier -> a.pid::text = to_jsonb(extract(epoch FROM a.query_start))
-          AND a.pid <> pg_backend_pid() AND a.pid <> ALL (ticketed)
+          AND NOT pgslots._only_watches(a.pid, a.application_name) AND a.pid <> ALL (ticketed)
           -- About to acquire, or letting go.
           AND a.query !~* '^\s*((begin|start\s+transaction|set|commit|end|rollback)\M[^;]*(;\s*|$))*$'
           AND NOT (a.query ~* '\mprepare_wait\M' OR a.state = 'active' AND a.query ~* '\mslot_[a-z_]+\s*\(')

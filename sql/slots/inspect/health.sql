@@ -1,13 +1,14 @@
 -- What "pgslots doctor" and "pgslots advise" need to know, so that they decode no lock and follow no grant themselves.
 
--- Locks in our range that no holder or waiter explains. An acquire holds its first locks for an instant before its stamp.
+-- Locks in our range that no holder, waiter or governor explains. An acquire holds its first locks for an instant before its stamp.
 CREATE OR REPLACE FUNCTION pgslots._stray_locks() RETURNS TABLE (pid integer, key bigint)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     SELECT l.pid, l.key FROM (
         SELECT l.pid, l.key, pgslots._kind_of(l.key) AS kind,
-               bool_or(pgslots._kind_of(l.key) IN ('arrived', 'admitted')) OVER (PARTITION BY l.pid, l.virtualtransaction) AS stamped
+               bool_or(pgslots._kind_of(l.key) IN ('arrived', 'admitted') OR pgslots._allowed_by(l.key) IS NOT NULL)
+                   OVER (PARTITION BY l.pid, l.virtualtransaction) AS stamped
         FROM pgslots._locks() l WHERE pgslots._kind_of(l.key) IS NOT NULL) l
     WHERE CASE WHEN l.kind = 'install' THEN l.key <> pgslots._key('install', 0, 0)
                ELSE NOT l.stamped AND l.kind NOT IN ('lane', 'consumer', 'destination') END;

@@ -16,7 +16,7 @@ CREATE OR REPLACE FUNCTION pgslots._queues()
 RETURNS TABLE (queue text, active_limit integer, active integer, waiting integer, idle_holders integer, waiting_since timestamptz,
                queue_timeout interval, max_waiting integer, idle_timeout interval, roles text[], granted_to text[], own_role text,
                observe boolean, would_wait integer, paused boolean, rejecting boolean,
-               key_from text, key_limit integer, key_max_waiting integer, parent text)
+               key_from text, key_limit integer, key_max_waiting integer, parent text, effective_limit integer, governor_pid integer)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_nestloop = off AS $$
 #variable_conflict use_column
 BEGIN
@@ -32,8 +32,10 @@ BEGIN
                count(*) FILTER (WHERE t.idle)::integer AS idle,
                count(*) FILTER (WHERE t.would_wait)::integer AS would_wait,
                min(t.since) FILTER (WHERE t.state = 'waiting') AS waiting_since,
-               bool_or(t.since IS NULL) AS hidden
-        FROM pgslots._tickets() t, unnest(ARRAY[t.queue_id, t.parent_id]) l (id) WHERE l.id IS NOT NULL GROUP BY l.id
+               bool_or(t.since IS NULL) FILTER (WHERE t.state IN ('active', 'waiting')) AS hidden,
+               min(t.weight) FILTER (WHERE t.state = 'governing') AS allowed,
+               min(t.pid) FILTER (WHERE t.state = 'governing') AS governor_pid
+        FROM pgslots._occupants() t, unnest(ARRAY[t.queue_id, t.parent_id]) l (id) WHERE l.id IS NOT NULL GROUP BY l.id
     )
     SELECT CASE WHEN m.own_role <> q.name THEN coalesce(pgslots._queue_name(q.id), q.name) ELSE q.name END COLLATE "default",
            q.active_limit, coalesce(t.active, 0), coalesce(t.waiting, 0),
@@ -41,7 +43,8 @@ BEGIN
            q.queue_timeout_ms * interval '1 ms', q.max_waiting, q.idle_timeout_ms * interval '1 ms',
            coalesce(m.roles, '{}'), coalesce(m.granted_to, '{}'), m.own_role,
            q.observe, coalesce(t.would_wait, 0), q.paused IS NOT NULL, q.paused IS NOT DISTINCT FROM 'reject',
-           pgslots._key_from(q), q.key_limit, q.key_max_waiting, CASE WHEN q.parent_id IS NOT NULL THEN pgslots._queue_name(q.parent_id) END
+           pgslots._key_from(q), q.key_limit, q.key_max_waiting, CASE WHEN q.parent_id IS NOT NULL THEN pgslots._queue_name(q.parent_id) END,
+           least(q.active_limit, t.allowed), t.governor_pid
     FROM pgslots._queue q LEFT JOIN ties m ON m.queue_id = q.id LEFT JOIN totals t ON t.id = q.id;
 END
 $$;

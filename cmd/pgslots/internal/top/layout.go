@@ -145,9 +145,13 @@ func queues(shown []pgslots.Queue, width int) []line {
 	s := newSection(width, column{"QUEUE", 0}, column{"SLOTS", 0}, column{"ACTIVE", 0}, column{"WAITING", 0}, column{"MAX WAITING", 90},
 		column{"TIMEOUT", 90}, column{"PARENT", 70}, column{"MODE", 0})
 	for _, q := range shown {
-		s.add(styleIf(q.Waiting > 0 || q.Paused, caution), q.Name, bar(q.Active, q.ActiveLimit, min(max(width/7, 5), 20)),
-			fmt.Sprintf("%d/%s", q.Active, display.Count(q.ActiveLimit)), display.Waiting(q), display.Count(q.MaxWaiting),
-			display.Timeout(q.QueueTimeout), q.Parent, display.Mode(q))
+		limit, mode := q.ActiveLimit, display.Mode(q)
+		if q.GovernorPID != 0 && mode == "" {
+			limit, mode = q.EffectiveLimit, "governed, up to "+display.Count(q.ActiveLimit)
+		}
+		s.add(styleIf(q.Waiting > 0 || q.Paused, caution), q.Name, bar(q.Active, limit, min(max(width/7, 5), 20)),
+			fmt.Sprintf("%d/%s", q.Active, display.Count(limit)), display.Waiting(q), display.Count(q.MaxWaiting),
+			display.Timeout(q.QueueTimeout), q.Parent, mode)
 	}
 	return s.lines()
 }
