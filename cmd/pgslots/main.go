@@ -66,7 +66,7 @@ func rootCommand() *cli.Command {
 		Flags: []cli.Flag{&cli.StringFlag{Name: "dsn", Usage: "connection `string`, as a URL or as key=value pairs"}},
 		Commands: []*cli.Command{
 			migrateCommand(), limitCommand(), queueCommand(), applyCommand(), exportCommand(), adviseCommand(),
-			statusCommand(), topCommand(), doctorCommand(), metricsCommand(),
+			statusCommand(), topCommand(), doctorCommand(), metricsCommand(), governCommand(), monitorCommand(), historyCommand(),
 			pauseCommand(), resumeCommand(), drainCommand(), evictCommand(), switchCommand(false), switchCommand(true),
 			proxyCommand(), runCommand(), loadCommand(), batchCommand(), uninstallCommand(), demoCommand(), versionCommand(),
 		},

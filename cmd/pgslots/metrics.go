@@ -10,6 +10,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/urfave/cli/v3"
@@ -37,10 +38,15 @@ func metricsCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			logger, config := slog.New(slog.NewTextHandler(os.Stderr, nil)), pool.Config().ConnConfig
-			return serveMetrics(ctx, listener, logger, &gauges.Collector{Pool: pool, Database: cmp.Or(config.Database, config.User), TooLong: tooLong, Logger: logger})
+			logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
+			return serveMetrics(ctx, listener, logger, &gauges.Collector{Pool: pool, Database: databaseOf(pool), TooLong: tooLong, Logger: logger})
 		},
 	}
+}
+
+func databaseOf(pool *pgxpool.Pool) string {
+	config := pool.Config().ConnConfig
+	return cmp.Or(config.Database, config.User)
 }
 
 func serveMetrics(ctx context.Context, listener net.Listener, logger *slog.Logger, collector prometheus.Collector) error {
@@ -48,11 +54,24 @@ func serveMetrics(ctx context.Context, listener net.Listener, logger *slog.Logge
 	if err := registry.Register(collector); err != nil {
 		return err
 	}
+	return serveRegistry(ctx, listener, logger, registry)
+}
+
+func serveRegistry(ctx context.Context, listener net.Listener, logger *slog.Logger, registry *prometheus.Registry) error {
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
-	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute}
-	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	mux.Handle("GET /metrics", metricsHandler(registry))
 	logger.Info("serving metrics", "url", "http://"+listener.Addr().String()+"/metrics")
+	return serveHTTP(ctx, listener, mux)
+}
+
+// metricsHandler goes on after an error, since two names that differ only in what a label cannot carry give the same series.
+func metricsHandler(registry *prometheus.Registry) http.Handler {
+	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8, ErrorHandling: promhttp.ContinueOnError})
+}
+
+func serveHTTP(ctx context.Context, listener net.Listener, handler http.Handler) error {
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 5 * time.Minute}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return err
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 
 	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/ops/policy"
+	"github.com/pgslots/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -85,13 +85,24 @@ func flagValue(cmd *cli.Command, name string) *string {
 	return new(cmd.String(name))
 }
 
-var spelledUnit = regexp.MustCompile(`\s*(ms|[smh])(ec(ond)?s?|in(ute)?s?|(ou)?rs?)?\s*`)
-
 // positiveDuration reads one of the program's own timings, for which there may be no server to ask.
 func positiveDuration(cmd *cli.Command, flag string) (time.Duration, error) {
-	d, err := time.ParseDuration(spelledUnit.ReplaceAllString(strings.ToLower(strings.TrimSpace(cmd.String(flag))), "$1"))
+	d, err := quantity.Span(cmd.String(flag))
 	if err != nil || d <= 0 {
 		return 0, usagef(cmd, "--%s must be a duration above zero, with its unit, such as 500ms, 30s or 5min", flag)
 	}
 	return d, nil
+}
+
+// durationFlags says where each flag's value goes.
+type durationFlags map[string]*time.Duration
+
+// optionalDurations reads those of the flags that were given.
+func optionalDurations(cmd *cli.Command, flags durationFlags) (err error) {
+	for flag, value := range flags {
+		if cmd.IsSet(flag) && err == nil {
+			*value, err = positiveDuration(cmd, flag)
+		}
+	}
+	return err
 }

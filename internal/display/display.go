@@ -123,6 +123,22 @@ func Age(moment, now time.Time) string {
 	return age.Round(time.Second).String()
 }
 
+// Milliseconds shows a length of time to about three figures.
+func Milliseconds(count int64) string {
+	d := time.Duration(max(count, 0)) * time.Millisecond
+	switch {
+	case d < time.Second:
+		return d.String()
+	case d < time.Minute:
+		d = d.Round(100 * time.Millisecond)
+	case d < time.Hour:
+		d = d.Round(time.Second)
+	default:
+		d = d.Round(time.Minute)
+	}
+	return Timeout(d)
+}
+
 // Table lines up cells by their width on screen.
 type Table struct {
 	rows   [][]string

@@ -2,7 +2,9 @@
 package waitmetrics
 
 import (
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -35,10 +37,15 @@ func (w *Waits) Record(wait pgslots.Wait, values ...string) {
 	w.outcomes.WithLabelValues(values...).Inc()
 }
 
-// Labels makes names fit to be label values, which must be UTF-8.
+// control is what a terminal would act on, apart from the line break, which the text format escapes by itself.
+var control = regexp.MustCompile(`[\x00-\x09\x0b-\x1f\x7f-\x9f\x{2028}-\x{202e}\x{2066}-\x{2069}]`)
+
+// Labels makes names fit to be label values: UTF-8, with control characters spelled out.
 func Labels(values ...string) []string {
 	for i, value := range values {
-		values[i] = strings.ToValidUTF8(value, "\uFFFD")
+		values[i] = control.ReplaceAllStringFunc(strings.ToValidUTF8(value, "\uFFFD"), func(c string) string {
+			return strings.Trim(strconv.QuoteToASCII(c), `"`)
+		})
 	}
 	return values
 }

@@ -72,7 +72,11 @@ func (c *Collector) Collect(metrics chan<- prometheus.Metric) {
 		if err != nil {
 			return err
 		}
-		queues(s, status)
+		var seesAll bool
+		if err := conn.QueryRow(ctx, "SELECT pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE')").Scan(&seesAll); err != nil {
+			return err
+		}
+		queues(s, status, seesAll)
 		statuses, err := batch.ReadStatus(ctx, conn)
 		if err != nil {
 			return err
@@ -105,62 +109,6 @@ func (c *Collector) examine(ctx context.Context, s scrape, conn *pgxpool.Conn) e
 		gauge(s.with("check", result.Check), "doctor_level", "A check of pgslots doctor, up to a minute old: 0 ok, 1 warning, 2 fault.", int(result.Level()))
 	}
 	return nil
-}
-
-// activity is what a queue's tickets and bypassers add up to. Ages are in seconds.
-type activity struct {
-	holders, idle, bypassers               int
-	oldestHolder, oldestWaiter, oldestIdle float64
-}
-
-func sumUp(status pgslots.Status) map[string]activity {
-	age := func(moment time.Time) float64 {
-		if moment.IsZero() {
-			return 0
-		}
-		return status.Time.Sub(moment).Seconds()
-	}
-	sums := map[string]activity{}
-	for _, t := range status.Tickets {
-		a := sums[t.Queue]
-		if t.State == pgslots.TicketWaiting {
-			a.oldestWaiter = max(a.oldestWaiter, age(t.Since))
-		} else {
-			a.holders, a.oldestHolder = a.holders+1, max(a.oldestHolder, age(t.Since))
-		}
-		if !t.IdleSince.IsZero() {
-			a.idle, a.oldestIdle = a.idle+1, max(a.oldestIdle, age(t.IdleSince))
-		}
-		sums[t.Queue] = a
-	}
-	for _, b := range status.Bypassers {
-		a := sums[b.Queue]
-		a.bypassers++
-		sums[b.Queue] = a
-	}
-	return sums
-}
-
-func queues(database scrape, status pgslots.Status) {
-	flag(database, "enabled", "Whether queuing is on.", status.Enabled)
-	sums := sumUp(status)
-	for _, q := range status.Queues {
-		s, a := database.with("queue", q.Name), sums[q.Name]
-		gauge(s, "queue_active_limit", "The limit, or -1 for none.", q.ActiveLimit)
-		gauge(s, "queue_active", "The weight held.", q.Active)
-		gauge(s, "queue_holders", "Transactions that hold a slot.", a.holders)
-		gauge(s, "queue_waiting", "Transactions that wait for a slot.", q.Waiting)
-		gauge(s, "queue_max_waiting", "The bound on waiters, or -1 for none.", q.MaxWaiting)
-		gauge(s, "queue_timeout_seconds", "The queue timeout, or 0 for none.", q.QueueTimeout.Seconds())
-		flag(s, "queue_paused", "Whether the queue is paused.", q.Paused)
-		flag(s, "queue_observe", "Whether the queue is only observed.", q.Observe)
-		gauge(s, "queue_would_wait", "Transactions beyond the limit of an observed queue.", q.WouldWait)
-		gauge(s, "queue_idle_holders", "Holders idle in their transaction.", a.idle)
-		gauge(s, "queue_bypassers", "Transactions of the queue's roles that hold no slot.", a.bypassers)
-		gauge(s, "queue_oldest_holder_seconds", "How long the oldest holder has held.", a.oldestHolder)
-		gauge(s, "queue_oldest_waiter_seconds", "How long the oldest waiter has waited.", a.oldestWaiter)
-		gauge(s, "queue_oldest_idle_seconds", "How long the longest idle holder has been idle.", a.oldestIdle)
-	}
 }
 
 func destinations(database scrape, statuses []batch.Status) {

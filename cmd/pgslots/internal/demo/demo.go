@@ -25,31 +25,15 @@ type Config struct {
 
 // Run fills the scratch database at dsn, runs the workload twice, and writes the comparison to results.
 func Run(ctx context.Context, dsn string, config Config, results, progress io.Writer) error {
-	web, err := openPool(ctx, dsn, webClients)
+	load, role, err := openShop(ctx, dsn, config, progress)
 	if err != nil {
 		return err
 	}
-	defer web.Close()
-	reports, err := openPool(ctx, dsn, config.Reporters)
-	if err != nil {
-		return err
-	}
-	defer reports.Close()
-
-	_, _ = fmt.Fprintln(progress, "Creating a shop with 20,000 customers and 200,000 orders")
-	if _, err := web.Exec(ctx, createShop); err != nil {
-		return err
-	}
-	var role string
-	if err := web.QueryRow(ctx, "SELECT current_user").Scan(&role); err != nil {
-		return err
-	}
-
-	load := workload{Config: config, web: web, reports: reports}
+	defer load.close()
 	titles := [2]string{"no limit", "limit " + strconv.Itoa(config.Limit)}
 	var runs [2]measurement
 	for i, limit := range [2]int{pgslots.Unlimited, config.Limit} {
-		if err := pgslots.SetRoleLimit(ctx, web, role, pgslots.Settings{ActiveLimit: &limit}); err != nil {
+		if err := pgslots.SetRoleLimit(ctx, load.web, role, pgslots.Settings{ActiveLimit: &limit}); err != nil {
 			return err
 		}
 		title := fmt.Sprintf("Run %d of 2, %s", i+1, titles[i])
@@ -67,6 +51,26 @@ func Run(ctx context.Context, dsn string, config Config, results, progress io.Wr
 	_, err = fmt.Fprintf(results, "\n%d web clients beside %d reporting clients, %v a run:\n\n%s",
 		webClients, config.Reporters, config.Duration, table)
 	return err
+}
+
+// openShop fills the database, and connects the clients. It also returns their role.
+func openShop(ctx context.Context, dsn string, config Config, progress io.Writer) (load workload, role string, err error) {
+	load.Config = config
+	if load.web, err = openPool(ctx, dsn, webClients); err != nil {
+		return load, "", err
+	}
+	if load.reports, err = openPool(ctx, dsn, config.Reporters); err != nil {
+		load.web.Close()
+		return load, "", err
+	}
+	_, _ = fmt.Fprintln(progress, "Creating a shop with 20,000 customers and 200,000 orders")
+	if _, err = load.web.Exec(ctx, createShop); err == nil {
+		err = load.web.QueryRow(ctx, "SELECT current_user").Scan(&role)
+	}
+	if err != nil {
+		load.close()
+	}
+	return load, role, err
 }
 
 // openPool opens every connection at once, so that logging in is no part of a measurement.

@@ -18,6 +18,13 @@ const thinkTime = 5 * time.Millisecond
 type workload struct {
 	Config
 	web, reports *pgxpool.Pool
+	// settling is how long the clients run before they are measured.
+	settling time.Duration
+}
+
+func (w workload) close() {
+	w.reports.Close()
+	w.web.Close()
 }
 
 type measurement struct {
@@ -47,9 +54,12 @@ func (w workload) measure(ctx context.Context, progress *progress) (measurement,
 	running, stop := context.WithCancel(ctx)
 	defer stop()
 	started := time.Now()
-	defer time.AfterFunc(w.Duration, stop).Stop()
+	defer time.AfterFunc(w.settling+w.Duration, stop).Stop()
 
 	var r recorder
+	defer time.AfterFunc(w.settling, func() {
+		r.update(func(m *measurement) { *m = measurement{active: m.active, mostActive: m.active} })
+	}).Stop()
 	repeat := func(clients int, step func() error) {
 		for range clients {
 			group.Go(func() error {

@@ -1,0 +1,95 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"os"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/urfave/cli/v3"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/pgslots/pgslots/internal/ops/gauges"
+	"github.com/pgslots/pgslots/internal/ops/monitor"
+	"github.com/pgslots/pgslots/internal/ops/page"
+	"github.com/pgslots/pgslots/internal/quantity"
+)
+
+// passwordVariable is no flag, because anyone on the machine can read a command line.
+const passwordVariable = "PGSLOTS_MONITOR_PASSWORD" //nolint:gosec // the name of a variable
+
+func monitorCommand() *cli.Command {
+	return &cli.Command{
+		Name: "monitor", Usage: "record who waits, and serve a live page and the metrics",
+		Description: "Connect it as pgslots' owner, with pg_read_all_stats. The page shows statements, so an address other than\n" +
+			"loopback needs a password in " + passwordVariable + ". \"pgslots history\" reads the record too.\n\n" +
+			"Example:\n  pgslots monitor --listen 127.0.0.1:9774",
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:9774", Usage: "`HOST:PORT` to listen on"},
+			&cli.StringFlag{Name: "keep", Value: "7d", Usage: "the `duration` for which the history is kept"},
+			&cli.StringFlag{Name: "max-size", Value: "64MB", Usage: "thin the history's rows to this `size`, keeping each minute's longest waits"},
+			olderThanFlag(),
+		},
+		Action: runMonitor,
+	}
+}
+
+func runMonitor(ctx context.Context, cmd *cli.Command) error {
+	logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
+	m, collector := &monitor.Monitor{Logger: logger}, &gauges.Collector{Logger: logger}
+	var err error
+	if m.Keep, err = positiveDuration(cmd, "keep"); err != nil {
+		return err
+	}
+	if collector.TooLong, err = positiveDuration(cmd, "older-than"); err != nil {
+		return err
+	}
+	size, err := quantity.Size("--max-size", new(cmd.String("max-size")))
+	if err != nil || *size < 1e6 {
+		return usagef(cmd, "--max-size must be a size of at least 1MB, such as 64MB or 1GB")
+	}
+	m.MaxBytes = *size
+
+	// The sampler has a connection to itself, so that no reader can make it miss a wait.
+	if m.Sampling, err = openMonitorPool(ctx, cmd, 1); err != nil {
+		return err
+	}
+	defer m.Sampling.Close()
+	if m.Reading, err = openMonitorPool(ctx, cmd, 2); err != nil {
+		return err
+	}
+	defer m.Reading.Close()
+	collector.Pool, collector.Database = m.Reading, databaseOf(m.Reading)
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector, m.Collector(collector.Database))
+
+	listener, err := listen(ctx, cmd, "listen")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = listener.Close() }()
+	site := &page.Site{Monitor: m, Database: collector.Database, Password: os.Getenv(passwordVariable), Metrics: metricsHandler(registry)}
+	if address, ok := listener.Addr().(*net.TCPAddr); site.Password == "" && (!ok || !address.IP.IsLoopback()) {
+		return usagef(cmd, "the page shows statements, so an address other than loopback needs a password; set %s", passwordVariable)
+	}
+	m.Sample(ctx)
+	logger.Info("serving the page and the metrics", "page", "http://"+listener.Addr().String()+"/", "url", "http://"+listener.Addr().String()+"/metrics")
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return serveHTTP(ctx, listener, site.Handler()) })
+	m.Run(ctx)
+	return group.Wait()
+}
+
+// openMonitorPool gives the sessions the name by which the views know that they are no part of the workload.
+func openMonitorPool(ctx context.Context, cmd *cli.Command, size int) (*pgxpool.Pool, error) {
+	pool, err := openPool(ctx, cmd, size)
+	if err != nil {
+		return nil, err
+	}
+	defer pool.Close()
+	config := pool.Config()
+	config.ConnConfig.RuntimeParams["application_name"] = "pgslots monitor"
+	return pgxpool.NewWithConfig(ctx, config)
+}

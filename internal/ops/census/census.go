@@ -1,0 +1,187 @@
+// Package census reads who is in each queue with one read of the lock table, for programs that look again and again.
+package census
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// Census is a database's queues at one moment.
+type Census struct {
+	// Time is the server's clock.
+	Time    time.Time
+	Enabled bool
+	// SeesAll says that the reader has pg_read_all_stats.
+	SeesAll bool
+	Standby bool
+	// Queues are in the order of their names.
+	Queues []*Queue
+}
+
+// Queue counts its children's tickets too.
+type Queue struct {
+	ID           int
+	Name, Parent string
+	Limit        int
+	// EffectiveLimit is Limit less what the governor withholds. GovernorPID is 0 where there is none.
+	EffectiveLimit, GovernorPID int
+	KeyLimit                    int
+	Paused, Observe             bool
+	// Active is the weight held.
+	Active, WouldWait int
+	// Holders come oldest first, and Waiters in their order.
+	Holders, Waiters []*Ticket
+}
+
+// Ticket is a holder or a waiter.
+type Ticket struct {
+	Queue string
+	// PID is 0 for a prepared transaction.
+	PID                           int
+	Role, Application, Key, Query string
+	Waiting                       bool
+	Position, Weight              int
+	// Since comes from pg_locks, so it is known even where the session is Hidden from the reader.
+	Since     time.Time
+	IdleSince time.Time
+	Hidden    bool
+}
+
+// Identity is the same for a ticket in every census, and differs once its session has moved on.
+type Identity struct {
+	pid     int
+	since   int64
+	waiting bool
+}
+
+// Identity tells this ticket from all others.
+func (t *Ticket) Identity() Identity { return Identity{t.PID, t.Since.UnixMilli(), t.Waiting} }
+
+// Queue returns the queue of that name, or an error that matches pgslots.ErrNotFound.
+func (c Census) Queue(name string) (*Queue, error) {
+	for _, q := range c.Queues {
+		if q.Name == name {
+			return q, nil
+		}
+	}
+	return nil, missingQueue(name)
+}
+
+type missingQueue string
+
+func (name missingQueue) Error() string {
+	return fmt.Sprintf(`queue %q does not exist; "pgslots queue list" has the exact names`, string(name))
+}
+
+func (missingQueue) Unwrap() error { return pgslots.ErrNotFound }
+
+// Read takes a census.
+func Read(ctx context.Context, db pgcall.Querier) (Census, error) {
+	occupants, err := pgcall.Collect(ctx, db, scanOccupant, `
+		SELECT queue_id, coalesce(parent_id, 0), state, would_wait, coalesce(pid, 0), coalesce(role, ''), coalesce(application_name, ''),
+		       coalesce(key, ''), coalesce(left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
+		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL
+		FROM pgslots._occupants() ORDER BY position, stamp, pid`)
+	if err != nil {
+		return Census{}, pgslots.Classify(err)
+	}
+	c, err := ReadQueues(ctx, db)
+	if err != nil {
+		return Census{}, err
+	}
+	byID := map[int]*Queue{}
+	for _, q := range c.Queues {
+		byID[q.ID] = q
+	}
+	for _, o := range occupants {
+		if q := byID[o.queueID]; q != nil {
+			o.Queue = q.Name
+			q.count(o)
+		}
+		if parent := byID[o.parentID]; parent != nil && o.Queue != "" {
+			parent.count(o)
+		}
+	}
+	return c, nil
+}
+
+// ReadQueues leaves the lock table alone, and so gives the queues with nobody in them.
+func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
+	_, err = pgcall.Collect(ctx, db, func(row pgx.CollectableRow) (struct{}, error) {
+		var now int64
+		q := new(Queue)
+		err := row.Scan(&now, &c.Enabled, &c.SeesAll, &c.Standby, &q.ID, &q.Name, &q.Parent, &q.Limit, &q.KeyLimit, &q.Paused, &q.Observe)
+		if c.Time, q.EffectiveLimit = time.UnixMicro(now), q.Limit; q.ID != 0 {
+			c.Queues = append(c.Queues, q)
+		}
+		return struct{}{}, err
+	}, `SELECT (extract(epoch FROM statement_timestamp()) * 1e6)::bigint, pgslots._enabled(), pg_has_role('pg_read_all_stats', 'USAGE'), pg_is_in_recovery(),
+		       coalesce(q.id, 0), coalesce(pgslots._queue_name(q.id), ''),
+		       coalesce(CASE WHEN q.parent_id IS NOT NULL THEN pgslots._queue_name(q.parent_id) END, ''),
+		       coalesce(q.active_limit, 0), coalesce(q.key_limit, 0), q.paused IS NOT NULL, q.observe IS TRUE
+		FROM (SELECT) always LEFT JOIN pgslots._queue q ON true ORDER BY 6`)
+	return c, pgslots.Classify(err)
+}
+
+// occupant is a row of pgslots._occupants().
+type occupant struct {
+	*Ticket
+	queueID, parentID int
+	state             string
+	wouldWait         bool
+}
+
+func scanOccupant(row pgx.CollectableRow) (occupant, error) {
+	o := occupant{Ticket: new(Ticket)}
+	var stamp int64
+	var idleSince *int64
+	err := row.Scan(&o.queueID, &o.parentID, &o.state, &o.wouldWait, &o.PID, &o.Role, &o.Application, &o.Key, &o.Query, &o.Position,
+		&o.Weight, &stamp, &idleSince, &o.Hidden)
+	o.Since, o.Waiting = time.UnixMilli(stamp), o.state == "waiting"
+	if idleSince != nil {
+		o.IdleSince = time.UnixMicro(*idleSince)
+	}
+	return o, err
+}
+
+func (q *Queue) count(o occupant) {
+	switch o.state {
+	case "active":
+		q.Holders, q.Active = append(q.Holders, o.Ticket), q.Active+o.Weight
+	case "waiting":
+		q.Waiters = append(q.Waiters, o.Ticket)
+	case "governing":
+		q.EffectiveLimit, q.GovernorPID = min(q.EffectiveLimit, o.Weight), o.PID
+	}
+	if o.wouldWait {
+		q.WouldWait++
+	}
+}
+
+// LongestWait is how long the oldest waiter has waited by then.
+func (q *Queue) LongestWait(now time.Time) (longest time.Duration) {
+	for _, w := range q.Waiters {
+		longest = max(longest, now.Sub(w.Since))
+	}
+	return longest
+}
+
+// Tickets lists every holder and waiter once, queue by queue.
+func (c Census) Tickets() (tickets []*Ticket) {
+	for _, q := range c.Queues {
+		for _, list := range [][]*Ticket{q.Holders, q.Waiters} {
+			for _, t := range list {
+				if t.Queue == q.Name {
+					tickets = append(tickets, t)
+				}
+			}
+		}
+	}
+	return tickets
+}

@@ -1,0 +1,51 @@
+package history
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// KeyText is empty for none.
+func (s Session) KeyText() string { return *cmp.Or(s.Key, new("")) }
+
+// QueryText is empty where it is hidden.
+func (s Session) QueryText() string { return *cmp.Or(s.Query, new("")) }
+
+// PIDText is "prepared" for a prepared transaction.
+func (s Session) PIDText() string {
+	if s.PID == nil {
+		return "prepared"
+	}
+	return strconv.Itoa(*s.PID)
+}
+
+// Behind lists the first few holders' process ids.
+func (w Wait) Behind() string {
+	const few = 3
+	var pids []string
+	for _, h := range w.Holders {
+		if !slices.Contains(pids, h.PIDText()) {
+			pids = append(pids, h.PIDText())
+		}
+	}
+	if len(pids) > few {
+		return fmt.Sprintf("%s +%d", strings.Join(pids[:few], ","), len(pids)-few)
+	}
+	return strings.Join(pids, ",")
+}
+
+// HoldersOf lists each hold that the waits were behind once, the longest first.
+func HoldersOf(waits []Wait) (holders []Holder) {
+	for _, w := range waits {
+		holders = append(holders, w.Holders...)
+	}
+	slices.SortFunc(holders, func(a, b Holder) int {
+		return cmp.Or(a.Since.Compare(b.Since), cmp.Compare(a.PIDText(), b.PIDText()), cmp.Compare(b.HeldMs, a.HeldMs))
+	})
+	holders = slices.CompactFunc(holders, func(a, b Holder) bool { return a.Since.Equal(b.Since) && a.PIDText() == b.PIDText() })
+	slices.SortStableFunc(holders, func(a, b Holder) int { return cmp.Compare(b.HeldMs, a.HeldMs) })
+	return holders
+}

@@ -1,0 +1,145 @@
+// Package govern tunes a queue's limit to keep a server healthy. It is what "pgslots govern" runs.
+//
+// The governor holds some of the queue's slots on a session of its own. It changes no setting, so the configured limit is
+// back as soon as that session ends. Any number of processes may run it for one queue: one acts, and the others stand by.
+package govern
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"math"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/pgslots/pgslots/internal/ops/rule"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+// Config says what must stay healthy. It needs MaxHold or at least one signal: Latency, ReplicaLag or Signals.
+type Config struct {
+	// Queue must have a limit of at most 1,000, which is the most that the governor allows.
+	Queue string
+	// Floor is the least that the governor allows. With nil it is 1, and 0 lets the governor stop the queue.
+	Floor *int
+
+	// Latency is the goal for the 90th percentile of Probe's time.
+	Latency time.Duration
+	// Probe is run up to 50 times a second, and must not take a slot. The default is SELECT 1.
+	Probe string
+	// ReplicaLag is the goal for the replay lag of the worst connected standby. It needs pg_read_all_stats.
+	ReplicaLag time.Duration
+	Signals    []Signal
+
+	// MaxHold cancels a holder that is older than this while anyone waits, and disconnects it if it stays.
+	// It needs pg_signal_backend, unless the holders are of the governor's own role.
+	MaxHold time.Duration
+
+	// Logger gets each change with its reason. The default is slog.Default().
+	Logger *slog.Logger
+	// Metrics, if set, has the governor's metrics while Run lasts.
+	Metrics prometheus.Registerer
+}
+
+// Signal is a query that gives one number, which is healthy while it is below a bound.
+type Signal struct {
+	SQL   string
+	Below float64
+}
+
+const retryInterval = time.Second
+
+// Run governs the queue until the context ends, and then returns nil. It opens one connection of its own, and one for each
+// signal; they must reach the server itself, not a pooler.
+//
+// It returns an error only at the start: for a wrong Config (pgslots.ErrInvalid), a missing queue (pgslots.ErrNotFound), a
+// signal that the role may not read (pgslots.ErrPermission), or a server that cannot be reached. Later it logs what fails,
+// and connects again.
+func Run(ctx context.Context, connection *pgx.ConnConfig, config Config) error {
+	if err := config.check(); err != nil {
+		return err
+	}
+	g := newGovernor(connection, config)
+	if config.Metrics != nil {
+		if err := config.Metrics.Register(g.metrics); err != nil {
+			return fmt.Errorf("cannot register the governor's metrics: %w", err)
+		}
+		defer config.Metrics.Unregister(g.metrics)
+	}
+	if err := g.checkServer(ctx); err != nil && ctx.Err() == nil {
+		return err
+	}
+	for ctx.Err() == nil {
+		if err := g.serve(ctx); ctx.Err() == nil {
+			g.report(slog.LevelWarn, "lost the server, so the configured limit is in force; connecting again", "error", err)
+			sleep(ctx, retryInterval)
+		}
+	}
+	g.log.Info("stopped, so the configured limit is in force")
+	return nil
+}
+
+var (
+	// callsForSlot finds what a trial run cannot: a call in a transaction that the probe itself ends.
+	callsForSlot = regexp.MustCompile(`(?i)\bslot_(acquire|hold|reserve|wait)\s*\(`)
+	errTakesSlot = invalid("it takes a slot, and so would wait in a queue itself; leave out the call to slot_acquire()")
+)
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: "+format, append([]any{pgslots.ErrInvalid}, args...)...)
+}
+
+func (c Config) check() error {
+	switch {
+	case c.Floor != nil && *c.Floor < 0:
+		return invalid("the floor must not be negative")
+	case c.Latency < 0 || c.ReplicaLag < 0 || c.MaxHold < 0:
+		return invalid("the latency, the replica lag and the longest hold must not be negative")
+	case c.Probe != "" && c.Latency == 0:
+		return invalid("a probe needs a goal for its latency")
+	case callsForSlot.MatchString(c.Probe):
+		return fmt.Errorf("cannot use the probe: %w", errTakesSlot)
+	case c.Latency == 0 && c.ReplicaLag == 0 && len(c.Signals) == 0 && c.MaxHold == 0:
+		return invalid("there is nothing to govern by; give a latency, a replica lag, a signal or a longest hold")
+	}
+	for i, s := range c.Signals {
+		if strings.TrimSpace(s.SQL) == "" || math.IsNaN(s.Below) || math.IsInf(s.Below, 0) {
+			return invalid("signal %d needs a query, and a finite number to stay below", i+1)
+		}
+	}
+	return nil
+}
+
+func (c Config) logger() *slog.Logger { return cmp.Or(c.Logger, slog.Default()).With("queue", c.Queue) }
+
+func newGovernor(connection *pgx.ConnConfig, config Config) *governor {
+	g := &governor{
+		Config: config, connection: connection.Copy(), rule: rule.Rule{Floor: 1},
+		log: config.logger(), sensors: config.sensors(),
+	}
+	if config.Floor != nil {
+		g.rule.Floor = *config.Floor
+	}
+	for _, s := range g.sensors {
+		g.rule.Signals = append(g.rule.Signals, s.signal)
+	}
+	g.metrics = newMetrics(cmp.Or(connection.Database, connection.User), config.Queue)
+	// The views know the name, and count no such session as part of the workload.
+	g.connection.RuntimeParams["application_name"] = "pgslots govern"
+	g.connection.DefaultQueryExecMode = pgx.QueryExecModeExec
+	return g
+}
+
+// sleep says whether the context is still alive.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}

@@ -1,0 +1,169 @@
+package govern
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/ops/census"
+	"github.com/pgslots/pgslots/internal/ops/rule"
+)
+
+// tick is the time between two looks at the queue, unless a look is costly.
+const tick = 250 * time.Millisecond
+
+type governor struct {
+	Config
+	connection *pgx.ConnConfig
+	log        *slog.Logger
+	metrics    *metrics
+	sensors    []*sensor
+	// readings guards the signals, which the sensors write and the rule reads.
+	readings sync.Mutex
+	// The rule outlasts a connection, so that a governor that comes back does not start from the top.
+	rule rule.Rule
+	// state is the last message about what the governor is doing.
+	state string
+}
+
+// report logs a state when it is entered, and not again while it lasts.
+func (g *governor) report(level slog.Level, state string, args ...any) {
+	if state != g.state {
+		g.state = state
+		g.log.Log(context.Background(), level, state, args...)
+	}
+}
+
+// serve stands by and governs on one connection, until that fails.
+func (g *governor) serve(ctx context.Context) error {
+	// The server ends a session that falls silent, so a governor that hangs or is cut off withholds nothing for long.
+	conn, err := g.connect(ctx, fmt.Sprintf("SET idle_session_timeout = %d; SET statement_timeout = %[1]d; SET lock_timeout = 0", answerTimeout.Milliseconds()))
+	if err != nil {
+		return err
+	}
+	defer disconnect(ctx, conn)
+	for pause := time.Duration(0); sleep(ctx, pause); pause = 2 * tick {
+		o, err := g.takeOffice(ctx, conn)
+		if err == nil && o != nil {
+			err = g.govern(ctx, o)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+// governable returns the queue, or logs why it cannot be governed now.
+func (g *governor) governable(now census.Census) *census.Queue {
+	q, err := now.Queue(g.Queue)
+	switch {
+	case err != nil:
+		g.report(slog.LevelWarn, "standing by, because the queue does not exist")
+	case !now.Enabled:
+		g.report(slog.LevelWarn, "standing by, because queuing is off")
+	case q.Observe:
+		g.report(slog.LevelWarn, "standing by, because the queue is only observed")
+	case q.Limit < 0 || q.Limit > largestLimit:
+		g.report(slog.LevelWarn, fmt.Sprintf("standing by, because the queue has no limit of at most %d", largestLimit))
+	default:
+		return q
+	}
+	return nil
+}
+
+// takeOffice returns nil if the governor must stand by.
+func (g *governor) takeOffice(ctx context.Context, conn *pgx.Conn) (*office, error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	now, err := census.ReadQueues(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	q := g.governable(now)
+	if q == nil {
+		return nil, nil
+	}
+	var won bool
+	if err := conn.QueryRow(ctx, "SELECT pgslots._take_office($1)", q.ID).Scan(&won); err != nil {
+		return nil, err
+	}
+	if !won {
+		g.report(slog.LevelInfo, "standing by, because another governor has the queue")
+		return nil, nil
+	}
+	g.report(slog.LevelInfo, "governing", "floor", g.rule.Floor, "configured_limit", q.Limit)
+	return &office{conn: conn, queueID: q.ID, allowed: -1}, nil
+}
+
+// govern returns nil when it has left office, because the queue can no longer be governed.
+func (g *governor) govern(ctx context.Context, o *office) error {
+	defer g.metrics.standBy()
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	for _, s := range g.sensors {
+		watching.Go(func() { g.watch(ctx, s) })
+	}
+	for {
+		if inOffice, err := g.turn(ctx, o); !inOffice || err != nil {
+			return err
+		}
+	}
+}
+
+// turn looks at the queue, decides, and withholds until the next look is due.
+func (g *governor) turn(ctx context.Context, o *office) (inOffice bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	started := time.Now()
+	now, err := census.Read(ctx, o.conn)
+	if err != nil {
+		return false, err
+	}
+	next := started.Add(min(max(tick, 20*time.Since(started)), 4*tick))
+	q := g.governable(now)
+	if q == nil || q.ID != o.queueID {
+		return false, o.leave(ctx)
+	}
+
+	decision, former := g.decide(q, now.Time), o.allowed
+	if err := o.allow(ctx, q.Limit, decision.Limit); err != nil {
+		return false, err
+	}
+	if former < 0 {
+		former = q.Limit
+	}
+	if decision.Limit != former {
+		g.log.Info("changed the limit", "from", former, "to", decision.Limit, "reason", decision.Reason)
+	}
+	g.metrics.noteLimit(former, decision.Limit)
+	if g.MaxHold > 0 {
+		g.endRunaways(ctx, o, q, now.Time)
+	}
+	return true, o.withholdUntil(ctx, next)
+}
+
+func (g *governor) decide(q *census.Queue, serverTime time.Time) rule.Decision {
+	load := rule.Load{Ceiling: q.Limit, Active: q.Active}
+	for _, w := range q.Waiters {
+		// A parent has a head in each child. Those who wait out a pause want no higher limit.
+		if w.Position == 1 && !q.Paused {
+			load.HeadWeight = max(load.HeadWeight, w.Weight)
+		}
+	}
+	if len(q.Holders) > 0 {
+		load.HolderAge = serverTime.Sub(q.Holders[len(q.Holders)/2].Since)
+	}
+	g.readings.Lock()
+	defer g.readings.Unlock()
+	for _, s := range g.rule.Signals {
+		g.metrics.noteSignal(s)
+	}
+	return g.rule.Step(time.Now(), load)
+}

@@ -1,0 +1,139 @@
+package govern
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"strconv"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/ops/rule"
+)
+
+// sensor takes one signal's readings, on a connection of its own, so that a slow one holds up no other.
+type sensor struct {
+	signal *rule.Signal
+	// title names it in an error.
+	title          string
+	pause, timeout time.Duration
+	read           func(context.Context, *pgx.Conn) (float64, error)
+}
+
+func (c Config) sensors() (sensors []*sensor) {
+	const pause, timeout = 250 * time.Millisecond, 3 * time.Second
+	if c.Latency > 0 {
+		sensors = append(sensors, &sensor{
+			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Seconds: true}, title: "the probe",
+			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(cmp.Or(c.Probe, "SELECT 1")),
+		})
+	}
+	if c.ReplicaLag > 0 {
+		sensors = append(sensors, &sensor{
+			signal: &rule.Signal{Name: "replica_lag", Goal: c.ReplicaLag.Seconds(), Seconds: true}, title: "the replica lag",
+			pause: pause, timeout: timeout, read: (&lagMeter{log: c.logger()}).read,
+		})
+	}
+	for i, s := range c.Signals {
+		sensors = append(sensors, &sensor{
+			signal: &rule.Signal{Name: fmt.Sprint("signal_", i+1), Goal: s.Below}, title: fmt.Sprint("signal ", i+1),
+			pause: pause, timeout: timeout, read: numberFrom(s.SQL),
+		})
+	}
+	return sensors
+}
+
+// settings leave the timeout to the server, so that no statement runs on after the governor has given up on it.
+func (s *sensor) settings() string {
+	return fmt.Sprintf("SET statement_timeout = %d; SET pgslots.queue_timeout = '1ms'", min(s.timeout.Milliseconds(), math.MaxInt32))
+}
+
+// watch takes readings until the context ends.
+func (g *governor) watch(ctx context.Context, s *sensor) {
+	var conn *pgx.Conn
+	defer func() {
+		if conn != nil {
+			disconnect(ctx, conn)
+		}
+	}()
+	quickest, failing := s.timeout, false
+	for {
+		var value float64
+		var err error
+		if conn == nil || conn.IsClosed() {
+			conn, err = g.connect(ctx, s.settings())
+		}
+		pause := max(s.pause, 250*time.Millisecond)
+		if started := time.Now(); err == nil {
+			if value, err = s.take(ctx, conn); err == nil {
+				// A costly query takes about a fifth of a core at most.
+				quickest = min(quickest, time.Since(started))
+				pause = max(s.pause, min(4*quickest, time.Second))
+			}
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		if err != nil && !failing {
+			g.log.Warn("a signal fails, and counts as unhealthy", "signal", s.signal.Name, "error", err)
+		} else if err == nil && failing {
+			g.log.Info("a signal works again", "signal", s.signal.Name)
+		}
+		failing = err != nil
+		g.readings.Lock()
+		s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
+		g.readings.Unlock()
+		// Uneven pauses cannot fall into step with a periodic load.
+		sleep(ctx, pause/2+rand.N(pause)) //nolint:gosec // no secret
+	}
+}
+
+func (s *sensor) take(ctx context.Context, conn *pgx.Conn) (float64, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout+time.Second)
+	defer cancel()
+	value, err := s.read(ctx, conn)
+	// A query that opens a transaction must not keep its locks and its snapshot.
+	if !conn.IsClosed() && conn.PgConn().TxStatus() != 'I' {
+		_, undo := conn.Exec(ctx, "ROLLBACK")
+		err = errors.Join(err, undo)
+	}
+	return value, err
+}
+
+func timeOf(probe string) func(context.Context, *pgx.Conn) (float64, error) {
+	return func(ctx context.Context, conn *pgx.Conn) (float64, error) {
+		started := time.Now()
+		err := conn.PgConn().Exec(ctx, probe).Close()
+		return time.Since(started).Seconds(), err
+	}
+}
+
+var errNotOneNumber = errors.New("the query must give one number, in one row and one column")
+
+func numberFrom(query string) func(context.Context, *pgx.Conn) (float64, error) {
+	return func(ctx context.Context, conn *pgx.Conn) (value float64, err error) {
+		result := conn.PgConn().ExecParams(ctx, query, nil, nil, nil, nil)
+		rows, isNull, columns := 0, true, len(result.FieldDescriptions())
+		var notNumber error
+		for ; result.NextRow(); rows++ {
+			if isNull = columns != 1 || result.Values()[0] == nil; !isNull {
+				value, notNumber = strconv.ParseFloat(string(result.Values()[0]), 64)
+			}
+		}
+		switch _, err = result.Close(); {
+		case err != nil:
+			return 0, err
+		case columns != 1 || rows > 1:
+			return 0, fmt.Errorf("%w, and gave %d rows of %d columns", errNotOneNumber, rows, columns)
+		case notNumber != nil:
+			return 0, fmt.Errorf("%w; cast a boolean to integer, and take extract(epoch FROM ...) of an interval", errNotOneNumber)
+		case isNull || math.IsNaN(value):
+			return 0, errors.New("the query gave no row, NULL or NaN; if that is healthy, use coalesce() to give 0")
+		}
+		return value, nil
+	}
+}

@@ -1,0 +1,133 @@
+package govern
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
+	"github.com/pgslots/pgslots/internal/ops/census"
+	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots"
+)
+
+const (
+	// answerTimeout is how long the server may be silent. The server allows the governor's session as long.
+	answerTimeout = 10 * time.Second
+	// largestLimit bounds the governor's share of the lock table, since each withheld slot is a lock.
+	largestLimit = 1000
+)
+
+var errIndirect = errors.New("the governor needs a connection to the server itself, not through a pooler or the proxy")
+
+// connect opens a session with those settings. Behind a pooler, withheld slots would outlive the governor, and behind the
+// proxy its statements would wait in a queue themselves.
+func (g *governor) connect(ctx context.Context, settings string) (*pgx.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	conn, err := pgx.ConnectConfig(ctx, g.connection)
+	if err != nil {
+		return nil, err
+	}
+	var direct bool
+	err = conn.QueryRow(ctx, `SELECT pg_catalog.pg_backend_pid() = $1::bigint AND coalesce(pg_catalog.current_setting('pgslots.admission', true), '') = ''`,
+		conn.PgConn().PID()).Scan(&direct)
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		err = fmt.Errorf("the first statement got no answer; %w", errIndirect)
+	case err == nil && !direct:
+		err = errIndirect
+	case err == nil:
+		_, err = conn.Exec(ctx, "SET default_transaction_isolation = 'read committed'; "+settings)
+	}
+	if err != nil {
+		disconnect(ctx, conn)
+		return nil, err
+	}
+	return conn, nil
+}
+
+func disconnect(ctx context.Context, conn *pgx.Conn) {
+	ctx, cancel := interrupt.CleanupContext(ctx)
+	defer cancel()
+	_ = conn.Close(ctx)
+}
+
+// checkServer finds what no later try would mend.
+func (g *governor) checkServer(ctx context.Context) error {
+	conn, err := g.connect(ctx, "")
+	if err != nil {
+		return err
+	}
+	defer disconnect(ctx, conn)
+	if err := g.checkQueue(ctx, conn); err != nil {
+		return err
+	}
+	for _, s := range g.sensors {
+		if err := g.checkSensor(ctx, s); err != nil {
+			return fmt.Errorf("cannot use %s: %w", s.title, err)
+		}
+	}
+	return nil
+}
+
+func (g *governor) checkQueue(ctx context.Context, conn *pgx.Conn) error {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	now, err := census.Read(ctx, conn)
+	if err != nil {
+		return err
+	}
+	q, err := now.Queue(g.Queue)
+	switch {
+	case err != nil:
+		return err
+	case q.Limit < 0 || q.Limit > largestLimit:
+		return invalid(`queue %q needs a limit of at most %d, which is the most that the governor will allow; set it with "pgslots queue alter --active-limit"`, q.Name, largestLimit)
+	case g.Floor != nil && *g.Floor > q.Limit:
+		return invalid("the floor of %d is above the limit of queue %q, which is %d", *g.Floor, q.Name, q.Limit)
+	case g.ReplicaLag > 0 && !now.SeesAll:
+		return fmt.Errorf("%w: reading the replica lag takes pg_read_all_stats; have a superuser grant it to this role", pgslots.ErrPermission)
+	case g.MaxHold == 0:
+		return nil
+	}
+	var maySignal bool
+	if err := conn.QueryRow(ctx, `SELECT pg_has_role('pg_signal_backend', 'USAGE') OR coalesce(bool_and(u.role <> 0 AND pg_has_role(u.role, 'USAGE')), false)
+		FROM pgslots._users() u WHERE u.queue = $1`, g.Queue).Scan(&maySignal); err != nil || maySignal {
+		return err
+	}
+	return fmt.Errorf("%w: ending other roles' holders takes pg_signal_backend; have a superuser grant it to this role", pgslots.ErrPermission)
+}
+
+// checkSensor lets a signal pass that only fails or times out, since that may be the very trouble to govern.
+func (g *governor) checkSensor(ctx context.Context, s *sensor) error {
+	conn, err := g.connect(ctx, s.settings())
+	if err != nil {
+		return err
+	}
+	defer disconnect(ctx, conn)
+	ctx, cancel := context.WithTimeout(ctx, s.timeout+answerTimeout)
+	defer cancel()
+	// In a transaction, an admission is still there to be seen afterwards.
+	if _, err := conn.Exec(ctx, "BEGIN; SET LOCAL pgslots.queue_timeout = '1ms'"); err != nil {
+		return err
+	}
+	var admitted bool
+	if _, err = s.read(ctx, conn); err == nil {
+		err = conn.QueryRow(ctx, "SELECT coalesce(pg_catalog.current_setting('pgslots.admission', true), '') <> ''").Scan(&admitted)
+	}
+	switch code := pgcall.SQLState(err); {
+	case admitted || code == "55Q01" || code == "55Q02":
+		return errTakesSlot
+	case code == "42501":
+		return fmt.Errorf("%w: %w", pgslots.ErrPermission, err)
+	// Classes 42 and 3F are mistakes in the text, or names that do not exist.
+	case errors.Is(err, errNotOneNumber) || strings.HasPrefix(code, "42") || strings.HasPrefix(code, "3F"):
+		return invalid("%w", err)
+	}
+	return nil
+}
