@@ -24,7 +24,7 @@ test-pgbouncer:
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load ./pgslots/batch
 
 # Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, SQLAlchemy 1.4 and Django; java with
-# /usr/share/java/postgresql.jar or a $CLASSPATH; and node with pg on $NODE_PATH.
+# /usr/share/java/postgresql.jar or a $CLASSPATH; node with pg and playwright-core on $NODE_PATH; and chromium.
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 

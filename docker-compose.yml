@@ -1,4 +1,5 @@
-# PostgreSQL with pgslots installed in database "app", and the proxy on port 6432, for trying it out:
+# PostgreSQL with pgslots installed in database "app", the proxy on port 6432, and the monitor's page at
+# http://localhost:9774 (any user name, password "postgres"), for trying it out:
 #   docker compose up -d --wait
 #   docker compose exec postgres pgslots status
 services:
@@ -29,6 +30,21 @@ services:
       - 127.0.0.1:${PROXY_PORT:-6432}:6432
     # Longer than the proxy's --shutdown-timeout.
     stop_grace_period: 40s
+    depends_on:
+      postgres:
+        condition: service_healthy
+
+  monitor:
+    build:
+      context: .
+      target: proxy
+    entrypoint: [/pgslots, monitor, --listen, "0.0.0.0:9774"]
+    environment:
+      PGSLOTS_DSN: host=postgres user=postgres dbname=app
+      PGPASSWORD: ${POSTGRES_PASSWORD:-postgres}
+      PGSLOTS_MONITOR_PASSWORD: ${MONITOR_PASSWORD:-${POSTGRES_PASSWORD:-postgres}}
+    ports:
+      - 127.0.0.1:${MONITOR_PORT:-9774}:9774
     depends_on:
       postgres:
         condition: service_healthy

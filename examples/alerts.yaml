@@ -1,4 +1,4 @@
-# Prometheus alert rules for "pgslots metrics", the proxy and the Go collector. Adjust the times to your workload.
+# Prometheus alert rules for "pgslots metrics" or "pgslots monitor", the governor, the proxy and the Go collector. Adjust the times to your workload.
 groups:
   - name: pgslots
     rules:
@@ -8,6 +8,31 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Database {{ $labels.database }} cannot be read. The exporter's log says why."
+      - alert: PgslotsExporterDown
+        # The second half notices one exporter of several, for a day.
+        expr: absent(pgslots_up) or (max_over_time(pgslots_up[1d]) unless pgslots_up)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "pgslots metrics or pgslots monitor does not answer, so the other alerts cannot fire."
+      - alert: PgslotsBlind
+        expr: pgslots_sees_all_sessions == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Long waits, idle holders and bypassers of {{ $labels.database }} raise no alert. Grant pg_read_all_stats to the exporter's role."
+      - alert: PgslotsNoHistory
+        expr: pgslots_monitor_recording == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The history of {{ $labels.database }} is not being recorded. The monitor's page says why."
+      - alert: PgslotsGovernorCannotCure
+        expr: pgslots_governor_signal_healthy == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Signal {{ $labels.signal }} stays unhealthy although {{ $labels.queue }} is held back. Look for another cause."
       - alert: PgslotsOff
         expr: pgslots_enabled == 0 or pgslots_queue_paused == 1
         for: 30m

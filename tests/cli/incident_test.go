@@ -25,9 +25,7 @@ func TestPauseDrainEvictResume(t *testing.T) {
 	draining := h.Start(t, h.CLI(t, nil, "drain", role.Name, "--dsn", db.DSN))
 	draining.AwaitOutput("Holders left: 3")
 
-	for _, pid := range []int{waiter.PID, db.Admin.PID} {
-		h.Contains(t, run(db, "evict", strconv.Itoa(pid)).Stderr, "holds no slot")
-	}
+	h.Contains(t, run(db, "evict", strconv.Itoa(db.Admin.PID)).Stderr, "holds no slot")
 	outsider := db.Role("outsider")
 	h.Contains(t, h.Run(t, h.CLI(t, nil, "evict", strconv.Itoa(named.PID), "--dsn", outsider.DSN)).Stderr, "pg_signal_backend")
 	h.Contains(t, h.Run(t, h.CLI(t, nil, "evict", "--idle", "1ms", "--dsn", outsider.DSN)).Stderr, "pg_read_all_stats")

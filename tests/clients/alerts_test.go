@@ -19,7 +19,7 @@ import (
 func TestTheAlertRulesFireAndNameRealMetrics(t *testing.T) {
 	t.Parallel()
 	rules := absolute(t, "../../examples/alerts.yaml")
-	h.Contains(t, h.Succeed(t, h.Command(t, nil, "promtool", "check", "rules", rules)).Stdout, "12 rules")
+	h.Contains(t, h.Succeed(t, h.Command(t, nil, "promtool", "check", "rules", rules)).Stdout, "16 rules")
 	h.Succeed(t, h.Command(t, nil, "promtool", "test", "rules", absolute(t, "testdata/alerts_test.yaml")))
 
 	db := h.NewDB(t)
@@ -31,7 +31,9 @@ func TestTheAlertRulesFireAndNameRealMetrics(t *testing.T) {
 	waits.OnWait(t.Context(), pgslots.Wait{})
 	library, err := testutil.CollectAndFormat(waits, expfmt.TypeTextPlain, "pgslots_waits_total", "pgslots_wait_seconds")
 	h.Check(t, err)
-	served := string(library) + proxy.Scrape() + h.Start(t, h.CLI(t, nil, "metrics", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).Scrape()
+	governor := h.Start(t, h.CLI(t, nil, "govern", role.Name, "--signal", "SELECT 1", "--below", "0", "--floor", "0", "--metrics-listen", "127.0.0.1:0", "--dsn", db.DSN))
+	governor.AwaitOutput("changed the limit")
+	served := string(library) + proxy.Scrape() + governor.Scrape() + h.Start(t, h.CLI(t, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).Scrape()
 
 	lint := h.Command(t, nil, "promtool", "check", "metrics")
 	lint.Stdin = strings.NewReader(served)

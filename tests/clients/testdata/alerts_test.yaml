@@ -5,6 +5,13 @@ tests:
     input_series:
       - {series: 'pgslots_up{is="wrong"}', values: 0+0x40}
       - {series: 'pgslots_up{is="fine"}', values: 1+0x40}
+      - {series: 'pgslots_up{is="wrong",instance="dead"}', values: 1+0x10}
+      - {series: 'pgslots_sees_all_sessions{is="wrong"}', values: 0+0x40}
+      - {series: 'pgslots_sees_all_sessions{is="fine"}', values: 1+0x40}
+      - {series: 'pgslots_monitor_recording{is="wrong"}', values: 0+0x40}
+      - {series: 'pgslots_monitor_recording{is="fine"}', values: 1+0x40}
+      - {series: 'pgslots_governor_signal_healthy{is="wrong"}', values: 0+0x40}
+      - {series: 'pgslots_governor_signal_healthy{is="fine"}', values: 1+0x37 0 1}
       - {series: 'pgslots_enabled{is="fine"}', values: 1+0x40}
       - {series: 'pgslots_queue_paused{is="wrong"}', values: 1+0x40}
       - {series: 'pgslots_queue_oldest_waiter_seconds{is="wrong"}', values: 301+0x40}
@@ -36,4 +43,9 @@ tests:
     promql_expr_test:
       - expr: count by (is) (ALERTS{alertstate="firing"})
         eval_time: 39m
-        exp_samples: [{labels: '{is="wrong"}', value: 12}]
+        exp_samples: [{labels: '{is="wrong"}', value: 16}]
+  # An exporter that has never answered.
+  - promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{alertname="PgslotsExporterDown"}', value: 1}]

@@ -29,7 +29,9 @@ func RunGoverned(ctx context.Context, dsn string, config Config, results, progre
 		return err
 	}
 	fixed := "limit " + strconv.Itoa(config.Limit)
-	before, err := load.measure(ctx, newProgress(progress, "Run 1 of 2, "+fixed, config.Duration))
+	// Neither run counts its start, in which no report finishes.
+	load.settling = config.Duration / 2
+	before, err := load.measure(ctx, newProgress(progress, "Run 1 of 2, "+fixed, load.settling+config.Duration))
 	if err != nil {
 		return err
 	}

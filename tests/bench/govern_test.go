@@ -1,0 +1,131 @@
+package bench_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+)
+
+const (
+	webQuery    = "SELECT abalance FROM pgbench_accounts WHERE aid = 4711"
+	reportQuery = "SELECT aid % 500, sum(abalance), avg(aid::numeric) FROM pgbench_accounts GROUP BY 1"
+)
+
+// shop is 4 web clients beside 32 reporting clients under a limit of 16, and some more that no queue holds back.
+type shop struct {
+	*h.DB
+	queue     string
+	unqueued  atomic.Int32
+	mu        sync.Mutex
+	latencies []float64
+	reports   int
+}
+
+func openShop(b *testing.B) *shop {
+	s := &shop{DB: accountsDB(b, "max_connections=100", "max_parallel_workers_per_gather=0", "jit=off")}
+	role := s.LimitedRole(16)
+	s.queue = role.Name
+	ctx, stop := context.WithCancel(context.Background())
+	var clients sync.WaitGroup
+	client := func(dsn string, step func(conn *pgx.Conn)) {
+		conn := h.Connect(b, dsn).Conn
+		clients.Go(func() {
+			for ctx.Err() == nil {
+				step(conn)
+			}
+		})
+	}
+	run := func(conn *pgx.Conn, sql string, note func()) {
+		if _, err := conn.Exec(ctx, sql); err != nil && ctx.Err() == nil {
+			b.Error(err)
+			stop()
+		}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		note()
+	}
+	for range 32 {
+		client(role.DSN, func(conn *pgx.Conn) { run(conn, h.Acquire+";"+reportQuery+"; COMMIT", func() { s.reports++ }) })
+	}
+	for range 4 {
+		client(s.DSN, func(conn *pgx.Conn) {
+			time.Sleep(5 * time.Millisecond)
+			started := time.Now()
+			run(conn, webQuery, func() { s.latencies = append(s.latencies, time.Since(started).Seconds()*1000) })
+		})
+	}
+	for i := range int32(4) {
+		client(s.DSN, func(conn *pgx.Conn) {
+			if i >= s.unqueued.Load() {
+				time.Sleep(100 * time.Millisecond)
+				return
+			}
+			run(conn, reportQuery, func() {})
+		})
+	}
+	b.Cleanup(func() {
+		stop()
+		clients.Wait()
+	})
+	return s
+}
+
+// measure gives the web's p90 in milliseconds, the reports a second, and the effective limit of each second.
+func (s *shop) measure(settle time.Duration, seconds int) (p90, rate float64, limits []int) {
+	time.Sleep(settle)
+	s.mu.Lock()
+	s.latencies, s.reports = nil, 0
+	s.mu.Unlock()
+	started := time.Now()
+	for range seconds {
+		time.Sleep(time.Second)
+		limits = append(limits, h.Value[int](s.Admin, "SELECT effective_limit FROM pgslots.queues"))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	slices.Sort(s.latencies)
+	return s.latencies[len(s.latencies)*9/10], float64(s.reports) / time.Since(started).Seconds(), limits
+}
+
+func (s *shop) govern(b *testing.B, goal float64) *h.Daemon {
+	return h.Start(b, h.CLI(b, nil, "govern", s.queue, "--latency", fmt.Sprintf("%.2fms", goal), "--probe", webQuery, "--dsn", s.DSN))
+}
+
+func BenchmarkGovernorSettles(b *testing.B) {
+	h.CLI(b, nil) // Built before the load begins.
+	s := openShop(b)
+	ungoverned, allReports, _ := s.measure(3*time.Second, 10)
+	goal := ungoverned / 3
+	governor := s.govern(b, goal)
+	p90, reports, limits := s.measure(15*time.Second, 15)
+	fmt.Printf("| web p90 from 15 s after the start, goal %s ms, ungoverned %s ms | %s ms, limits %v | %s of the goal, %s of the reports |\n",
+		figure(goal), figure(ungoverned), figure(p90), limits, figure(p90/goal), figure(reports/allReports))
+
+	pid := h.Value[int](s.Admin, "SELECT governor_pid FROM pgslots.queues")
+	killed := time.Now()
+	h.Check(b, governor.Kill())
+	h.AwaitValue(s.Admin, 0, "SELECT count(*) FROM pg_locks WHERE pid = $1", pid)
+	fmt.Printf("| the configured limit is back after a kill | %v | |\n", time.Since(killed).Round(time.Millisecond))
+}
+
+func BenchmarkGovernorFollows(b *testing.B) {
+	h.CLI(b, nil)
+	s := openShop(b)
+	s.unqueued.Store(2)
+	ungoverned, _, _ := s.measure(2*time.Second, 5)
+	goal := ungoverned / 2.5
+	s.govern(b, goal)
+	for _, unqueued := range []int32{2, 4, 2} {
+		s.unqueued.Store(unqueued)
+		p90, _, limits := s.measure(15*time.Second, 9)
+		fmt.Printf("| from 15 s after the reports outside the queue become %d | %s ms, limits %v | %s of the goal |\n", unqueued, figure(p90), limits, figure(p90/goal))
+	}
+}
