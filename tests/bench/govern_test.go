@@ -106,6 +106,7 @@ func BenchmarkGovernorSettles(b *testing.B) {
 	goal := ungoverned / 3
 	governor := s.govern(b, goal)
 	p90, reports, limits := s.measure(15*time.Second, 15)
+	cost := backendsTime(b, s.DB, "pgslots govern").Seconds() / 30
 	fmt.Printf("| web p90 from 15 s after the start, goal %s ms, ungoverned %s ms | %s ms, limits %v | %s of the goal, %s of the reports |\n",
 		figure(goal), figure(ungoverned), figure(p90), limits, figure(p90/goal), figure(reports/allReports))
 
@@ -114,6 +115,14 @@ func BenchmarkGovernorSettles(b *testing.B) {
 	h.Check(b, governor.Kill())
 	h.AwaitValue(s.Admin, 0, "SELECT count(*) FROM pg_locks WHERE pid = $1", pid)
 	fmt.Printf("| the configured limit is back after a kill | %v | |\n", time.Since(killed).Round(time.Millisecond))
+	fmt.Printf("| the governor's backends | %s%% of a core | |\n", figure(100*cost))
+
+	again, reportsAgain, _ := s.measure(3*time.Second, 10)
+	found := slices.Sorted(slices.Values(limits))[len(limits)/2]
+	s.Admin.Exec("SELECT pgslots.set_role_limit($1, $2)", s.queue, found)
+	p90, reports, _ = s.measure(3*time.Second, 10)
+	fmt.Printf("| ungoverned again | %s ms | %s of the reports |\n| a fixed limit of %d | %s ms | %s of the reports |\n",
+		figure(again), figure(reportsAgain/allReports), found, figure(p90), figure(reports/allReports))
 }
 
 func BenchmarkGovernorFollows(b *testing.B) {

@@ -12,9 +12,9 @@ import (
 	h "github.com/pgslots/pgslots/internal/harness"
 )
 
-// monitorsTime is the processor time that the monitor's backends have had.
-func monitorsTime(b *testing.B, db *h.DB) (total time.Duration) {
-	for _, pid := range h.Value[[]int](db.Admin, "SELECT array_agg(pid) FROM pg_stat_activity WHERE application_name = 'pgslots monitor'") {
+// backendsTime is the processor time that an application's backends have had.
+func backendsTime(b *testing.B, db *h.DB, application string) (total time.Duration) {
+	for _, pid := range h.Value[[]int](db.Admin, "SELECT array_agg(pid) FROM pg_stat_activity WHERE application_name = $1", application) {
 		text, err := os.ReadFile(fmt.Sprintf("/proc/%d/schedstat", pid))
 		h.Check(b, err)
 		total += time.Duration(number(b, string(text), `^(\d+)`))
@@ -31,9 +31,9 @@ func BenchmarkMonitorBesideWaiters(b *testing.B) {
 	db.AwaitCounts(4, 1000)
 	h.Start(b, h.CLI(b, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).AwaitOutput("serving")
 	for _, period := range []string{"its first", "the next"} {
-		started, before := time.Now(), monitorsTime(b, db)
+		started, before := time.Now(), backendsTime(b, db, "pgslots monitor")
 		time.Sleep(15 * time.Second)
-		fmt.Printf("| the monitor beside 1,000 waiters, %s 15 s | %s%% of a core | |\n", period, figure(100*(monitorsTime(b, db)-before).Seconds()/time.Since(started).Seconds()))
+		fmt.Printf("| the monitor beside 1,000 waiters, %s 15 s | %s%% of a core | |\n", period, figure(100*(backendsTime(b, db, "pgslots monitor")-before).Seconds()/time.Since(started).Seconds()))
 	}
 	h.Expect(db.Admin, 1000, "SELECT count(*) FROM pgslots.history_tickets WHERE state = 'waiting'")
 }

@@ -121,11 +121,17 @@ func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
 			c.Queues = append(c.Queues, q)
 		}
 		return struct{}{}, err
-	}, `SELECT (extract(epoch FROM statement_timestamp()) * 1e6)::bigint, pgslots._enabled(), pg_has_role('pg_read_all_stats', 'USAGE'), pg_is_in_recovery(),
-		       coalesce(q.id, 0), coalesce(pgslots._queue_name(q.id), ''),
-		       coalesce(CASE WHEN q.parent_id IS NOT NULL THEN pgslots._queue_name(q.parent_id) END, ''),
+	}, `WITH queues AS (
+			-- Looking a name up is costly, and only the queue of a role that was renamed needs it.
+			SELECT q.*, CASE WHEN q.id IN (SELECT o.id FROM pgslots._queue o JOIN pgslots._queue_role m ON m.queue_id = o.id
+			                               WHERE m.relation = 'owns' AND pg_get_userbyid(m.role_oid) <> o.name)
+			                 THEN coalesce(pgslots._queue_name(q.id), q.name) ELSE q.name END AS name_now
+			FROM pgslots._queue q
+		)
+		SELECT (extract(epoch FROM statement_timestamp()) * 1e6)::bigint, pgslots._enabled(), pg_has_role('pg_read_all_stats', 'USAGE'), pg_is_in_recovery(),
+		       coalesce(q.id, 0), coalesce(q.name_now, ''), coalesce(p.name_now, ''),
 		       coalesce(q.active_limit, 0), coalesce(q.key_limit, 0), q.paused IS NOT NULL, q.observe IS TRUE
-		FROM (SELECT) always LEFT JOIN pgslots._queue q ON true ORDER BY 6`)
+		FROM (SELECT) always LEFT JOIN (queues q LEFT JOIN queues p ON p.id = q.parent_id) ON true ORDER BY 6`)
 	return c, pgslots.Classify(err)
 }
 

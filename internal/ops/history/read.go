@@ -63,7 +63,7 @@ WITH found AS (
       AND t.until >= to_timestamp($1::bigint / 1000.0) - CASE t.state WHEN 'admitted' THEN '0' WHEN 'ended' THEN '1s' ELSE (t.until - t.since) / 9 + '1s' END
       AND ($3 = '' OR t.queue = $3 OR t.queue IN (
           SELECT pgslots._queue_name(c.id) FROM pgslots._queue c WHERE c.parent_id IS NOT NULL AND pgslots._queue_name(c.parent_id) = $3))
-    ORDER BY t.since, t.pid, t.state = 'waiting', t.until DESC
+    ORDER BY t.since, t.pid, t.state <> 'admitted', t.until DESC
 ), picked AS (
     SELECT f.*, count(*) OVER () AS total FROM found f ORDER BY CASE WHEN $4 > 0 THEN f.length END DESC, f.since, f.id LIMIT nullif($4::integer, 0)
 )
@@ -76,7 +76,7 @@ SELECT p.total, (
                               (date_part('epoch', h.until - h.since) * 1000)::bigint AS held_ms
                        FROM pgslots.history_tickets h WHERE h.id = u.id OFFSET 0) h ORDER BY u.place) AS holders
         FROM pgslots.history_tickets t WHERE t.id = p.id) w)::text
-FROM picked p`
+FROM picked p ORDER BY CASE WHEN $4 > 0 THEN p.length END DESC, p.since, p.id`
 
 // Waits passes on each wait as it arrives, and returns how many there were before Longest was applied.
 func Waits(ctx context.Context, conn *pgx.Conn, s Selection, each func(Wait) error) (total int, err error) {
