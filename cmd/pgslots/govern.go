@@ -24,7 +24,7 @@ func governCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.IntFlag{Name: "floor", Value: 1, HideDefault: true, Usage: "the lowest `limit` to allow, by default 1; 0 may stop the queue"},
 			&cli.StringFlag{Name: "latency", Usage: "keep the 90th percentile of the probe's time below this `duration`"},
-			&cli.StringFlag{Name: "probe", Usage: "the `SQL` to time, by default SELECT 1; a typical web query is better"},
+			&cli.StringSliceFlag{Name: "probe", Usage: "the `SQL` to time, by default SELECT 1; a typical web query is better, or several, timed together"},
 			&cli.StringFlag{Name: "replica-lag", Usage: "keep the worst standby's replay lag below this `duration`"},
 			&cli.StringSliceFlag{Name: "signal", Usage: "`SQL` that gives one number; each needs its --below"},
 			&cli.StringSliceFlag{Name: "below", Usage: "keep the --signal below this `number`"},
@@ -36,7 +36,7 @@ func governCommand() *cli.Command {
 }
 
 func governorFlags(cmd *cli.Command) (config govern.Config, err error) {
-	config = govern.Config{Queue: argument(cmd, 0), Probe: cmd.String("probe"), Logger: slog.New(slog.NewTextHandler(os.Stderr, nil))}
+	config = govern.Config{Queue: argument(cmd, 0), Probe: cmd.StringSlice("probe"), Logger: slog.New(slog.NewTextHandler(os.Stderr, nil))}
 	if cmd.IsSet("floor") {
 		config.Floor = new(cmd.Int("floor"))
 	}
@@ -49,7 +49,7 @@ func governorFlags(cmd *cli.Command) (config govern.Config, err error) {
 		return config, usagef(cmd, "--floor must be 0 or more")
 	case len(queries) != len(bounds):
 		return config, usagef(cmd, "each --signal needs one --below, the number that it must stay under")
-	case cmd.IsSet("probe") && (config.Latency == 0 || strings.TrimSpace(config.Probe) == ""):
+	case cmd.IsSet("probe") && (config.Latency == 0 || strings.TrimSpace(strings.Join(config.Probe, "")) == ""):
 		return config, usagef(cmd, "--probe needs a query, and --latency, the goal for its time")
 	case config.Latency == 0 && config.ReplicaLag == 0 && config.MaxHold == 0 && len(queries) == 0:
 		return config, usagef(cmd, "say what must stay healthy: --latency, --replica-lag, --signal with --below, or --max-hold")

@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"math"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -30,8 +31,9 @@ type Config struct {
 
 	// Latency is the goal for the 90th percentile of Probe's time.
 	Latency time.Duration
-	// Probe is run up to 50 times a second, and must not take a slot. The default is SELECT 1.
-	Probe string
+	// Probe is run up to 50 times a second, and must not take a slot. Each statement is a round trip, and they are timed
+	// together. The default is SELECT 1.
+	Probe []string
 	// ReplicaLag is the goal for the replay lag of the worst connected standby. It needs pg_read_all_stats.
 	ReplicaLag time.Duration
 	Signals    []Signal
@@ -100,9 +102,9 @@ func (c Config) check() error {
 		return invalid("the floor must not be negative")
 	case c.Latency < 0 || c.ReplicaLag < 0 || c.MaxHold < 0:
 		return invalid("the latency, the replica lag and the longest hold must not be negative")
-	case c.Probe != "" && c.Latency == 0:
+	case len(c.Probe) > 0 && c.Latency == 0:
 		return invalid("a probe needs a goal for its latency")
-	case callsForSlot.MatchString(c.Probe):
+	case slices.ContainsFunc(c.Probe, callsForSlot.MatchString):
 		return fmt.Errorf("cannot use the probe: %w", errTakesSlot)
 	case c.Latency == 0 && c.ReplicaLag == 0 && len(c.Signals) == 0 && c.MaxHold == 0:
 		return invalid("there is nothing to govern by; give a latency, a replica lag, a signal or a longest hold")

@@ -143,7 +143,7 @@ func TestASlowProbeCutsTheLimitEvenAsTheQueuesOwnRole(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
 	db.Hold(role)
-	start(t, role.DSN, govern.Config{Queue: role.Name, Floor: new(0), Latency: time.Millisecond, Probe: "SELECT pg_sleep(0.02)"}).awaitLog("latency is")
+	start(t, role.DSN, govern.Config{Queue: role.Name, Floor: new(0), Latency: time.Millisecond, Probe: []string{"BEGIN", "SELECT pg_sleep(0.02)", "COMMIT"}}).awaitLog("latency is")
 	awaitLimit(db.Admin, 0)
 	h.Expect(db.Admin, 0, "SELECT count(*) FROM pgslots.bypassers")
 }
@@ -225,7 +225,7 @@ func TestWhatCannotWorkIsAnErrorAtTheStart(t *testing.T) {
 		refuse(plain.DSN, signal(sql), says, pgslots.ErrInvalid)
 	}
 	for _, probe := range []string{"BEGIN; SELECT slot_acquire(); COMMIT", "SELECT page_view()"} {
-		refuse(queue.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: probe}, "takes a slot", pgslots.ErrInvalid)
+		refuse(queue.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{probe}}, "takes a slot", pgslots.ErrInvalid)
 	}
 	refuse(h.Via(t, h.StartProxy(t, db.DSN).Address, queue.DSN), signal("SELECT 0"), "server itself")
 }

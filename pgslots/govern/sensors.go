@@ -1,7 +1,6 @@
 package govern
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,7 +28,7 @@ func (c Config) sensors() (sensors []*sensor) {
 	if c.Latency > 0 {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Seconds: true}, title: "the probe",
-			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(cmp.Or(c.Probe, "SELECT 1")),
+			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe),
 		})
 	}
 	if c.ReplicaLag > 0 {
@@ -104,11 +103,18 @@ func (s *sensor) take(ctx context.Context, conn *pgx.Conn) (float64, error) {
 	return value, err
 }
 
-func timeOf(probe string) func(context.Context, *pgx.Conn) (float64, error) {
+func timeOf(probe []string) func(context.Context, *pgx.Conn) (float64, error) {
+	if len(probe) == 0 {
+		probe = []string{"SELECT 1"}
+	}
 	return func(ctx context.Context, conn *pgx.Conn) (float64, error) {
 		started := time.Now()
-		err := conn.PgConn().Exec(ctx, probe).Close()
-		return time.Since(started).Seconds(), err
+		for _, statement := range probe {
+			if err := conn.PgConn().Exec(ctx, statement).Close(); err != nil {
+				return 0, err
+			}
+		}
+		return time.Since(started).Seconds(), nil
 	}
 }
 

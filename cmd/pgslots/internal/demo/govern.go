@@ -7,6 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/display"
@@ -15,8 +16,7 @@ import (
 )
 
 // probe is a page view that changes nothing.
-const probe = `BEGIN; UPDATE customers SET visits = visits + 1 WHERE id = 0;
-SELECT id, placed, total FROM orders WHERE customer_id = 1 ORDER BY placed DESC LIMIT 5; COMMIT`
+var probe = []string{"BEGIN", strings.Replace(countVisit, "$1", "0", 1), strings.Replace(latestOrders, "$1", "1", 1), "COMMIT"}
 
 // RunGoverned measures the web under a limit that is too high, and again once a governor has had time to find a better one.
 func RunGoverned(ctx context.Context, dsn string, config Config, results, progress io.Writer) error {
