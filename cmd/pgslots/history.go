@@ -119,7 +119,7 @@ func listWaits(ctx context.Context, conn *pgx.Conn, selection history.Selection,
 		table.Add(began(w.Session), display.Milliseconds(w.WaitedMs), w.Outcome, w.Queue, w.KeyText(), w.PIDText(), w.Role, w.Application,
 			w.Behind(), display.Excerpt(w.QueryText(), 40))
 	}
-	holders := history.HoldersOf(waits)
+	holders := history.HoldersOf(waits, selection.Period)
 	holding := display.NewTable("PID", "SINCE", "HELD", "QUEUE", "KEY", "ROLE", "APPLICATION", "QUERY")
 	for _, h := range holders[:min(len(holders), listedWaits)] {
 		holding.Add(h.PIDText(), began(h.Session), display.Milliseconds(h.HeldMs), h.Queue, h.KeyText(), h.Role, h.Application, display.Excerpt(h.QueryText(), 70))

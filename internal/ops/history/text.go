@@ -37,8 +37,8 @@ func (w Wait) Behind() string {
 	return strings.Join(pids, ",")
 }
 
-// HoldersOf lists each hold that the waits were behind once, the longest first.
-func HoldersOf(waits []Wait) (holders []Holder) {
+// HoldersOf lists each hold that the waits were behind once: first those of the period itself, and then the longest.
+func HoldersOf(waits []Wait, period Period) (holders []Holder) {
 	for _, w := range waits {
 		holders = append(holders, w.Holders...)
 	}
@@ -46,6 +46,12 @@ func HoldersOf(waits []Wait) (holders []Holder) {
 		return cmp.Or(a.Since.Compare(b.Since), cmp.Compare(a.PIDText(), b.PIDText()), cmp.Compare(b.HeldMs, a.HeldMs))
 	})
 	holders = slices.CompactFunc(holders, func(a, b Holder) bool { return a.Since.Equal(b.Since) && a.PIDText() == b.PIDText() })
-	slices.SortStableFunc(holders, func(a, b Holder) int { return cmp.Compare(b.HeldMs, a.HeldMs) })
+	outside := func(h Holder) int {
+		if h.Since.After(period.To) || h.Since.UnixMilli()+h.HeldMs < period.From.UnixMilli() {
+			return 1
+		}
+		return 0
+	}
+	slices.SortStableFunc(holders, func(a, b Holder) int { return cmp.Or(outside(a)-outside(b), cmp.Compare(b.HeldMs, a.HeldMs)) })
 	return holders
 }

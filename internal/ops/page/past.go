@@ -18,6 +18,7 @@ import (
 const (
 	plottedQueues = 4
 	listedWaits   = 50
+	listedHolds   = 8
 	readTimeout   = 8 * time.Second
 )
 
@@ -78,7 +79,7 @@ func (s *Site) readPast(ctx context.Context, req request, state monitor.State) p
 				m.Waits = append(m.Waits, w)
 				return nil
 			})
-			m.Holders = first(history.HoldersOf(m.Waits), listedHolders)
+			m.Holders = first(history.HoldersOf(m.Waits, m.Period), listedHolds)
 		}
 		return err
 	}); err != nil {
