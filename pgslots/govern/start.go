@@ -12,7 +12,6 @@ import (
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/census"
 	"github.com/pgslots/pgslots/internal/pgcall"
-	"github.com/pgslots/pgslots/pgslots"
 )
 
 const (
@@ -91,7 +90,7 @@ func (g *governor) checkQueue(ctx context.Context, conn *pgx.Conn) error {
 	case g.Floor != nil && *g.Floor > q.Limit:
 		return invalid("the floor of %d is above the limit of queue %q, which is %d", *g.Floor, q.Name, q.Limit)
 	case g.ReplicaLag > 0 && !now.SeesAll:
-		return fmt.Errorf("%w: reading the replica lag takes pg_read_all_stats; have a superuser grant it to this role", pgslots.ErrPermission)
+		return forbidden("reading the replica lag takes pg_read_all_stats; have a superuser grant it to this role")
 	case g.MaxHold == 0:
 		return nil
 	}
@@ -100,7 +99,7 @@ func (g *governor) checkQueue(ctx context.Context, conn *pgx.Conn) error {
 		FROM pgslots._users() u WHERE u.queue = $1`, g.Queue).Scan(&maySignal); err != nil || maySignal {
 		return err
 	}
-	return fmt.Errorf("%w: ending other roles' holders takes pg_signal_backend; have a superuser grant it to this role", pgslots.ErrPermission)
+	return forbidden("ending other roles' holders takes pg_signal_backend; have a superuser grant it to this role")
 }
 
 // checkSensor lets a signal pass that only fails or times out, since that may be the very trouble to govern.
@@ -124,7 +123,7 @@ func (g *governor) checkSensor(ctx context.Context, s *sensor) error {
 	case admitted || code == "55Q01" || code == "55Q02":
 		return errTakesSlot
 	case code == "42501":
-		return fmt.Errorf("%w: %w", pgslots.ErrPermission, err)
+		return forbidden("%w", err)
 	// Classes 42 and 3F are mistakes in the text, or names that do not exist.
 	case errors.Is(err, errNotOneNumber) || strings.HasPrefix(code, "42") || strings.HasPrefix(code, "3F"):
 		return invalid("%w", err)

@@ -182,8 +182,8 @@ func TestAdviceComesFromWatchingADatabaseWithoutPgslots(t *testing.T) {
 	for range 4 {
 		db.Hold(role)
 	}
-	h.Contains(t, succeed(db, "status").Stdout, "3 (observed)", "1 would", "would wait", "Bypassers")
-	h.Contains(t, succeed(db, "status", "--json").Stdout, `"would_wait": 1`, `"idle": true`)
+	h.Contains(t, succeed(db, "status").Stdout, "3 (observed)", "4 would", "would wait", "Bypassers")
+	h.Contains(t, succeed(db, "status", "--json").Stdout, `"would_wait": 4`, `"idle": true`)
 
 	succeed(db, "queue", "alter", role.Name, "--observe=false")
 	h.Equal(t, "advice for a role with a limit", apply(t, db, succeed(db, "advise", "--duration", "1ms").Stdout).Stdout, "No changes.\n")

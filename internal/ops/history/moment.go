@@ -140,10 +140,10 @@ func Zone(t time.Time) string {
 	if name == "Local" || strings.HasPrefix(name, "/") {
 		name, _ = t.Zone()
 	}
-	switch shift := t.Format("UTC-07:00"); {
-	case name == "UTC":
+	switch shift := t.Format("UTC-07:00"); name {
+	case "UTC":
 		return name
-	case name == "":
+	case "":
 		return shift
 	default:
 		return name + " (" + shift + ")"
