@@ -92,6 +92,25 @@ func TestBeginWaitsInADatabaseThatIsYetToBeUpgraded(t *testing.T) {
 	}
 }
 
+func TestEnoughFrontKeysLetAQuietKeyPassThoseAtTheirLimit(t *testing.T) {
+	db := h.NewDB(t)
+	role := db.LimitedRole(10)
+	h.Check(t, pgslots.AlterQueue(t.Context(), db.Admin.Conn, role.Name, pgslots.Settings{KeyLimit: new(1)}))
+	c, line := pgxClient(t, h.Route(t, role.DSN), 12), pgslots.NewLineWith(pgslots.LineConfig{FrontKeys: 11})
+	var holders []*h.Session
+	var blocked []<-chan outcome
+	for _, key := range "abcdefgh" {
+		holders = append(holders, db.Connect(role).Exec("SET pgslots.key = "+string(key)).Exec(h.Acquire))
+		blocked = append(blocked, start(t.Context(), c.begin, pgslots.Options{Line: line, Key: string(key)}))
+	}
+	db.AwaitCounts(8, 8)
+	h.Check(t, admitted(t, start(t.Context(), c.begin, pgslots.Options{Line: line, Key: "quiet"})).commit())
+	for i, holder := range holders {
+		holder.Exec("COMMIT")
+		h.Check(t, admitted(t, blocked[i]).commit())
+	}
+}
+
 func TestALineTakesTurnsBetweenKeys(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(0)
