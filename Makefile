@@ -23,8 +23,9 @@ test-sql:
 test-pgbouncer:
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load ./pgslots/batch
 
-# Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, SQLAlchemy 1.4 and Django; java with
-# /usr/share/java/postgresql.jar or a $CLASSPATH; node with pg and playwright-core on $NODE_PATH; and chromium.
+# Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, asyncpg, SQLAlchemy 1.4 and Django; pgbouncer; java with
+# postgresql.jar, HikariCP.jar and slf4j in /usr/share/java or on $CLASSPATH; node with pg, knex and playwright-core on $NODE_PATH;
+# and chromium.
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 

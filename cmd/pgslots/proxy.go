@@ -8,11 +8,13 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+	"time"
 
 	"github.com/urfave/cli/v3"
 
-	"github.com/pgslots/pgslots/internal/waitmetrics"
-	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
@@ -21,11 +23,14 @@ func proxyCommand() *cli.Command {
 		Name:  "proxy",
 		Usage: "queue the transactions of clients that cannot be changed",
 		Description: "Point a client at the proxy instead of the server; it logs in as itself, so the proxy takes no credentials or --dsn.\n" +
-			"SIGTERM or Ctrl-C stops accepting and lets transactions finish.\n\n" +
-			"Example:\n  pgslots proxy --listen 127.0.0.1:6432 --upstream db.example.com:5432",
+			"SIGTERM or Ctrl-C stops accepting and lets transactions finish. SIGHUP reloads the certificates.\n\n" +
+			"Example:\n  pgslots proxy --listen 127.0.0.1:6432 --upstream db.example.com:5432 --only-work",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:6432", Usage: "`HOST:PORT` to listen on"},
-			&cli.StringFlag{Name: "upstream", Usage: "the server's `HOST:PORT`"},
+			&cli.StringFlag{Name: "upstream", Usage: "the server's `HOST:PORT`, or the path of its Unix socket"},
+			&cli.BoolFlag{Name: "only-work", Usage: "let BEGIN, pings and reads of the catalogs pass, and take the slot at a transaction's first work"},
+			&cli.StringFlag{Name: "turn", Value: "0", Usage: "let a connection keep its slot for the transactions that it starts within this `duration`"},
+			&cli.StringFlag{Name: "log-waits", Usage: "log each wait that is longer than this `duration`"},
 			&cli.StringFlag{Name: "upstream-sslmode", Value: "prefer", Usage: "`mode` towards the server: disable, allow, prefer, require, verify-ca or verify-full"},
 			&cli.StringFlag{Name: "upstream-sslrootcert", TakesFile: true, Usage: "`file` of the authorities that sign the server's certificate, or system"},
 			&cli.StringFlag{Name: "tls-cert", TakesFile: true, Usage: "offer TLS to clients, with the certificate in this `file`"},
@@ -36,7 +41,7 @@ func proxyCommand() *cli.Command {
 			&cli.IntFlag{Name: "max-connections", Value: 2000, Usage: "refuse clients beyond this `number`"},
 			&cli.StringFlag{Name: "login-timeout", Value: "30s", Usage: "disconnect a client that has not logged in after this `duration`"},
 			&cli.StringFlag{Name: "shutdown-timeout", Value: "30s", Usage: "after SIGTERM, cancel what still runs after this `duration`"},
-			&cli.StringFlag{Name: "metrics-listen", Usage: "serve Prometheus metrics of waits on this `HOST:PORT`"},
+			&cli.StringFlag{Name: "metrics-listen", Usage: "serve Prometheus metrics and /readyz on this `HOST:PORT`"},
 		},
 		Action: runProxy,
 	}
@@ -47,35 +52,63 @@ func runProxy(ctx context.Context, cmd *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	listener, err := listen(ctx, cmd, "listen")
-	if err != nil {
+	if err := checkAddress(cmd, "listen"); err != nil {
 		return err
 	}
 	if cmd.IsSet("metrics-listen") {
-		metricsListener, err := listen(ctx, cmd, "metrics-listen")
-		if err != nil {
+		if err := checkAddress(cmd, "metrics-listen"); err != nil {
 			return err
 		}
-		waits := waitmetrics.New("pgslots_proxy", "database", "role")
-		config.OnWait = func(database, role string, wait pgslots.Wait) { waits.Record(wait, database, role) }
-		go func() {
-			if err := serveMetrics(ctx, metricsListener, config.Logger, waits); err != nil {
-				config.Logger.Error("cannot serve metrics", "error", err)
-			}
-		}()
 	}
-	return proxy.Serve(ctx, listener, config)
+	if os.Getenv("GOMAXPROCS") == "" {
+		// Its work comes in scraps, for which a thread on every core spends more time waking than working.
+		runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0)/2, 1))
+	}
+	config.Reload = reloadOnHangup(cmd, config.Logger)
+	return proxy.ListenAndServe(ctx, cmd.String("listen"), config)
+}
+
+// reloadOnHangup lasts as long as the process, so that SIGHUP does not end a drain either.
+func reloadOnHangup(cmd *cli.Command, logger *slog.Logger) <-chan *tls.Certificate {
+	hangups, reloads := make(chan os.Signal, 1), make(chan *tls.Certificate)
+	signal.Notify(hangups, syscall.SIGHUP)
+	go func() {
+		for range hangups {
+			certificate, err := loadCertificate(cmd)
+			if err != nil {
+				logger.Error("cannot reload the certificate, so the former one stays", "error", err)
+			}
+			reloads <- certificate
+		}
+	}()
+	return reloads
+}
+
+func loadCertificate(cmd *cli.Command) (*tls.Certificate, error) {
+	if cmd.String("tls-cert") == "" {
+		return nil, nil
+	}
+	certificate, err := tls.LoadX509KeyPair(cmd.String("tls-cert"), cmd.String("tls-key"))
+	if err != nil {
+		return nil, fmt.Errorf("cannot use --tls-cert and --tls-key, which must be PEM files with no passphrase: %w", err)
+	}
+	return &certificate, nil
 }
 
 func proxyConfig(cmd *cli.Command) (proxy.Config, error) {
 	config := proxy.Config{
 		Upstream: cmd.String("upstream"), UpstreamSSLMode: cmd.String("upstream-sslmode"), UpstreamSSLRootCert: cmd.String("upstream-sslrootcert"),
 		RequireTLS: cmd.Bool("require-tls"), AllowTrust: cmd.Bool("allow-trust"), NotifyPosition: cmd.Bool("notify-position"),
+		OnlyWork: cmd.Bool("only-work"), MetricsListen: cmd.String("metrics-listen"),
 		MaxConnections: cmd.Int("max-connections"), Logger: slog.New(slog.NewTextHandler(os.Stderr, nil)),
 	}
-	var errs [2]error
+	var errs [4]error
 	config.LoginTimeout, errs[0] = positiveDuration(cmd, "login-timeout")
 	config.ShutdownTimeout, errs[1] = positiveDuration(cmd, "shutdown-timeout")
+	config.Turn, errs[2] = durationOr(cmd, "turn", 0)
+	if cmd.IsSet("log-waits") {
+		config.LogWaits, errs[3] = durationOr(cmd, "log-waits", time.Nanosecond)
+	}
 	certificateFile, keyFile := cmd.String("tls-cert"), cmd.String("tls-key")
 	switch err := errors.Join(errs[:]...); {
 	case err != nil:
@@ -86,19 +119,29 @@ func proxyConfig(cmd *cli.Command) (proxy.Config, error) {
 		return config, usagef(cmd, "--max-connections must be at least 1")
 	case (certificateFile == "") != (keyFile == ""):
 		return config, usagef(cmd, "give both --tls-cert and --tls-key")
-	case certificateFile != "":
-		certificate, err := tls.LoadX509KeyPair(certificateFile, keyFile)
-		if err != nil {
-			return config, fmt.Errorf("cannot use --tls-cert and --tls-key, which must be PEM files with no passphrase: %w", err)
-		}
-		config.Certificate = &certificate
 	}
-	return config, nil
+	config.Certificate, errs[0] = loadCertificate(cmd)
+	return config, errs[0]
+}
+
+// durationOr is positiveDuration for a flag that may be zero.
+func durationOr(cmd *cli.Command, flag string, zero time.Duration) (time.Duration, error) {
+	if d, err := time.ParseDuration(cmd.String(flag)); err == nil && d == 0 {
+		return zero, nil
+	}
+	return positiveDuration(cmd, flag)
+}
+
+func checkAddress(cmd *cli.Command, flag string) error {
+	if _, _, err := net.SplitHostPort(cmd.String(flag)); err != nil {
+		return usagef(cmd, "--%s must be HOST:PORT, such as 127.0.0.1:6432", flag)
+	}
+	return nil
 }
 
 func listen(ctx context.Context, cmd *cli.Command, flag string) (net.Listener, error) {
-	if _, _, err := net.SplitHostPort(cmd.String(flag)); err != nil {
-		return nil, usagef(cmd, "--%s must be HOST:PORT, such as 127.0.0.1:6432", flag)
+	if err := checkAddress(cmd, flag); err != nil {
+		return nil, err
 	}
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", cmd.String(flag))
 	if err != nil {

@@ -1,39 +1,114 @@
 package admit
 
+import (
+	"fmt"
+	"strings"
+)
+
 // The proxy's statements. It runs them on its client's own server connection.
 const (
-	// PlainSQL keeps a role's SERIALIZABLE DEFERRABLE default from making a call wait for a safe snapshot. Unlike
-	// SET TRANSACTION it draws no warning outside a block.
-	PlainSQL = "SET transaction_isolation = 'read committed'"
-	// SchemaSQL gives one of the Schema values.
+	// BeginPlainSQL keeps a role's SERIALIZABLE DEFERRABLE default from making a call wait for a safe snapshot.
+	BeginPlainSQL = "BEGIN ISOLATION LEVEL READ COMMITTED"
+	// SchemaSQL gives a Schema.
 	SchemaSQL = "SELECT CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NULL THEN 'none' WHEN EXISTS (SELECT FROM pg_catalog.pg_proc " +
 		"WHERE proname = '_deciding_settings' AND pronamespace = pg_catalog.to_regnamespace('pgslots')) THEN 'current' ELSE 'released' END"
-	// DecidingSQL gives the names of the settings that pick the session's queue or key, with spaces between them.
-	DecidingSQL = "SELECT pgslots._deciding_settings()"
-	// PrepareWaitSQL comes before each wait, in the same transaction.
-	PrepareWaitSQL = "SELECT pgslots.prepare_wait()"
-	// NotifySQL asks for a notice if the caller has to wait.
-	NotifySQL = "SELECT pg_catalog.set_config('pgslots.notify_position', 'on', true)"
-	// HoldSliceSQL gives one of the Slice values.
-	HoldSliceSQL = "SELECT pgslots.slot_wait(hold => true)"
-	// HoldWholeSQL stands in for it at schema version 2, where a wait is one statement.
-	HoldWholeSQL = "SELECT CASE WHEN pgslots.slot_hold() IS NULL THEN 'unlimited' ELSE 'admitted' END"
+	// BackendSQL gives the process id, the mark that a proxy has left on the session, and its admission. If the process id
+	// is not $1, something stands in between, and it leaves the mark $2.
+	BackendSQL = "SELECT pg_catalog.pg_backend_pid(), " + markSQL + ", pg_catalog.current_setting('pgslots.admission', true), " +
+		"CASE WHEN pg_catalog.pg_backend_pid()::text <> $1 THEN " + leaveMarkSQL + " END"
+	// LimitedSQL says whether the session has a limit, and leaves nothing behind.
+	LimitedSQL = "SELECT CASE WHEN pgslots.slot_try_acquire() THEN pgslots.slot_widen(1) IS NOT NULL ELSE true END"
+	// DestinationSQL gives the queue and the key in which the session would wait.
+	DestinationSQL = "SELECT queue, key FROM pgslots._destination()"
+	// HeldSQL gives the names and values of the settings that belong to a held slot.
+	HeldSQL = "SELECT n, pg_catalog.current_setting(n) FROM pg_catalog.unnest('{pgslots.admission,idle_in_transaction_session_timeout}'::text[]) n"
 	// ReleaseSQL gives up a slot or a place in line.
 	ReleaseSQL = "SELECT pgslots.slot_release()"
 	// NoTimeoutSQL lifts statement_timeout for the rest of the transaction.
-	NoTimeoutSQL = "SELECT pg_catalog.set_config('statement_timeout', '0', true)"
+	NoTimeoutSQL = "SET LOCAL statement_timeout = 0"
+	// PrepareWaitSQL comes before each wait, in the same transaction.
+	PrepareWaitSQL = "SELECT pgslots.prepare_wait()"
+
+	markSQL      = "coalesce(pg_catalog.current_setting('pgslots._proxy', true), '')"
+	leaveMarkSQL = "pg_catalog.set_config('pgslots._proxy', $2, false)"
 )
 
-// What SchemaSQL gives.
+// NotifySetting asks for a notice if the caller has to wait, and TagPrefix starts the name of a tag's setting.
 const (
-	SchemaNone     = "none"
-	SchemaReleased = "released"
-	SchemaCurrent  = "current"
+	NotifySetting = "pgslots.notify_position"
+	TagPrefix     = "pgslots.tag."
 )
 
-// What HoldSliceSQL gives.
+// Schema is what a database has of pgslots.
+type Schema string
+
+// At the released schema, version 2, a wait is one statement, and there are no keys.
 const (
-	SliceAdmitted  = "admitted"
-	SliceUnlimited = "unlimited"
-	SliceWaiting   = "waiting"
+	SchemaNone     Schema = "none"
+	SchemaReleased Schema = "released"
+	SchemaCurrent  Schema = "current"
 )
+
+// CallerSettings are those that every acquire reads, in the order in which they can be set.
+var CallerSettings = []string{"session_authorization", "role", "pgslots.queue", "pgslots.queue_timeout", "pgslots.key"}
+
+// SettingsSQL gives the names and values of CallerSettings, and then of those that pick the session's queue or key.
+func (s Schema) SettingsSQL() string {
+	names := "'" + strings.Join(CallerSettings, " ") + "'"
+	if s == SchemaCurrent {
+		names += " || pgslots._deciding_settings()"
+	}
+	return "SELECT n, pg_catalog.current_setting(n, true) FROM pg_catalog.unnest(pg_catalog.string_to_array(" + names + ", ' ')) n"
+}
+
+// SetSQL takes that many pairs of a name and a value. It leaves a setting alone that has its value already, since not every
+// one may be set.
+func SetSQL(pairs int, local bool) string {
+	calls := make([]string, pairs)
+	for i := range calls {
+		calls[i] = fmt.Sprintf("CASE WHEN coalesce(pg_catalog.current_setting($%d, true), '') <> $%d THEN pg_catalog.set_config($%[1]d, $%[2]d, %t) END",
+			2*i+1, 2*i+2, local)
+	}
+	return "SELECT " + strings.Join(calls, ", ")
+}
+
+// Answer is how one slice of a wait ends.
+type Answer string
+
+// The first three are those of slot_wait().
+const (
+	Admitted  Answer = "admitted"
+	Unlimited Answer = "unlimited"
+	Waiting   Answer = "waiting"
+	// Shared says that the statement reached another backend than before, or one that another client has used since.
+	Shared Answer = "shared"
+	// Blocking says that a holder of the same queue is stalled on an advisory lock of this session's.
+	Blocking Answer = "blocking"
+)
+
+// Slice is one statement of a wait for the session.
+type Slice struct {
+	Schema Schema
+	// For is one line of the statement that waits. It is there for whoever reads pg_stat_activity.
+	For string
+	// CheckShared takes the process id and the mark of BackendSQL as $1 and $2.
+	CheckShared, CheckBlocking bool
+}
+
+// SQL gives an Answer.
+func (s Slice) SQL() string {
+	wait, checks := "pgslots.slot_wait(hold => true)", ""
+	if s.Schema == SchemaReleased {
+		wait = "CASE WHEN pgslots.slot_hold() IS NULL THEN 'unlimited' ELSE 'admitted' END"
+	}
+	if s.CheckShared {
+		checks = " WHEN pg_catalog.pg_backend_pid()::text <> $1 OR " + markSQL + " NOT IN ('', $2) OR " + leaveMarkSQL + " = '' THEN 'shared'"
+	}
+	if s.CheckBlocking && s.Schema == SchemaCurrent {
+		checks += " WHEN pgslots._stalls_a_holder() THEN 'blocking'"
+	}
+	if checks != "" {
+		wait = "CASE" + checks + " ELSE " + wait + " END"
+	}
+	return "-- " + s.For + "\nSELECT " + wait
+}

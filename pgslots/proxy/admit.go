@@ -1,19 +1,14 @@
 package proxy
 
 import (
-	"errors"
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgslots/pgslots/internal/admit"
-	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
 )
-
-// recheckInterval is how long a role with no queue passes before the proxy asks again.
-const recheckInterval = 500 * time.Millisecond
 
 const privilegesCure = "After a restore without privileges, run pgslots migrate as the owner of schema pgslots. " +
 	"If they were revoked on purpose, grant the role USAGE on that schema and EXECUTE on its slot functions."
@@ -22,195 +17,188 @@ var canceledByClient = &pgproto3.ErrorResponse{
 	Severity: "ERROR", SeverityUnlocalized: "ERROR", Code: queryCanceled, Message: "canceling statement due to user request",
 }
 
-// admit runs with the client's first message unread, and the server quiet.
-func (s *session) admit(h header) (forward bool, err error) {
-	does, err := s.statements.lookAhead(s.client)
-	if err != nil {
-		return false, err
+// admission is one attempt to get a slot for a message. It ends with a failure, or with the state in which to forward that.
+type admission struct {
+	*detour
+	request *request
+	started time.Time
+
+	failure *pgproto3.ErrorResponse
+	next    state
+	// owes says that the session may have a slot or a place in line, which only a release gives up.
+	owes bool
+	// settings are given to the acquire, as pairs of a name and a value.
+	settings rows
+	// asked says that there was a call for a slot, and destination has its queue and key, if those are to be logged.
+	asked       bool
+	destination rows
+}
+
+// admit runs in the state waiting, with the message unread, and forwards it or refuses it.
+func (s *session) admit(r *request, hasSlot bool) error {
+	a := &admission{detour: s.newDetour(), request: r, started: time.Now(), next: waiting, owes: hasSlot}
+	err := a.obtain()
+	if err == nil && a.failure == nil {
+		err = a.resume()
 	}
+
 	s.mu.Lock()
-	refused := s.refused
+	if a.failure == nil && (s.canceled || err != nil) {
+		a.failure = canceledByClient // The request may have come just after the grant.
+	}
+	if a.failure == nil {
+		s.become(a.next)
+		s.sent(r)
+	} else {
+		s.grant = grant{}
+		s.become(refusing)
+	}
 	s.mu.Unlock()
 
-	var failure *pgproto3.ErrorResponse
+	a.report()
 	switch {
-	case refused && does == endsAndGoesOn:
-		failure, err = s.takeSlotUnderFailedTransaction()
-	case !refused && does != exempt && does != ends:
-		failure, err = s.takeSlot()
-	}
-	if err != nil {
-		return false, err
-	}
-
-	s.mu.Lock()
-	select {
-	case <-s.canceled:
-		// The request may have come just after the grant.
-		if failure == nil {
-			failure = canceledByClient
-		}
-	default:
-	}
-	if failure == nil {
-		s.canceled = nil
-		s.exchange.sent(h.kind)
-	}
-	s.mu.Unlock()
-	if failure != nil {
-		return false, s.refuseStatement(h, failure, does == begins || refused)
-	}
-	return true, nil
-}
-
-// takeSlot gives the error for the client, if there is one.
-func (s *session) takeSlot() (*pgproto3.ErrorResponse, error) {
-	started := time.Now()
-	c := new(call)
-	var err error
-	if s.schema != admit.SchemaCurrent && started.Sub(s.probed) >= recheckInterval {
-		if c, err = s.runScript(probeScript); err != nil || c.failure != nil {
-			return c.failed(), err
-		}
-		s.schema, s.probed = c.value, started
-	}
-	seated := false
-	if s.schema != admit.SchemaNone {
-		if c, seated, err = s.hold(); err != nil {
-			return nil, err
-		}
-	}
-	if c.failure != nil && c.failure.Code == noSchema {
-		s.schema = admit.SchemaNone
-		if c, err = s.runScript(tidyScript); err != nil {
-			return nil, err
-		}
-	}
-	if c.failure != nil && c.failure.Code == notPermitted && c.failure.Hint == "" {
-		c.failure.Hint = privilegesCure
-		s.proxy.logOnce("clients fail because they may not use pgslots in this database. "+privilegesCure, s.hello.database)
-	}
-	if c.failure == nil && c.value != admit.SliceAdmitted {
-		return s.believeFree(started)
-	}
-
-	s.mu.Lock()
-	// These classes are raised before any lock is taken. A cancel, say, can land after.
-	s.holding = c.failure == nil || seated || !slices.Contains([]string{"22", "25", "42", "55"}, c.failure.Code[:min(2, len(c.failure.Code))])
-	s.mu.Unlock()
-	s.report(time.Since(started), c.failure)
-	return c.failure, nil
-}
-
-// believeFree lets the session pass unasked for a while, unless a setting could give it a queue: any function can change one.
-func (s *session) believeFree(since time.Time) (*pgproto3.ErrorResponse, error) {
-	switch s.schema {
-	case admit.SchemaNone:
-		s.proxy.logOnce("pgslots is not installed in this database, so its clients pass unqueued", s.hello.database)
-	case admit.SchemaCurrent:
-		if c, err := s.runScript(decidingScript); err != nil || c.failure != nil || c.value != "" {
-			return c.failed(), err
-		}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.freeUntil = since.Add(recheckInterval)
-	return nil, nil
-}
-
-// takeSlotUnderFailedTransaction is for a client that rolls a refused BEGIN back and starts anew in one go.
-func (s *session) takeSlotUnderFailedTransaction() (*pgproto3.ErrorResponse, error) {
-	if _, err := s.runDespiteCancels(rollbackScript); err != nil {
-		return nil, err
-	}
-	failure, err := s.takeSlot()
-	if err != nil || failure != nil {
-		return failure, err
-	}
-	_, err = s.runDespiteCancels(failedBeginScript)
-	return nil, err
-}
-
-// refuseStatement answers as if the client's first statement had failed. A failed BEGIN would leave the client
-// carrying on in autocommit, so it is left in a failed transaction.
-func (s *session) refuseStatement(h header, failure *pgproto3.ErrorResponse, inTransaction bool) error {
-	if err := s.prepareRefusal(inTransaction); err != nil {
+	case err != nil:
 		return err
+	case a.failure != nil:
+		return a.refuse()
 	}
-	if err := s.client.send(encode(failure)); err != nil {
-		return err
-	}
-	simple := h.kind == query || h.kind == functionCall
-	for {
-		err := s.client.skip(h)
-		if simple || h.kind == syncPoint || err != nil {
-			break
-		}
-		if h, err = s.client.peekHeader(0); err != nil {
-			return err
-		}
-	}
-	s.mu.Lock()
-	status := s.exchange.status
-	s.mu.Unlock()
-	if err := s.client.send(encode(&pgproto3.ReadyForQuery{TxStatus: status})); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	s.canceled, s.refused = nil, status == statusFailed
-	s.mu.Unlock()
-	return s.settle()
+	return s.client.forward(r.header, s.server)
 }
 
-// prepareRefusal leaves the server connection holding nothing, in the state that the client will be told.
-func (s *session) prepareRefusal(inTransaction bool) error {
-	s.mu.Lock()
-	holding, failed := s.holding, s.exchange.status == statusFailed
-	s.holding = false
-	s.mu.Unlock()
-	var scripts [][]byte
-	if failed {
-		scripts = append(scripts, rollbackScript)
-	}
-	if holding {
-		scripts = append(scripts, releaseAgainScript)
-	}
-	for _, script := range scripts {
-		c, err := s.runDespiteCancels(script)
-		if err != nil {
-			return err
-		}
-		if c.failure != nil {
-			return refuse(connectionFailure, "Connect again.", "cannot release the slot: %s", c.failure.Message)
+// obtain takes each step in turn, until one of them decides.
+func (a *admission) obtain() error {
+	for _, step := range []func() error{a.getPastFailure, a.chooseWhereToWait, a.continueTurn, a.checkSchema, a.gatherSettings, a.checkPooler, a.wait} {
+		if err := step(); err != nil || a.failure != nil || a.next != waiting {
+			return a.excuse(err)
 		}
 	}
-	var err error
-	if inTransaction {
-		_, err = s.runDespiteCancels(failedBeginScript)
-	}
-	if err == nil {
-		_, err = s.runScript(tidyScript)
+	return a.excuse(nil)
+}
+
+// excuse lets the client through if the failure only means that pgslots has been uninstalled.
+func (a *admission) excuse(err error) error {
+	switch {
+	case a.failure == nil:
+	case a.failure.Code == noSchema && !a.lost:
+		a.schema, a.failure, a.owes, a.asked, a.next = admit.SchemaNone, nil, false, false, passing
+	case a.failure.Code == noFunction:
+		a.schema, a.probed = "", time.Time{}
+	case a.failure.Code == notPermitted && a.failure.Hint == "":
+		a.failure.Hint = privilegesCure
+		a.proxy.logOnce("clients fail because they may not use pgslots in this database. "+privilegesCure, a.hello.database)
 	}
 	return err
 }
 
-func (s *session) report(took time.Duration, failure *pgproto3.ErrorResponse) {
-	if s.proxy.OnWait == nil {
-		return
+// ask runs statements whose failure is the admission's.
+func (a *admission) ask(statements ...statement) (err error) {
+	a.failure, err = a.run(statements...)
+	return err
+}
+
+// getPastFailure is for a message that rolls a failed transaction back, and goes on to work.
+func (a *admission) getPastFailure() (err error) {
+	switch {
+	case !a.tx.failed:
+	case a.request.first() != sqlscan.Returns:
+		a.empty()
+	default:
+		// To go back to a savepoint twice does no harm.
+		back := step{Statement: a.request.text.Lead[0]}
+		if a.failure, err = a.runSynced(replay([]step{back})...); a.failure == nil {
+			a.tx.apply(back)
+		}
+		a.inPlace, a.undo = a.failure != nil, false
 	}
-	wait := pgslots.Wait{Weight: 1, Duration: took, Outcome: pgslots.OutcomeAdmitted}
-	if failure != nil {
-		wait.Err = pgconn.ErrorResponseToPgError(failure)
-		switch failure.Code {
-		case queueTimeout:
-			wait.Outcome, wait.Err = pgslots.OutcomeTimeout, errors.Join(pgslots.ErrTimeout, wait.Err)
-		case queueFull:
-			wait.Outcome, wait.Err = pgslots.OutcomeFull, errors.Join(pgslots.ErrQueueFull, wait.Err)
-		case queryCanceled:
-			wait.Outcome = pgslots.OutcomeCanceled
-		default:
-			wait.Outcome = pgslots.OutcomeError
+	return err
+}
+
+func (a *admission) chooseWhereToWait() error {
+	a.tx.pinned = a.tx.pinned || a.tx.hasOpenPortal(a.request.kind == bind && a.request.portal != "")
+	if a.inPlace = a.tx.pinned || a.tx.read; a.inPlace && !a.tx.pinned {
+		// At read committed no statement depends on the snapshot of an earlier one.
+		var isolation rows
+		if err := a.ask(statement{sql: "SHOW transaction_isolation", into: &isolation}); err != nil || a.failure != nil {
+			return err
+		}
+		a.tx.read, a.tx.pinned = false, isolation.at(0) == "repeatable read" || isolation.at(0) == "serializable"
+		if !a.tx.pinned {
+			a.inPlace, a.guarded, a.undo = false, false, false
 		}
 	}
-	s.proxy.OnWait(s.hello.database, s.hello.role, wait)
+	if !a.request.runs() && !a.inPlace {
+		a.next = unadmitted
+		return a.ask()
+	}
+	return nil
+}
+
+func (a *admission) checkSchema() error {
+	if a.schema != admit.SchemaCurrent && a.started.Sub(a.probed) >= recheckInterval {
+		var schema rows
+		if err := a.ask(statement{sql: admit.SchemaSQL, into: &schema}); err != nil || a.failure != nil {
+			return err
+		}
+		a.schema, a.probed = admit.Schema(schema.at(0)), a.started
+	}
+	if a.schema == admit.SchemaNone {
+		a.proxy.logOnce("pgslots is not installed in this database, so its clients pass unqueued", a.hello.database)
+		a.next = passing
+		a.grantUntil(a.probed.Add(recheckInterval), grant{})
+	}
+	return nil
+}
+
+// gatherSettings finds what the acquire should see. The client's own settings of this transaction are not in force in the
+// proxy's, so it tries them out behind a savepoint, and notes the values that matter.
+func (a *admission) gatherSettings() error {
+	steps := slices.Clone(a.tx.steps)
+	if a.proxy.OnlyWork && a.request.kind == query {
+		for _, lead := range a.request.text.Lead {
+			if lead.Effect == sqlscan.Ends || lead.Effect == sqlscan.Chains {
+				steps = slices.DeleteFunc(steps, func(s step) bool { return !s.Lasting })
+			}
+			steps = append(steps, step{Statement: lead})
+		}
+	}
+	steps = slices.DeleteFunc(steps, func(s step) bool { return s.Effect < sqlscan.Sets })
+	if !a.inPlace && setsAnything(steps) {
+		var reached rows
+		err := a.ask(slices.Concat(commands(savepointSQL), replay(steps),
+			[]statement{{sql: "SHOW role", into: &reached}, {sql: a.schema.SettingsSQL(), into: &a.settings}}, commands(backSQL))...)
+		if a.failure != nil && a.failure.Code != queryCanceled && reached == nil {
+			a.failure = nil // The client will get that error from its own SET, in its place.
+		}
+		if err != nil || a.failure != nil {
+			return err
+		}
+	}
+	a.settings = append(a.settings, a.tagSettings(a.request.text.Tags)...)
+	return nil
+}
+
+func setsAnything(steps []step) bool {
+	return slices.ContainsFunc(steps, func(s step) bool { return s.Effect == sqlscan.Sets })
+}
+
+// set gives no statement for no settings.
+func set(settings rows, local bool) []statement {
+	if len(settings) == 0 {
+		return nil
+	}
+	return []statement{{sql: admit.SetSQL(len(settings), local), arguments: textArguments(slices.Concat(settings...)...)}}
+}
+
+// resume ends the detour for a message that may go on.
+func (a *admission) resume() error {
+	if !a.guarded || a.next != holding {
+		return a.finish()
+	}
+	// Going back to the savepoint leaves only the session's locks, with which a transaction can still be prepared. It also
+	// undoes the note of them.
+	var held rows
+	if err := a.ask(statement{sql: admit.HeldSQL, into: &held}); err != nil || a.failure != nil {
+		return err
+	}
+	return a.finish(set(held, false)...)
 }

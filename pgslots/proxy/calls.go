@@ -2,126 +2,190 @@ package proxy
 
 import (
 	"github.com/jackc/pgx/v5/pgproto3"
-
-	"github.com/pgslots/pgslots/internal/admit"
 )
 
-// ownStatement is named, because a simple query or an unnamed statement would destroy the client's unnamed one.
-const ownStatement = "pgslots proxy"
+const (
+	// ownName is that of the proxy's statement and portal. A simple query or an unnamed one would destroy the client's.
+	ownName = "pgslots proxy"
+	// maxReply bounds a row or an error in answer to the proxy.
+	maxReply = 1 << 20
+)
 
-// script runs statements in one implicit transaction. Its first Close removes what a failed script has left, and the
-// answer to it marks where the proxy's replies begin.
-func script(statements ...string) []byte {
-	closing := &pgproto3.Close{ObjectType: 'S', Name: ownStatement}
-	messages := []pgproto3.Message{closing}
-	for _, statement := range statements {
-		messages = append(messages, &pgproto3.Parse{Name: ownStatement, Query: statement},
-			&pgproto3.Bind{PreparedStatement: ownStatement}, &pgproto3.Execute{}, closing)
-	}
-	return encode(append(messages, &pgproto3.Sync{})...)
+// arguments are the parameters of a statement, as the protocol has them.
+type arguments struct {
+	types   []uint32
+	formats []int16
+	values  [][]byte
+	// lost says that they were too long to keep.
+	lost bool
 }
 
-var (
-	probeScript        = script(admit.PlainSQL, admit.SchemaSQL)
-	decidingScript     = script(admit.PlainSQL, admit.DecidingSQL)
-	releaseScript      = script(admit.PlainSQL, admit.ReleaseSQL)
-	releaseAgainScript = script(admit.PlainSQL, admit.NoTimeoutSQL, admit.ReleaseSQL)
-	tidyScript         = script()
-	failedBeginScript  = script("BEGIN NOT DEFERRABLE", "SELECT 'this transaction was refused a slot'::pg_catalog.int4")
-	rollbackScript     = script("ROLLBACK")
-)
+func textArguments(values ...string) (a arguments) {
+	for _, value := range values {
+		a.values = append(a.values, []byte(value))
+	}
+	return a
+}
 
-// call is a script that has been sent. The server's goroutine fills it in, and then closes done.
+func (a arguments) size() (bytes int) {
+	for _, value := range a.values {
+		bytes += len(value)
+	}
+	return bytes
+}
+
+// rows are a result, with an empty string for NULL.
+type rows [][]string
+
+// at is empty if there is no such column in the first row.
+func (r rows) at(column int) string {
+	if len(r) == 0 || column >= len(r[0]) {
+		return ""
+	}
+	return r[0][column]
+}
+
+// statement is one that the proxy runs. The client sees nothing of it, unless it speaks: then its notices are passed on.
+type statement struct {
+	sql       string
+	arguments arguments
+	into      *rows
+	speaks    bool
+}
+
+func commands(sqls ...string) []statement {
+	statements := make([]statement, len(sqls))
+	for i, sql := range sqls {
+		statements[i].sql = sql
+	}
+	return statements
+}
+
+// call is statements that have been sent. The server's goroutine fills it in, and then closes done.
 type call struct {
-	// releases counts the attempts so far, if this is a release. Nobody waits for its result.
-	releases int
-	// begun says that the server has answered all that the client sent before it.
-	begun bool
-	// value is the first column of the last row.
-	value   string
+	statements []statement
+	// synced is false for a call that leaves the client's implicit transaction open. One that fails gets a Sync even so.
+	synced bool
+	// closes counts the answers to Close. Two mark where the replies begin, and two end each statement.
+	closes  int
 	failure *pgproto3.ErrorResponse
 	done    chan struct{}
 }
 
-func (c *call) failed() *pgproto3.ErrorResponse {
-	if c == nil {
-		return nil
+func (c *call) completed() int { return max(c.closes/2-1, 0) }
+
+var (
+	closeOwn    = encode(&pgproto3.Close{ObjectType: 'P', Name: ownName}, &pgproto3.Close{ObjectType: 'S', Name: ownName})
+	executeOwn  = encode(&pgproto3.Execute{Portal: ownName})
+	syncMessage = encode(&pgproto3.Sync{})
+)
+
+// start needs a busy state, and a server that owes the client nothing. It first closes what a failed call has left.
+func (s *session) start(statements []statement, synced bool) (*call, error) {
+	script := append(make([]byte, 0, 1024), closeOwn...)
+	for _, next := range statements {
+		if next.into != nil {
+			*next.into = nil
+		}
+		script, _ = (&pgproto3.Parse{Name: ownName, Query: next.sql, ParameterOIDs: next.arguments.types}).Encode(script)
+		script, _ = (&pgproto3.Bind{
+			DestinationPortal: ownName, PreparedStatement: ownName, ParameterFormatCodes: next.arguments.formats, Parameters: next.arguments.values,
+		}).Encode(script)
+		script = append(append(script, executeOwn...), closeOwn...)
 	}
-	return c.failure
-}
-
-// maxAttempts allows for cancel requests that hit a script instead of the client's statement.
-const maxAttempts = 10
-
-// start sends a script while the client's goroutine has the turn.
-func (s *session) start(script []byte) (*call, error) {
-	c := &call{done: make(chan struct{})}
+	ending := flushMessage
+	if synced {
+		ending = syncMessage
+	}
+	c := &call{statements: statements, synced: synced, done: make(chan struct{})}
 	s.mu.Lock()
 	s.call = c
 	s.mu.Unlock()
-	return c, s.server.send(script)
+	return c, s.server.send(append(script, ending...))
 }
 
-func (s *session) runScript(script []byte) (*call, error) {
-	c, err := s.start(script)
+func (s *session) await(c *call) error {
+	select {
+	case <-c.done:
+		return nil
+	case <-s.ended:
+		return errEnded
+	}
+}
+
+// maxAttempts allows for cancel requests that were meant for the client's last statement, and hit one of the proxy's.
+const maxAttempts = 10
+
+// insist repeats what a cancel request has hit. Any other failure leaves the session in a state that nobody knows.
+func insist(attempt func() (*pgproto3.ErrorResponse, error)) error {
+	for attempts := 1; ; attempts++ {
+		failure, err := attempt()
+		if err != nil || failure == nil {
+			return err
+		}
+		if failure.Code != queryCanceled || attempts == maxAttempts {
+			return refuse(connectionFailure, "Connect again.", "cannot release the slot, or put the session back: %s", failure.Message)
+		}
+	}
+}
+
+// runSynced runs statements wherever the server stands.
+func (s *session) runSynced(statements ...statement) (*pgproto3.ErrorResponse, error) {
+	c, err := s.start(statements, true)
+	if err == nil {
+		err = s.await(c)
+	}
 	if err != nil {
 		return nil, err
 	}
-	select {
-	case <-c.done:
-		return c, nil
-	case <-s.ended:
-		return nil, errEnded
-	}
+	return c.failure, nil
 }
 
-// runDespiteCancels repeats a script that was hit by a cancel request meant for an earlier statement.
-func (s *session) runDespiteCancels(script []byte) (*call, error) {
-	for attempt := 1; ; attempt++ {
-		c, err := s.runScript(script)
-		if err != nil || c.failure == nil || c.failure.Code != queryCanceled || attempt == maxAttempts {
-			return c, err
-		}
-	}
+func (s *session) serverStatus() byte {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.exchange.status
 }
 
 // takeReply consumes the server's next message if it answers the call. Others are the client's.
 func (s *session) takeReply(c *call, h header) (taken bool, err error) {
-	if h.kind == notification || h.kind == parameterStatus || !c.begun && h.kind != closeComplete && h.kind != errorResponse {
+	if h.kind == notification || c.closes == 0 && c.failure == nil && h.kind != closeComplete && h.kind != errorResponse {
 		return false, nil
 	}
-	c.begun = true
-	body, whole, err := s.server.peekBody(0, h)
+	body, whole, err := s.server.readBody(h, maxReply)
 	if err != nil {
 		return false, err
 	}
+	var current statement
+	if c.completed() < len(c.statements) {
+		current = c.statements[c.completed()]
+	}
 	switch h.kind {
+	case closeComplete:
+		if c.closes++; !c.synced && c.completed() == len(c.statements) {
+			err = s.finish(c, nil)
+		}
 	case dataRow:
 		var row pgproto3.DataRow
-		if row.Decode(body) == nil && len(row.Values) > 0 {
-			c.value = string(row.Values[0])
+		if current.into != nil && row.Decode(body) == nil {
+			values := make([]string, len(row.Values))
+			for i, value := range row.Values {
+				values[i] = string(value)
+			}
+			*current.into = append(*current.into, values)
 		}
-	case notice, errorResponse:
-		report := new(pgproto3.ErrorResponse)
-		if !whole || report.Decode(body) != nil {
-			report = &pgproto3.ErrorResponse{Severity: "ERROR", SeverityUnlocalized: "ERROR", Code: connectionFailure,
-				Message: "pgslots proxy: the server's answer is too long to read; its log has it"}
+	case notice:
+		if current.speaks {
+			err = s.client.send(encode((*pgproto3.NoticeResponse)(decodeReport(body, whole))))
 		}
-		report.Where = "" // It would name statements that the client never sent.
-		switch {
-		case h.kind == errorResponse && report.SeverityUnlocalized == "ERROR":
-			c.failure = report
-		case h.kind == errorResponse:
-			err = s.client.send(encode(report))
-		case !whole:
-			return false, nil
-		default:
-			err = s.client.send(encode((*pgproto3.NoticeResponse)(report)))
+	case errorResponse:
+		if c.failure = decodeReport(body, whole); c.failure.SeverityUnlocalized != "ERROR" {
+			err = s.client.send(encode(c.failure))
+		} else if !c.synced {
+			c.synced, err = true, s.server.send(syncMessage)
 		}
 	case readyForQuery:
-		if err = s.client.send(nil); err == nil {
-			err = s.finish(c, body)
-		}
+		err = s.finish(c, body)
 	}
 	if err != nil {
 		return false, err
@@ -129,20 +193,26 @@ func (s *session) takeReply(c *call, h header) (taken bool, err error) {
 	return true, s.server.skip(h)
 }
 
-func (s *session) finish(c *call, status []byte) error {
-	if len(status) != 1 {
-		return errEnded
+func decodeReport(body []byte, whole bool) *pgproto3.ErrorResponse {
+	report := new(pgproto3.ErrorResponse)
+	if !whole || report.Decode(body) != nil {
+		return refuse(connectionFailure, "", "the server's answer is too long to read; its log has it").report("ERROR")
 	}
-	if c.releases > 0 && c.failure != nil {
-		if c.releases == maxAttempts {
-			return refuse(connectionFailure, "Connect again.", "cannot release the slot: %s", c.failure.Message)
-		}
-		c.releases, c.begun, c.failure = c.releases+1, false, nil
-		return s.server.send(releaseAgainScript)
+	// These would point into statements that the client never sent.
+	report.Where, report.Position = "", 0
+	return report
+}
+
+// finish takes the body of the ReadyForQuery, if the call has one.
+func (s *session) finish(c *call, status []byte) error {
+	if err := s.client.send(nil); err != nil {
+		return err
 	}
 	s.mu.Lock()
-	s.call, s.exchange.status, s.exchange.owed = nil, status[0], 0
+	if s.call, s.exchange.open = nil, len(status) == 0; len(status) > 0 {
+		s.exchange.status = status[0]
+	}
 	s.mu.Unlock()
 	close(c.done)
-	return s.settle()
+	return nil
 }

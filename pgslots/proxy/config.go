@@ -12,7 +12,7 @@ import (
 
 // Config says where the server is. Only Upstream is required.
 type Config struct {
-	// Upstream is the server's HOST:PORT.
+	// Upstream is the server's HOST:PORT, or the path of its Unix socket or of that socket's folder.
 	Upstream string
 	// UpstreamSSLMode and UpstreamSSLRootCert mean what sslmode and sslrootcert do in libpq. The default is "prefer".
 	UpstreamSSLMode     string
@@ -23,6 +23,17 @@ type Config struct {
 	// AllowTrust admits clients from other hosts whom the server lets in with no password. The server sees the proxy's
 	// address, so a trust rule meant for that host would otherwise open to everyone who reaches the proxy.
 	AllowTrust bool
+	// Reload, if set, makes the proxy read UpstreamSSLRootCert again and forget any transaction pooler that it has found, each
+	// time that a value arrives. One that is not nil replaces Certificate for new connections.
+	Reload <-chan *tls.Certificate
+	// OnlyWork takes the slot at a transaction's first statement that does work. BEGIN, pings and reads of the catalogs do none.
+	OnlyWork bool
+	// Turn is how long after an admission a connection may start further transactions with the same slot.
+	Turn time.Duration
+	// LogWaits, if set, logs each wait that is longer.
+	LogWaits time.Duration
+	// MetricsListen, if set, is the HOST:PORT on which to serve /metrics and /readyz.
+	MetricsListen string
 	// NotifyPosition sends a notice to a client that has to wait.
 	NotifyPosition bool
 	// MaxConnections bounds the clients. The default is 2,000.
@@ -39,8 +50,8 @@ type Config struct {
 
 func (c Config) withDefaults() (Config, error) {
 	switch {
-	case c.MaxConnections < 0 || c.LoginTimeout < 0 || c.ShutdownTimeout < 0:
-		return c, errors.New("proxy: the connection limit and the timeouts must not be negative")
+	case c.MaxConnections < 0 || c.LoginTimeout < 0 || c.ShutdownTimeout < 0 || c.Turn < 0 || c.LogWaits < 0:
+		return c, errors.New("proxy: the connection limit and the durations must not be negative")
 	case c.RequireTLS && c.Certificate == nil:
 		return c, errors.New("proxy: requiring TLS of clients needs a certificate and its key")
 	}

@@ -46,6 +46,11 @@ func (e *exchange) mayForward() bool { return e.awaited == 0 || e.copying() }
 // quiet says that the server has answered everything, apart from any Close.
 func (e *exchange) quiet() bool { return e.awaited == 0 && !e.open && !e.doubtful }
 
+// answeredAll says that the server waits for the client, if perhaps for its Sync.
+func (e *exchange) answeredAll() bool {
+	return e.awaited == 0 && e.owed == 0 && !e.skipping && !e.doubtful
+}
+
 func (e *exchange) idle() bool { return e.quiet() && e.status == statusIdle }
 
 func (e *exchange) sent(kind byte) {
@@ -74,8 +79,6 @@ func (e *exchange) sent(kind byte) {
 	}
 }
 
-func (e *exchange) answered() { e.owed = max(e.owed-1, 0) }
-
 func (e *exchange) copyStarted() {
 	e.copiesStarted++
 	if e.awaited == syncPoint && e.copiesStarted > e.copiesEndedAtSync {
@@ -94,5 +97,8 @@ func (e *exchange) failed() {
 func (e *exchange) ready(status byte) {
 	// While it skips, the server can only be answering a Sync that a failed COPY left unread.
 	e.open = e.open && !e.skipping
+	if e.awaited != 0 {
+		e.owed = 0
+	}
 	e.status, e.awaited, e.doubtful, e.skipping = status, 0, false, false
 }

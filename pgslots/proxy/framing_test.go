@@ -4,12 +4,14 @@ import (
 	"bytes"
 	"encoding/binary"
 	"io"
+	"math"
 	"net"
 	"testing"
 	"testing/iotest"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
+	"golang.org/x/sync/semaphore"
 )
 
 // tape is a connection that plays bytes and records what is written.
@@ -22,32 +24,6 @@ type tape struct {
 func (t *tape) Read(p []byte) (int, error)  { return t.input.Read(p) }
 func (t *tape) Write(p []byte) (int, error) { return t.output.Write(p) }
 func (*tape) SetDeadline(time.Time) error   { return nil }
-
-func TestWhatStatementsIntend(t *testing.T) {
-	for want, texts := range map[intent][]string{
-		works: {
-			"SELECT 1", "beginning", "-- x\nSELECT", "/* /* */ */ select", "DISCARD ALL; SELECT 1", "DISCARD PLANS", "CREATE INDEX ON t (concurrently)",
-			"REFRESH MATERIALIZED VIEW CONCURRENTLY v", "REINDEX (CONCURRENTLY false) TABLE t", "REINDEX TABLE t; SELECT concurrently FROM u",
-			`REINDEX TABLE "concurrently"`, "ALTER TABLE t DETACH PARTITION p FINALIZE; SELECT 1", "$", "'", `"`,
-		},
-		exempt: {
-			"", " ;; ", "/* /* */ SELECT 1 */", "-- ping", "discard  all;", "Create\tUnique/**/Index\nConcurrently i ON t (a) WHERE b = 'x'",
-			"REINDEX (CONCURRENTLY) INDEX i", "REINDEX DATABASE CONCURRENTLY", `ALTER TABLE s."a b" DETACH PARTITION p CONCURRENTLY;`,
-		},
-		begins:        {"BEGIN", "begin;", "; BEGIN READ ONLY", "/* a */START TRANSACTION", "--\r\nbegin"},
-		ends:          {"ROLLBACK", "commit work;", "END; -- done"},
-		endsAndGoesOn: {"ROLLBACK AND CHAIN", "ABORT; BEGIN", "COMMIT;SELECT 1"},
-	} {
-		for _, text := range texts {
-			if got := classify([]byte(text), true); got != want {
-				t.Errorf("%q: got intent %d, want %d", text, got, want)
-			}
-		}
-	}
-	if got := classify([]byte("/* cut off"), false); got != works {
-		t.Errorf("the start of a long statement: got intent %d, want work", got)
-	}
-}
 
 // FuzzFraming relays any bytes, arriving in pieces: every whole message comes out unchanged, and nothing that was not sent.
 func FuzzFraming(f *testing.F) {
@@ -66,10 +42,16 @@ func FuzzFraming(f *testing.F) {
 		}
 
 		sink := new(tape)
-		from, to, known := newWire(&tape{input: iotest.HalfReader(bytes.NewReader(input))}), newWire(sink), statements{}
-		_ = relay(from, func(h header) error {
-			_, _ = known.lookAhead(from)
-			return from.forward(h, to)
+		p := &proxy{longStatements: semaphore.NewWeighted(math.MaxInt64)}
+		s := newSession(p, &hello{conn: &tape{input: iotest.HalfReader(bytes.NewReader(input))}}, newWire(sink))
+		_ = relay(s.client, func(h header) error {
+			r, err := s.read(h)
+			if err != nil {
+				_ = s.server.send(nil)
+				return err
+			}
+			s.sent(&r)
+			return s.client.forward(h, s.server)
 		})
 		if output := sink.output.Bytes(); len(output) < whole || !bytes.HasPrefix(input, output) {
 			t.Fatalf("%d bytes of whole messages went in, and out came %q", whole, output)

@@ -33,12 +33,16 @@ type hello struct {
 	conn      net.Conn
 	deadline  time.Time
 	encrypted bool
+	// certificate is the one that the client has seen.
+	certificate *tls.Certificate
 	// cancelKey is set for a cancel request, and the rest for a start-up packet.
 	cancelKey      string
 	packet         []byte
 	role, database string
 	replication    bool
 }
+
+func (h *hello) account() account { return account{h.database, h.role} }
 
 var errLoginTimeout = refuse(protocolViolation, "Log in sooner, or raise --login-timeout.", "the client did not finish logging in")
 
@@ -114,7 +118,7 @@ func (h *hello) startTLS(ctx context.Context, certificate *tls.Certificate, alre
 	conn := tls.Server(rewound{h.conn, io.MultiReader(bytes.NewReader(alreadyRead), h.conn)}, &tls.Config{
 		Certificates: []tls.Certificate{*certificate}, NextProtos: []string{"postgresql"}, MinVersion: tls.VersionTLS12,
 	})
-	h.conn, h.encrypted = conn, true
+	h.conn, h.encrypted, h.certificate = conn, true, certificate
 	return conn.HandshakeContext(ctx)
 }
 
@@ -129,8 +133,7 @@ func (h *hello) parse(packet []byte) error {
 		parameters[fields[i]] = fields[i+1]
 	}
 	// The server cuts names to this length, so that longer ones are no new names.
-	clip := func(name string) string { return name[:min(len(name), 63)] }
-	h.packet, h.role, h.database = packet, clip(parameters["user"]), clip(cmp.Or(parameters["database"], parameters["user"]))
+	h.packet, h.role, h.database = packet, clipName(parameters["user"]), clipName(cmp.Or(parameters["database"], parameters["user"]))
 	h.replication = replicationOn.MatchString(parameters["replication"])
 	return nil
 }

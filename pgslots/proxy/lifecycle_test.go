@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"io"
 	"net"
+	"strings"
 	"testing"
 	"time"
 
@@ -112,11 +113,33 @@ func TestAShutdownCancelsWhatOutlastsItsDeadline(t *testing.T) {
 func TestTheProxyOutlivesARestartOfTheServer(t *testing.T) {
 	t.Parallel()
 	cluster := h.Cluster(t)
-	dsn := serve(t, cluster.DSN(), proxy.Config{}).dsn(cluster.DSN())
+	p := serve(t, cluster.DSN(), proxy.Config{MetricsListen: "127.0.0.1:0"})
+	dsn := p.dsn(cluster.DSN())
 	client := connectRaw(t, dsn)
 	h.Check(t, cluster.Stop(t.Context()))
 	h.Contains(t, lastWords(client), "57P01")
-	h.WantSQLState(t, "while it is down", loginError(t, dsn), "08001")
+	h.WantSQLState(t, "while it is down", loginError(t, dsn), "57P03")
+	h.Equal(t, "pg_isready's exit code", h.Run(t, h.Tool(t, "pg_isready", "-d", dsn)).Code, 1)
+	h.Contains(t, p.fetch("/readyz"), "503", "does not answer")
+	h.Contains(t, p.fetch("/metrics"), "\npgslots_proxy_upstream_up 0")
 	h.Check(t, cluster.Start(t.Context()))
 	h.Expect(h.Connect(t, dsn), 1, "SELECT 1")
+	h.Await(t, "readiness", "200 ready\n", func() string { return p.fetch("/readyz") })
+}
+
+func TestWaitsAreCountedShownAndLogged(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{OnlyWork: true, LogWaits: time.Nanosecond, MetricsListen: "127.0.0.1:0"})
+	s.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "pgslots.tag.job"}')`, s.role.Name)
+	waiter := s.WaitIn(s.client(), "INSERT INTO items\nVALUES (1) /*job:Export*/")
+	h.Contains(t, h.Value[string](s.Admin, "SELECT query FROM pgslots.tickets"), "INSERT INTO items VALUES (1)")
+	s.WaitIn(s.client(), "ALTER ROLE CURRENT_USER PASSWORD 'hunter2'")
+	h.Contains(t, s.fetch("/metrics"), "\npgslots_proxy_connections 2", "\npgslots_proxy_waiters 2", "\npgslots_proxy_upstream_up 1")
+
+	h.Check(t, waiter.Conn.PgConn().Conn().Close())
+	h.Await(t, "the hang-up in the log", true, func() bool { return strings.Contains(s.log.String(), "outcome=canceled") })
+	h.Contains(t, s.fetch("/metrics"), `outcome="canceled",role="`+s.role.Name+`"} 1`, "\npgslots_proxy_waiters 1")
+	s.SetLimit(s.role, 1)
+	h.Await(t, "the admission in the log", true, func() bool { return strings.Contains(s.log.String(), "outcome=admitted") })
+	h.Contains(t, s.log.String(), "queue="+s.role.Name+" key=Export", "role="+s.role.Name+" client=127.0.0.1:", `statement="INSERT INTO items VALUES (1)`, "PASSWORD ...")
+	h.Equal(t, "a password in the log", strings.Contains(s.log.String(), "hunter2"), false)
 }

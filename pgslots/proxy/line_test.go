@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"testing"
+	"time"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots/proxy"
@@ -87,10 +88,10 @@ func TestASettingGivesAFreeRoleAQueueAtOnce(t *testing.T) {
 		Exec("SELECT pgslots.bind_role_when('shut', $1, 'app.kind', 'job*')", bound.Name).
 		Exec("CREATE FUNCTION become_job() RETURNS text RETURN set_config('app.kind', 'job', false)")
 	for _, sql := range []string{"SET pgslots.queue = shut", "SELECT set_config('pgslots.queue', 'shut', false)"} {
-		h.Connect(t, s.dsn(named.DSN)).Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
+		h.Connect(t, s.dsn(named.DSN)).Exec("SELECT 1").Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
 	}
 	for _, sql := range []string{"SET app.kind = job", "SELECT become_job()"} {
-		h.Connect(t, s.dsn(bound.DSN)).Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
+		h.Connect(t, s.dsn(bound.DSN)).Exec("SELECT 1").Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
 	}
 	h.Connect(t, s.dsn(named.DSN)+" options='-c pgslots.queue=shut'").Fails("55Q02", "SELECT 1")
 	h.Connect(t, s.dsn(bound.DSN)+" options='-c app.kind=jobs'").Fails("55Q02", "SELECT 1")
@@ -100,13 +101,13 @@ func TestTheReleasedSchemaQueuesTooAndCanBeUpgradedMeanwhile(t *testing.T) {
 	t.Parallel()
 	db := h.NewReleasedDB(t, 2)
 	role := db.LimitedRole(1)
-	dsn := serve(t, db.DSN, proxy.Config{}).dsn(role.DSN)
-	holder := h.Connect(t, dsn).Exec("BEGIN")
-	waiter := db.WaitIn(h.Connect(t, dsn), "BEGIN")
+	dsn := serve(t, db.DSN, proxy.Config{OnlyWork: true, Turn: time.Millisecond, LogWaits: time.Hour}).dsn(role.DSN)
+	holder := h.Connect(t, dsn).Exec("BEGIN").Exec("SELECT random() /*job:a*/")
+	waiter := db.WaitIn(h.Connect(t, dsn).Exec("BEGIN").Exec("SET LOCAL work_mem = '1MB'"), "SELECT random()")
 	db.Upgrade()
 	holder.Exec("COMMIT")
 	waiter.Admitted()
-	again := db.WaitIn(holder, "SELECT 1")
+	again := db.WaitIn(holder, "SELECT random()")
 	waiter.Exec("COMMIT")
 	again.Admitted()
 	db.AwaitNoLocks()

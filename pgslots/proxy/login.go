@@ -19,19 +19,20 @@ type login struct {
 	// cannotBind says that the client was offered channel binding, and sees another certificate than the server's.
 	cannotBind bool
 	cancelKey  string
-	done       bool
 }
 
 var (
 	errUnchallenged = refuse(notAuthorized, "Make pg_hba.conf ask the proxy's address for a password, or start the proxy with --allow-trust.",
 		"the server asked for no password, and this client is on another host")
+	errPeer = refuse(notAuthorized, "Make the local rule of pg_hba.conf ask for a password, or start the proxy with --allow-trust.",
+		"the server asked for no password, perhaps because it takes this client for the user that the proxy runs as")
 	errCannotBind = refuse(notAuthorized, "Connect with channel_binding=disable, or give the proxy the server's own certificate.",
 		"SCRAM channel binding cannot cross two TLS connections with different certificates")
 )
 
 // watchLogin looks at the server's next message, and reports whether it has dealt with it.
 func (s *session) watchLogin(h header) (taken bool, err error) {
-	body, _, err := s.server.peekBody(0, h)
+	body, _, err := s.server.peekBody(h)
 	if err != nil {
 		return false, err
 	}
@@ -44,9 +45,6 @@ func (s *session) watchLogin(h header) (taken bool, err error) {
 		s.mu.Unlock()
 		s.proxy.register(string(body), s)
 	case h.kind == readyForQuery:
-		s.mu.Lock()
-		s.login.done = true
-		s.mu.Unlock()
 		if s.hello.replication {
 			s.proxy.logOnce("replication connections pass unqueued", "")
 		}
@@ -69,6 +67,8 @@ func (s *session) watchChallenge(h header, body []byte) (taken bool, err error) 
 	switch {
 	case !challenged && !s.proxy.AllowTrust && !isLocal(s.client.conn.RemoteAddr()):
 		return false, errUnchallenged
+	case !challenged && !s.proxy.AllowTrust && s.proxy.upstream.Load().vouchesFor(s.hello.role):
+		return false, errPeer
 	case offersBinding && !s.hello.encrypted:
 		// libpq takes that offer on a connection in the clear for an attack.
 		offer.AuthMechanisms = slices.DeleteFunc(offer.AuthMechanisms, func(name string) bool { return name == scramWithBinding })
@@ -82,7 +82,7 @@ func (s *session) watchChallenge(h header, body []byte) (taken bool, err error) 
 
 func (s *session) sharesCertificate() bool {
 	conn, encrypted := s.server.conn.(*tls.Conn)
-	return encrypted && bytes.Equal(conn.ConnectionState().PeerCertificates[0].Raw, s.proxy.Certificate.Certificate[0])
+	return encrypted && bytes.Equal(conn.ConnectionState().PeerCertificates[0].Raw, s.hello.certificate.Certificate[0])
 }
 
 func isLocal(address net.Addr) bool {
@@ -98,7 +98,7 @@ func (s *session) checkPassword(h header) error {
 	if !cannotBind {
 		return nil
 	}
-	body, _, err := s.client.peekBody(0, h)
+	body, _, err := s.client.peekBody(h)
 	if bytes.HasPrefix(body, []byte(scramWithBinding)) {
 		return errCannotBind
 	}

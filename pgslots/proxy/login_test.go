@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/user"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -93,6 +94,17 @@ func TestTLSOnEitherSide(t *testing.T) {
 		h.Contains(t, try(c.config, c.settings), c.want)
 	}
 
+	reloads := make(chan *tls.Certificate)
+	reloading := serve(t, cluster.DSN(), proxy.Config{Certificate: &others.certificate, Reload: reloads})
+	trusting := func(who identity) string {
+		return reloading.dsn(cluster.DSN()) + " channel_binding=disable sslmode=verify-ca sslrootcert=" + who.file
+	}
+	before := h.Connect(t, trusting(others))
+	reloads <- &servers.certificate
+	h.Await(t, "the new certificate", nil, func() error { return loginError(t, trusting(servers)) })
+	before.Exec("SELECT 1")
+	h.Contains(t, reloading.log.String(), "plaintext", "--require-tls")
+
 	// A server that negotiates the protocol says so ahead of its refusal.
 	h.Check(t, loginError(t, serve(t, cluster.DSN(), proxy.Config{}).dsn(cluster.DSN())+" dbname=plain_only max_protocol_version=3.2"))
 
@@ -119,10 +131,18 @@ func (farawayConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192,
 
 func TestPasswordsPassAndTrustStaysOnThisHost(t *testing.T) {
 	t.Parallel()
-	cluster := h.Cluster(t)
+	// In the server's own folder.
+	cluster := h.Cluster(t, "unix_socket_directories=.")
 	h.Psql(t, cluster.DSN(), "SET password_encryption = md5; CREATE USER hashed PASSWORD 'secret1'; CREATE USER clear PASSWORD 'secret1'; CREATE USER trusted;")
-	restartWith(t, cluster, "host all hashed all md5\nhost all clear all password\nhost all trusted all trust\n")
+	self, err := user.Current()
+	h.Check(t, err)
+	restartWith(t, cluster, "host all hashed all md5\nhost all clear all password\nhost all trusted all trust\nlocal all hashed md5\nlocal all all peer\n")
 	remote := serveOn(t, faraway{listen(t)}, cluster.DSN(), proxy.Config{})
+	for _, socket := range []string{fmt.Sprintf("%s:%d", cluster.Data, cluster.Port), fmt.Sprintf("%s/.s.PGSQL.%d", cluster.Data, cluster.Port)} {
+		local := serve(t, "", proxy.Config{Upstream: socket}).dsn(cluster.DSN())
+		h.Expect(h.Connect(t, local+" password=secret1 user=hashed"), true, "SELECT inet_client_addr() IS NULL")
+		h.Contains(t, h.WantSQLState(t, "peer", loginError(t, local+" user="+self.Username), "28000").Hint, "--allow-trust")
+	}
 	for _, user := range []string{"hashed", "clear"} {
 		h.Check(t, loginError(t, remote.dsn(cluster.DSN())+" password=secret1 user="+user))
 		h.WantSQLState(t, "a wrong password", loginError(t, remote.dsn(cluster.DSN())+" password=secret2 user="+user), "28P01")

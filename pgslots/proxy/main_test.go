@@ -3,8 +3,11 @@ package proxy_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
+	"net/http"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -16,7 +19,10 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
-func TestMain(m *testing.M) { h.Main(m, h.NoGoroutineLeft) }
+func TestMain(m *testing.M) {
+	h.SeedProperties(60)
+	h.Main(m, h.NoGoroutineLeft)
+}
 
 // running is a proxy in this process, where the race detector sees it.
 type running struct {
@@ -62,6 +68,22 @@ func serveOn(t *testing.T, listener net.Listener, dsn string, config proxy.Confi
 
 func (p *running) dsn(direct string) string { return h.Via(p.t, p.address, direct) }
 
+// fetch gives the status and the body of a page on the metrics port.
+func (p *running) fetch(path string) string {
+	p.t.Helper()
+	pattern := regexp.MustCompile(`url=(\S+)/metrics`)
+	h.Await(p.t, "the metrics port", true, func() bool { return pattern.MatchString(p.log.String()) })
+	request, err := http.NewRequestWithContext(p.t.Context(), http.MethodGet, pattern.FindStringSubmatch(p.log.String())[1]+path, nil)
+	h.Check(p.t, err)
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	h.Check(p.t, err)
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	h.Check(p.t, err)
+	return fmt.Sprint(response.StatusCode, " ", string(body))
+}
+
 // scene is a database with a limited role behind a proxy.
 type scene struct {
 	*h.DB
@@ -81,14 +103,17 @@ func newScene(t *testing.T, limit int, config proxy.Config) scene {
 
 func (s scene) client() *h.Session { return h.Connect(s.t, s.dsn(s.role.DSN)) }
 
+// shut makes the queue refuse at once whoever would have to wait.
+func (s scene) shut() { s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name) }
+
 // raw is a logged-in connection on which a test sends the messages that it likes.
 type raw struct {
-	t *testing.T
+	t h.T
 	net.Conn
 	frontend *pgproto3.Frontend
 }
 
-func connectRaw(t *testing.T, dsn string) *raw {
+func connectRaw(t h.T, dsn string) *raw {
 	t.Helper()
 	session := h.Connect(t, dsn)
 	hijacked, err := session.Conn.PgConn().Hijack()

@@ -3,6 +3,7 @@ package proxy_test
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -81,7 +82,7 @@ func TestConversationsGoAsOnADirectConnection(t *testing.T) {
 				for last := range strings.FieldsSeq(step.answers) {
 					transcript += client.until(last) + "\n"
 				}
-				if strings.HasSuffix(step.answers, "Ready") {
+				if strings.HasSuffix(step.answers, "Ready") || step.answers == "ParseComplete" {
 					s.AwaitNoLocks()
 				} else if dsn != s.role.DSN {
 					s.AwaitCounts(1, 0)
@@ -117,12 +118,20 @@ func TestACancelEndsAWaitOrAStatementInEitherProtocol(t *testing.T) {
 
 func TestAStormOfCancelsLeavesNoSlotHeld(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
+	lenient := serve(t, s.DSN, proxy.Config{OnlyWork: true, Turn: time.Millisecond}).dsn(s.role.DSN)
 	var ends []<-chan error
-	for range 3 {
-		client := s.client()
+	for client, round := range map[*h.Session][]string{
+		s.client():            {"SELECT 1"},
+		h.Connect(t, lenient): {"TABLE items", "BEGIN", "SET LOCAL work_mem = '1MB'", "TABLE items", "COMMIT"},
+		h.Connect(t, lenient): {"BEGIN ISOLATION LEVEL REPEATABLE READ", "SELECT 1", "TABLE items", "COMMIT"},
+	} {
 		working := h.Go(func() error {
-			for range 150 {
-				if err := client.Try("SELECT 1"); err != nil && !strings.Contains(err.Error(), "57014") {
+			for i := 0; i < 150 || client.Conn.PgConn().TxStatus() != 'I'; i++ {
+				sql := round[i%len(round)]
+				if i >= 150 || client.Conn.PgConn().TxStatus() == 'E' {
+					sql = "ROLLBACK"
+				}
+				if err := client.Try(sql); err != nil && !strings.Contains(err.Error(), "57014") {
 					return err
 				}
 			}

@@ -104,14 +104,14 @@ func TestARefusalIsTheFailureOfTheClientsOwnStatement(t *testing.T) {
 	s.Admin.Exec("SELECT pgslots.alter_queue($1, queue_timeout => '1ms')", s.role.Name)
 	client.send(simple("INSERT INTO items VALUES (1)")).expect("Error:55Q01, Ready:I")
 	h.ErrorIs(t, (<-waits).Err, pgslots.ErrTimeout)
-	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	s.shut()
 	h.Equal(t, "before the Sync", client.send(extended("INSERT INTO items VALUES (1)"), flush).until("Error"), "Error:55Q02")
 	client.send(extended("INSERT INTO items VALUES (2)"), syncPoint).expect("Ready:I")
 	h.Equal(t, "outcome", (<-waits).Outcome, pgslots.OutcomeFull)
 	client.send(simple("SELECT '" + strings.Repeat("x", 100_000) + "'")).expect("Error:55Q02, Ready:I")
 
 	client.send(messages{&pgproto3.Parse{Name: "b", Query: "/* hi */ START TRANSACTION"}}, syncPoint).expect("ParseComplete, Ready:I")
-	for _, begin := range [][]messages{{simple("begin")}, {{&pgproto3.Bind{PreparedStatement: "b"}, &pgproto3.Execute{}}, extended("SELECT 1"), syncPoint}} {
+	for _, begin := range [][]messages{{simple("begin; TABLE items")}, {{&pgproto3.Bind{PreparedStatement: "b"}, &pgproto3.Execute{}}, extended("SELECT 1"), syncPoint}} {
 		client.send(begin...).expect("Error:55Q02, Ready:E")
 		client.send(simple("INSERT INTO items VALUES (3)")).expect("Error:25P02, Ready:E")
 		client.send(simple("ROLLBACK; INSERT INTO items VALUES (4)")).expect("Error:55Q02, Ready:E")
@@ -130,7 +130,7 @@ func TestARefusalIsTheFailureOfTheClientsOwnStatement(t *testing.T) {
 // JDBC closes what it no longer needs ahead of its next statement, which may be a simple query with no Sync after it.
 func TestARefusalSparesTheClosesBeforeTheStatement(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
-	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	s.shut()
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	client.send(closing, closing, simple("SELECT 1")).expect("CloseComplete, CloseComplete, Error:55Q02, Ready:I")
 	client.send(closing, simple("BEGIN"), extended("SELECT 1"), syncPoint).expect("CloseComplete, Error:55Q02, Ready:E")
@@ -142,11 +142,13 @@ func TestARefusalSparesTheClosesBeforeTheStatement(t *testing.T) {
 
 func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
-	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	s.shut()
 	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeSimpleProtocol, pgx.QueryExecModeCacheStatement, pgx.QueryExecModeDescribeExec} {
 		client := s.client()
 		for _, sql := range []string{
 			"", "-- ping", ";", "CREATE UNIQUE INDEX CONCURRENTLY first ON items (id)", "reindex (verbose) table concurrently items",
+			"SET work_mem = '1MB'", "SHOW work_mem", "RESET ALL", "LISTEN a", "UNLISTEN *", "CLOSE ALL", "SELECT pg_advisory_unlock_all()",
+			"SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query = 'none'",
 			"REINDEX INDEX CONCURRENTLY first", "REINDEX (VERBOSE, CONCURRENTLY on) INDEX first", "DROP INDEX CONCURRENTLY first", "DISCARD ALL",
 		} {
 			rows, _ := client.Conn.Query(t.Context(), sql, mode)
@@ -161,7 +163,7 @@ func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
 
 func TestANewLimitReachesOpenConnections(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
-	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
+	s.shut()
 	free := s.Role("free")
 	client := h.Connect(t, s.dsn(free.DSN)).Exec("BEGIN")
 	s.AwaitNoLocks()
@@ -210,7 +212,7 @@ func TestAHoldersSessionStateIsItsOwn(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
 	client := s.client().Exec("SELECT pg_advisory_lock(7)")
 	holder := s.Hold(s.role)
-	waiter := s.WaitIn(client, "SELECT pg_advisory_unlock_all()")
+	waiter := s.WaitIn(client, "SELECT pg_advisory_unlock_all(), count(*) FROM items")
 	holder.Exec("COMMIT")
 	waiter.Admitted().Exec("RESET ALL").Exec("DEALLOCATE ALL").Exec("DISCARD ALL").Exec("SELECT 1")
 	s.AwaitNoLocks()

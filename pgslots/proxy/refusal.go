@@ -8,18 +8,20 @@ import (
 
 // SQLSTATEs that the proxy raises or looks for.
 const (
-	cannotConnect      = "08001"
 	connectionFailure  = "08006"
 	protocolViolation  = "08P01"
 	notSupported       = "0A000"
 	notAuthorized      = "28000"
 	noSchema           = "3F000"
 	notPermitted       = "42501"
+	noFunction         = "42883"
 	tooManyConnections = "53300"
 	queueTimeout       = "55Q01"
 	queueFull          = "55Q02"
 	queryCanceled      = "57014"
 	shuttingDown       = "57P01"
+	cannotConnectNow   = "57P03"
+	internalError      = "XX000"
 )
 
 // refusal is an error for the client.
@@ -33,8 +35,8 @@ func refuse(code, hint, format string, args ...any) *refusal {
 
 func (r *refusal) Error() string { return r.message }
 
-func (r *refusal) encode(severity string) []byte {
-	return encode(&pgproto3.ErrorResponse{Severity: severity, SeverityUnlocalized: severity, Code: r.code, Message: r.message, Hint: r.hint})
+func (r *refusal) report(severity string) *pgproto3.ErrorResponse {
+	return &pgproto3.ErrorResponse{Severity: severity, SeverityUnlocalized: severity, Code: r.code, Message: r.message, Hint: r.hint}
 }
 
 // encode is for the proxy's own messages, which are far below the size at which encoding fails.

@@ -2,12 +2,17 @@ package proxy
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/pgslots/pgslots/internal/waitmetrics"
 )
 
 const (
@@ -20,16 +25,45 @@ const (
 
 type proxy struct {
 	Config
-	upstream  *upstream
-	strangers *semaphore.Weighted
-	clients   *semaphore.Weighted
-	// draining ends when no new transaction may start, and living when those under way have had their time.
+	upstream    atomic.Pointer[upstream]
+	certificate atomic.Pointer[tls.Certificate]
+	// port is nil for a listener of the caller's.
+	port, metricsPort                  *port
+	strangers, clients, longStatements *semaphore.Weighted
+	// draining ends when no new transaction may start, and living when those under way have finished or had their time.
 	draining, living context.Context
+	slow             slowShapes
+
+	connections, waiting atomic.Int64
+	waits                *waitmetrics.Waits
+	health               health
 
 	mu sync.Mutex
-	// sessions are by the process id and secret of their cancel requests.
-	sessions map[string]*session
-	logged   map[string]bool
+	// sessions are by the process id and secret of their cancel requests, and marks by what they left on their backends.
+	sessions, marks map[string]*session
+	// pooled are the accounts that were seen to share backends.
+	pooled  map[account]bool
+	logged  map[string]bool
+	gaveWay time.Time
+}
+
+func newProxy(config Config) (*proxy, error) {
+	config, err := config.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	upstream, err := newUpstream(config)
+	if err != nil {
+		return nil, err
+	}
+	p := &proxy{
+		Config: config, strangers: semaphore.NewWeighted(maxStrangers), clients: semaphore.NewWeighted(int64(config.MaxConnections)),
+		longStatements: semaphore.NewWeighted(maxLongStatements), slow: slowShapes{members: map[shape]bool{}},
+		sessions: map[string]*session{}, marks: map[string]*session{}, pooled: map[account]bool{}, logged: map[string]bool{},
+	}
+	p.upstream.Store(upstream)
+	p.certificate.Store(config.Certificate)
+	return p, nil
 }
 
 // Serve proxies the listener's connections until the context ends. It then closes the listener and idle connections,
@@ -37,31 +71,117 @@ type proxy struct {
 // A server that is down is an error for each client, not for Serve.
 func Serve(ctx context.Context, listener net.Listener, config Config) error {
 	defer func() { _ = listener.Close() }()
-	config, err := config.withDefaults()
+	p, err := newProxy(config)
+	if err == nil && p.MetricsListen != "" {
+		p.metricsPort, err = openPort(ctx, p.MetricsListen, "--metrics-listen", false)
+	}
 	if err != nil {
 		return err
 	}
-	upstream, err := newUpstream(config)
+	return p.run(ctx, listener)
+}
+
+// ListenAndServe is Serve on a HOST:PORT. On Linux it takes cancel requests while it drains, and a new proxy for the same
+// server can take its ports at any time.
+func ListenAndServe(ctx context.Context, address string, config Config) error {
+	p, err := newProxy(config)
 	if err != nil {
 		return err
 	}
-	draining, drain := context.WithCancel(ctx)
-	living, kill := context.WithCancel(context.WithoutCancel(ctx))
+	shared := canShare && isTaken(ctx, address) && knock(ctx, address, p.Upstream)
+	// The metrics port comes first, so that a proxy that sees the other one shared finds this one so too.
+	if p.MetricsListen != "" {
+		if p.metricsPort, err = openPort(ctx, p.MetricsListen, "--metrics-listen", shared); err != nil {
+			return err
+		}
+		defer func() { _ = p.metricsPort.Close() }()
+	}
+	if p.port, err = openPort(ctx, address, "--listen", shared); err != nil {
+		return err
+	}
+	defer func() { _ = p.port.Close() }()
+	if shared {
+		p.Logger.Info("taking the port from another proxy, which shares it until it is stopped")
+	}
+	return p.run(ctx, p.port)
+}
+
+func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
+	var drain, kill context.CancelFunc
+	p.draining, drain = context.WithCancel(ctx)
+	p.living, kill = context.WithCancel(context.WithoutCancel(ctx))
+	defer drain()
 	defer kill()
-	p := &proxy{
-		Config: config, upstream: upstream, draining: draining, living: living,
-		strangers: semaphore.NewWeighted(maxStrangers), clients: semaphore.NewWeighted(int64(config.MaxConnections)),
-		sessions: map[string]*session{}, logged: map[string]bool{},
+	if p.metricsPort != nil {
+		defer p.startMonitor(p.metricsPort)()
 	}
-	context.AfterFunc(draining, func() { _ = listener.Close() })
+	if p.Certificate != nil && !p.RequireTLS {
+		p.Logger.Warn("clients can fall back to plaintext unnoticed, as psql does when channel binding fails; add --require-tls")
+	}
 	p.Logger.Info("listening", "address", listener.Addr().String(), "upstream", p.Upstream)
 
-	var connections sync.WaitGroup
-	err = p.accept(listener, &connections)
-	drain()
+	var all sync.WaitGroup
+	all.Go(p.reloadOnRequest)
+	all.Go(func() {
+		err = p.accept(listener, &all)
+		drain()
+	})
+	<-p.draining.Done()
+	if p.port == nil || !canShare {
+		_ = listener.Close()
+	}
+	if !canShare && p.metricsPort != nil {
+		_ = p.metricsPort.Close()
+	}
+	p.giveWay()
+	p.Logger.Info("draining", "connections", p.connections.Load())
+
 	defer time.AfterFunc(p.ShutdownTimeout, kill).Stop()
-	connections.Wait()
+	_ = p.clients.Acquire(p.living, int64(p.MaxConnections))
+	kill()
+	_ = listener.Close()
+	all.Wait()
 	return err
+}
+
+// giveWay leaves the ports to any other proxy that has them. It looks once a second at most, since a look drops the
+// connections that have yet to be accepted.
+func (p *proxy) giveWay() {
+	p.mu.Lock()
+	due := time.Since(p.gaveWay) >= time.Second
+	if due {
+		p.gaveWay = time.Now()
+	}
+	p.mu.Unlock()
+	if due {
+		p.port.giveWay()
+		p.metricsPort.giveWay()
+	}
+}
+
+func (p *proxy) reloadOnRequest() {
+	for requests := p.Reload; ; {
+		select {
+		case <-p.living.Done():
+			return
+		case certificate, open := <-requests:
+			if !open {
+				return
+			}
+			if certificate != nil {
+				p.certificate.Store(certificate)
+			}
+			p.mu.Lock()
+			clear(p.pooled)
+			p.mu.Unlock()
+			if upstream, err := newUpstream(p.Config); err != nil {
+				p.Logger.Error("cannot reload the upstream's authorities, so the former ones stay", "error", err)
+			} else {
+				p.upstream.Store(upstream)
+				p.Logger.Info("reloaded")
+			}
+		}
+	}
 }
 
 func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error {
@@ -70,10 +190,10 @@ func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error
 		switch {
 		case err == nil:
 			connections.Go(func() { p.handle(conn) })
+		case errors.Is(err, net.ErrClosed) && p.draining.Err() == nil:
+			return err
 		case p.draining.Err() != nil:
 			return nil //nolint:nilerr // the shutdown closed the listener
-		case errors.Is(err, net.ErrClosed):
-			return err
 		default:
 			// Usually out of file descriptors, which ends as others disconnect.
 			p.Logger.Warn("cannot accept a connection", "error", err)
@@ -83,13 +203,13 @@ func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error
 }
 
 func (p *proxy) handle(conn net.Conn) {
-	hello := &hello{conn: conn, deadline: time.Now().Add(p.LoginTimeout)}
+	hello := &hello{conn: quicken(conn), deadline: time.Now().Add(p.LoginTimeout)}
 	defer func() { _ = hello.conn.Close() }()
 	err := p.serve(hello)
 	if refusal, ok := errors.AsType[*refusal](err); ok {
 		p.Logger.Warn("refused a client", "client", conn.RemoteAddr().String(), "reason", refusal.message)
 		_ = hello.conn.SetWriteDeadline(time.Now().Add(farewellTimeout))
-		_, _ = hello.conn.Write(refusal.encode("FATAL"))
+		_, _ = hello.conn.Write(encode(refusal.report("FATAL")))
 	}
 }
 
@@ -98,10 +218,12 @@ func (p *proxy) serve(hello *hello) error {
 		return refuse(tooManyConnections, "Try again later.", "%d connections are already starting up", maxStrangers)
 	}
 	conn := hello.conn
-	stop := context.AfterFunc(p.draining, func() { _ = conn.Close() })
-	err := hello.read(p.living, p.Certificate)
+	stop := context.AfterFunc(p.living, func() { _ = conn.Close() })
+	err := hello.read(p.living, p.certificate.Load())
 	stop()
-	if err == nil && hello.cancelKey != "" {
+	if err == nil && strings.HasPrefix(hello.cancelKey, knockPrefix) {
+		p.answerKnock(conn, hello.cancelKey)
+	} else if err == nil && hello.cancelKey != "" {
 		p.cancel(hello.cancelKey)
 	}
 	p.strangers.Release(1)
@@ -109,17 +231,23 @@ func (p *proxy) serve(hello *hello) error {
 	switch {
 	case err != nil || hello.cancelKey != "":
 		return err
+	case p.draining.Err() != nil:
+		p.giveWay()
+		return refuse(cannotConnectNow, "Connect again.", "the proxy is shutting down")
 	case p.RequireTLS && !hello.encrypted:
 		return refuse(notAuthorized, "Connect with sslmode=require.", "this proxy requires TLS")
 	case !p.clients.TryAcquire(1):
 		return refuse(tooManyConnections, "Try again later, or raise --max-connections.", "all %d connections are in use", p.MaxConnections)
 	}
 	defer p.clients.Release(1)
+	p.connections.Add(1)
+	defer p.connections.Add(-1)
 	ctx, cancel := context.WithDeadline(p.draining, hello.deadline)
-	server, err := p.upstream.connect(ctx, hello.packet)
+	server, err := p.upstream.Load().connect(ctx, hello.packet)
 	cancel()
 	if err != nil {
-		return refuse(cannotConnect, "Check that it runs, and the proxy's --upstream flags.", "cannot connect to the server: %v", err)
+		// Any other code tells pg_isready that the server is up, and libpq not to try its next host.
+		return refuse(cannotConnectNow, "Check that it runs, and the proxy's --upstream flags.", "cannot connect to the server: %v", err)
 	}
 	newSession(p, hello, server).run()
 	return nil
@@ -130,10 +258,12 @@ func (p *proxy) cancel(key string) {
 	p.mu.Lock()
 	s := p.sessions[key]
 	p.mu.Unlock()
-	if s == nil || !s.cancelWait() {
-		p.upstream.cancel(key)
+	if s == nil || !s.takeCancel() {
+		p.cancelUpstream(key)
 	}
 }
+
+func (p *proxy) cancelUpstream(key string) { p.upstream.Load().cancel(key) }
 
 func (p *proxy) register(key string, s *session) {
 	p.mu.Lock()
@@ -141,10 +271,11 @@ func (p *proxy) register(key string, s *session) {
 	p.sessions[key] = s
 }
 
-func (p *proxy) unregister(key string) {
+func (p *proxy) unregister(s *session) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	delete(p.sessions, key)
+	delete(p.sessions, s.login.cancelKey)
+	delete(p.marks, s.backend.mark)
 }
 
 // logOnce takes the names of databases that someone has logged in to, and so stays small.

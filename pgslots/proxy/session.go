@@ -1,20 +1,19 @@
 package proxy
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"net"
 	"os"
-	"regexp"
 	"sync"
 	"time"
+
+	"github.com/pgslots/pgslots/internal/admit"
 )
 
 var (
 	errEnded    = errors.New("the session has ended")
-	errShutdown = refuse(shuttingDown, "Connect again.", "shutting down")
-	setConfig   = regexp.MustCompile(`set_config|SET_CONFIG`)
+	errShutdown = refuse(shuttingDown, "Connect again.", "terminating this connection because the proxy is shutting down")
 )
 
 // session joins a client to its server connection, with a goroutine for each direction.
@@ -22,40 +21,50 @@ type session struct {
 	proxy          *proxy
 	hello          *hello
 	client, server *wire
-	// changed wakes the client's goroutine when its turn may have come.
+	// changed wakes the client's goroutine when it may be able to go on.
 	changed chan struct{}
 	ended   chan struct{}
 	ending  sync.Once
 
 	// Only the client's goroutine uses these.
-	statements statements
-	schema     string
-	probed     time.Time
+	schema  admit.Schema
+	probed  time.Time
+	backend backend
+	// tagNames are the settings that tags have made in the backend, which never forgets one.
+	tagNames map[string]bool
+	// lastAnswer is how the latest wait ended, and locks says that the client may have taken an advisory lock.
+	lastAnswer admit.Answer
+	locks      bool
+	turnTimer  *time.Timer
 
 	// mu guards the rest, and is never held while reading or writing.
 	mu       sync.Mutex
+	state    state
 	login    login
+	dialect  dialect
 	exchange exchange
+	prepared preparedStatements
+	tx       transaction
+	grant    grant
 	call     *call
-	holding  bool
-	// refused says that the open transaction is a failed one, which stands for a BEGIN that got no slot.
-	refused bool
-	// freeUntil is how long to believe that the role has no queue.
-	freeUntil time.Time
-	// canceled is open while the client's statement is kept back, and closed by its cancel request.
-	canceled chan struct{}
+	// keptBack says that a message of the client's has yet to be forwarded, and canceled that it should not be.
+	keptBack, canceled bool
 }
 
 func newSession(p *proxy, hello *hello, server *wire) *session {
 	return &session{
-		proxy: p, hello: hello, client: newWire(hello.conn), server: server, statements: statements{},
+		proxy: p, hello: hello, client: newWire(hello.conn), server: server, tagNames: map[string]bool{},
 		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query},
+		prepared: preparedStatements{byName: map[string]*prepared{}},
 	}
 }
 
 func (s *session) run() {
 	defer context.AfterFunc(s.proxy.draining, func() {
-		if err := s.settle(); err != nil {
+		s.mu.Lock()
+		err := s.checkShutdown()
+		s.mu.Unlock()
+		if err != nil {
 			s.end(err)
 		}
 	})()
@@ -65,10 +74,16 @@ func (s *session) run() {
 	directions.Go(func() { s.end(relay(s.server, s.fromServer)) })
 	s.end(relay(s.client, s.fromClient))
 	directions.Wait()
-	s.proxy.unregister(s.login.cancelKey)
+	if s.turnTimer != nil {
+		s.turnTimer.Stop()
+	}
+	s.mu.Lock()
+	s.learnFrom(s.tx.pending...)
+	s.mu.Unlock()
+	s.proxy.unregister(s)
 	if s.proxy.living.Err() != nil && s.login.cancelKey != "" {
 		// A backend at work does not notice that its socket has closed.
-		s.proxy.upstream.cancel(s.login.cancelKey)
+		s.proxy.cancelUpstream(s.login.cancelKey)
 	}
 }
 
@@ -93,7 +108,7 @@ func (s *session) end(cause error) {
 		}
 		var farewell []byte
 		if refusal, ok := errors.AsType[*refusal](cause); ok {
-			farewell = refusal.encode("FATAL")
+			farewell = encode(refusal.report("FATAL"))
 			if refusal != errShutdown {
 				s.proxy.Logger.Warn("disconnected a client", "client", s.client.conn.RemoteAddr().String(), "reason", refusal.message)
 			}
@@ -107,155 +122,23 @@ func (s *session) end(cause error) {
 	})
 }
 
-func (s *session) fromClient(h header) error {
-	switch {
-	case h.kind == password:
-		if err := s.checkPassword(h); err != nil {
-			return err
-		}
-	case s.hello.replication:
-	case !rides(h.kind):
-		if forward, err := s.takeTurn(h); err != nil || !forward {
-			return err
-		}
+func (s *session) hasEnded() bool {
+	select {
+	case <-s.ended:
+		return true
 	default:
-		s.mu.Lock()
-		s.exchange.sent(h.kind)
-		s.mu.Unlock()
+		return false
 	}
-	if h.kind == parse || h.kind == query {
-		if body, _, _ := s.client.peekBody(0, h); setConfig.Match(body) {
-			s.mu.Lock()
-			s.freeUntil = time.Time{}
-			s.mu.Unlock()
-		}
-	}
-	if h.kind == parse || h.kind == closeObject {
-		body, _, err := s.client.peekBody(0, h)
-		if err != nil {
-			return err
-		}
-		s.statements.note(h.kind, body)
-	}
-	return s.client.forward(h, s.server)
 }
 
-// takeTurn returns when the message may be forwarded, or has been refused.
-func (s *session) takeTurn(h header) (forward bool, err error) {
-	s.mu.Lock()
-	for s.call != nil || !s.exchange.mayForward() {
-		s.mu.Unlock()
-		if err := s.server.send(nil); err != nil {
-			return false, err
-		}
-		select {
-		case <-s.changed:
-		case <-s.ended:
-			return false, errEnded
-		}
-		s.mu.Lock()
-	}
-	switch idle := s.exchange.idle(); {
-	case idle && s.proxy.draining.Err() != nil:
-		s.mu.Unlock()
-		return false, errShutdown
-	case h.kind == closeObject:
-	case idle && !s.holding && time.Now().After(s.freeUntil), s.refused && s.exchange.quiet():
-		s.canceled = make(chan struct{})
-		s.mu.Unlock()
-		return s.admit(h)
-	}
-	s.exchange.sent(h.kind)
-	s.mu.Unlock()
-	return true, nil
-}
-
-func (s *session) fromServer(h header) error {
-	s.mu.Lock()
-	c, loggedIn := s.call, s.login.done
-	if s.exchange.owed > 0 && answers(h.kind) {
-		// It is the client's, even if a call has been sent since.
-		s.exchange.answered()
-		c = nil
-	}
-	s.mu.Unlock()
-	if c != nil {
-		if taken, err := s.takeReply(c, h); taken || err != nil {
-			return err
-		}
-	}
-	if !loggedIn {
-		if taken, err := s.watchLogin(h); taken || err != nil {
-			return err
-		}
-	}
-	switch h.kind {
-	case commandComplete, copyInResponse, errorResponse, readyForQuery:
-		return s.follow(h)
-	}
-	return s.server.forward(h, s.client)
-}
-
-// follow forwards a message that moves the exchange on.
-func (s *session) follow(h header) error {
-	body, _, err := s.server.peekBody(0, h)
-	if err != nil {
-		return err
-	}
-	if h.kind == readyForQuery && len(body) == 1 {
-		return s.ready(h, body[0])
-	}
-	s.mu.Lock()
-	switch {
-	case h.kind == copyInResponse:
-		s.exchange.copyStarted()
-		s.wake()
-	case h.kind == errorResponse:
-		s.exchange.failed()
-		s.wake()
-	case bytes.HasPrefix(body, []byte("SET")), bytes.HasPrefix(body, []byte("RESET")), bytes.HasPrefix(body, []byte("DISCARD")):
-		s.freeUntil = time.Time{} // The role may be another now.
-	}
-	s.mu.Unlock()
-	return s.server.forward(h, s.client)
-}
-
-// ready tells the client first, so that nothing of the proxy's own can overtake the message.
-func (s *session) ready(h header, status byte) error {
-	if err := s.server.forward(h, s.client); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	s.exchange.ready(status)
-	s.refused = s.refused && status == statusFailed
-	release := s.holding && s.exchange.idle() && s.call == nil && s.canceled == nil
-	if release {
-		s.holding, s.call = false, &call{releases: 1, done: make(chan struct{})}
-	}
-	s.mu.Unlock()
-	if release {
-		return s.server.send(releaseScript)
-	}
-	return s.settle()
-}
-
-// settle lets the client's goroutine go on, or ends a session that is idle during a shutdown.
-func (s *session) settle() error {
-	s.wake()
-	if s.proxy.draining.Err() == nil {
-		return nil
-	}
+// takeCancel keeps a cancel request from the server while it could only hit a statement of the proxy's.
+func (s *session) takeCancel() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.login.done || !s.hello.replication && s.exchange.idle() && s.call == nil && s.canceled == nil {
-		return errShutdown
+	if !s.state.busy() {
+		return false
 	}
-	return nil
-}
-
-func (s *session) wake() {
-	select {
-	case s.changed <- struct{}{}:
-	default:
-	}
+	s.canceled = s.keptBack
+	s.wake()
+	return true
 }

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/binary"
@@ -9,6 +10,10 @@ import (
 	"io"
 	"net"
 	"net/url"
+	"os"
+	"os/user"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -24,21 +29,26 @@ var sslModes = []string{"disable", "allow", "prefer", "require", "verify-ca", "v
 
 // upstream is the way to the server.
 type upstream struct {
-	address string
+	network, address string
+	// systemUser is the one that the proxy runs as, which the server can see at the other end of a Unix socket.
+	systemUser string
 	// attempts are what the sslmode tries, in order. nil is a connection in the clear.
 	attempts []*tls.Config
 }
 
 func newUpstream(config Config) (*upstream, error) {
+	mode := strings.ToLower(config.UpstreamSSLMode)
+	if !slices.Contains(sslModes, mode) {
+		return nil, fmt.Errorf("proxy: the upstream's sslmode must be one of %s", strings.Join(sslModes, ", "))
+	}
+	if path := strings.TrimPrefix(config.Upstream, "unix:"); strings.HasPrefix(path, "/") {
+		return socketUpstream(path), nil
+	}
 	host, port, err := net.SplitHostPort(config.Upstream)
 	// The text is not repeated: it may be a connection string, with its password.
 	if number, notNumber := strconv.ParseUint(port, 10, 16); err != nil || notNumber != nil || number == 0 ||
 		host == "" || strings.ContainsAny(host, "/@=, ") {
-		return nil, errors.New("proxy: the upstream must be HOST:PORT, such as localhost:5432")
-	}
-	mode := strings.ToLower(config.UpstreamSSLMode)
-	if !slices.Contains(sslModes, mode) {
-		return nil, fmt.Errorf("proxy: the upstream's sslmode must be one of %s", strings.Join(sslModes, ", "))
+		return nil, errors.New("proxy: the upstream must be HOST:PORT, such as localhost:5432, or the path of a Unix socket")
 	}
 	settings := url.Values{"sslmode": {mode}, "sslnegotiation": {"postgres"}}
 	if config.UpstreamSSLRootCert != "" {
@@ -49,7 +59,7 @@ func newUpstream(config Config) (*upstream, error) {
 	if err != nil {
 		return nil, fmt.Errorf("proxy: %w", err)
 	}
-	u := &upstream{address: config.Upstream, attempts: []*tls.Config{parsed.TLSConfig}}
+	u := &upstream{network: "tcp", address: config.Upstream, attempts: []*tls.Config{parsed.TLSConfig}}
 	for _, fallback := range parsed.Fallbacks {
 		u.attempts = append(u.attempts, fallback.TLSConfig)
 	}
@@ -59,6 +69,46 @@ func newUpstream(config Config) (*upstream, error) {
 		}
 	}
 	return u, nil
+}
+
+var socketFolder = regexp.MustCompile(`(?s)^(.*?)(?::(\d+))?$`)
+
+// socketUpstream takes the socket itself, or its folder as libpq does, with any port after a colon. There is no TLS on it.
+func socketUpstream(path string) *upstream {
+	if info, err := os.Stat(path); (err != nil || info.IsDir()) && !strings.HasPrefix(filepath.Base(path), ".s.PGSQL.") {
+		parts := socketFolder.FindStringSubmatch(path)
+		path = filepath.Join(parts[1], ".s.PGSQL."+cmp.Or(parts[2], "5432"))
+	}
+	u := &upstream{network: "unix", address: filepath.Clean(path), attempts: []*tls.Config{nil}}
+	if self, err := user.Current(); err == nil {
+		u.systemUser = self.Username
+	}
+	return u
+}
+
+// vouchesFor says that peer authentication would let any client in as this role.
+func (u *upstream) vouchesFor(role string) bool { return u.systemUser != "" && role == u.systemUser }
+
+var pingPacket = encode(&pgproto3.StartupMessage{
+	ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: map[string]string{"user": "pgslots_readyz", "database": "postgres"},
+})
+
+// ping does what pg_isready does: it begins a login, and takes any answer but "not now" for a yes.
+func (u *upstream) ping(ctx context.Context) error {
+	server, err := u.connect(ctx, pingPacket)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = server.conn.Close() }()
+	h, err := server.peekHeader(0)
+	if err != nil || h.kind != errorResponse {
+		return err
+	}
+	body, whole, err := server.peekBody(h)
+	if report := decodeReport(body, whole); err == nil && report.Code == cannotConnectNow {
+		return errors.New(report.Message)
+	}
+	return err
 }
 
 // connect sends a start-up packet, and returns once the server has begun to answer. Like libpq, it makes the
@@ -96,11 +146,11 @@ func (u *upstream) connect(ctx context.Context, packet []byte) (server *wire, er
 
 // send returns a new connection, with the context's deadline, on which the packet has been sent.
 func (u *upstream) send(ctx context.Context, attempt *tls.Config, packet []byte) (net.Conn, error) {
-	plain, err := new(net.Dialer).DialContext(ctx, "tcp", u.address)
+	plain, err := new(net.Dialer).DialContext(ctx, u.network, u.address)
 	if err != nil {
 		return nil, err
 	}
-	conn := plain
+	conn := quicken(plain)
 	deadline, _ := ctx.Deadline()
 	if err = conn.SetDeadline(deadline); err == nil && attempt != nil {
 		conn, err = startTLS(ctx, conn, attempt)
@@ -130,14 +180,17 @@ func startTLS(ctx context.Context, conn net.Conn, config *tls.Config) (net.Conn,
 	return encrypted, encrypted.HandshakeContext(ctx)
 }
 
+func cancelPacket(key string) []byte {
+	packet := binary.BigEndian.AppendUint32(nil, uint32(8+len(key))) //nolint:gosec // from a message of bounded size
+	return append(binary.BigEndian.AppendUint32(packet, cancelRequestCode), key...)
+}
+
 // cancel returns once the server has signalled its backend, so that the request cannot hit a later statement.
 func (u *upstream) cancel(key string) {
 	ctx, stop := context.WithTimeout(context.Background(), cancelTimeout)
 	defer stop()
-	packet := binary.BigEndian.AppendUint32(nil, uint32(8+len(key))) //nolint:gosec // from a message of bounded size
-	packet = append(binary.BigEndian.AppendUint32(packet, cancelRequestCode), key...)
 	for _, attempt := range u.attempts {
-		if conn, err := u.send(ctx, attempt, packet); err == nil {
+		if conn, err := u.send(ctx, attempt, cancelPacket(key)); err == nil {
 			_, _ = io.Copy(io.Discard, conn)
 			_ = conn.Close()
 			return

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
@@ -22,58 +23,150 @@ const (
 // poke repeats what every server has told its client already. Writing it fails once the client has gone.
 var poke = encode(&pgproto3.ParameterStatus{Name: "integer_datetimes", Value: "on"})
 
-// hold waits for a slot, and leaves the line if the client cancels or hangs up. No cancel request is still on its way
-// when it returns.
-// seated says that a slice ended with a place in line, which only a release gives up.
-func (s *session) hold() (c *call, seated bool, err error) {
-	statements := []string{admit.PlainSQL, admit.PrepareWaitSQL}
-	if s.proxy.NotifyPosition {
-		statements = append(statements, admit.NotifySQL)
-	}
-	slice := script(append(statements, admit.HoldSliceSQL)...)
-	if s.schema == admit.SchemaReleased {
-		slice = script(append(statements, admit.HoldWholeSQL)...)
-	}
-	if c, err = s.start(slice); err != nil {
-		return nil, false, err
-	}
-	s.mu.Lock()
-	canceled, key := s.canceled, s.login.cancelKey
-	s.mu.Unlock()
+// wait asks for a slot, in as many slices as that takes.
+func (a *admission) wait() error {
+	a.proxy.waiting.Add(1)
+	defer a.proxy.waiting.Add(-1)
+	watch := &watch{session: a.session, after: time.NewTimer(watchDelay)}
+	defer watch.stop()
 
-	watchAfter := time.NewTimer(watchDelay)
-	defer watchAfter.Stop()
-	var gone <-chan struct{}
-	var cancelAgain <-chan time.Time
+	a.mu.Lock()
+	next := a.grant
+	a.grant = grant{}
+	a.mu.Unlock()
+	var settings *rows
+	if a.mayGrant() && (a.proxy.Turn > 0 || a.lastAnswer == admit.Unlimited) && (next.hidden || a.started.Sub(next.read) >= recheckInterval) {
+		next, settings = grant{read: a.started}, &next.settings
+	}
+
+	a.asked = true
+	answer := admit.Waiting
+	for first := true; answer == admit.Waiting; first = false {
+		var result rows
+		c, err := a.start(a.slice(first, &result, settings)...)
+		if err == nil {
+			err = watch.await(c)
+		}
+		if err == nil {
+			a.failure, err = a.settle(c)
+		}
+		if err != nil {
+			return err
+		}
+		answer = admit.Answer(result.at(0))
+		// These classes are raised before any lock is taken. A cancel, say, can land after.
+		a.owes = a.owes || answer == admit.Waiting || answer == admit.Admitted ||
+			a.failure != nil && !slices.Contains([]string{"22", "25", "3F", "42", "55"}, a.failure.Code[:min(2, len(a.failure.Code))])
+		if a.failure == nil && watch.canceling != nil {
+			a.failure = canceledByClient
+		}
+		if a.failure != nil {
+			return nil
+		}
+	}
+	return a.accept(answer, next)
+}
+
+func (a *admission) slice(first bool, answer, settings *rows) []statement {
+	given := a.settings
+	if a.proxy.NotifyPosition {
+		given = append(slices.Clip(given), []string{admit.NotifySetting, "on"})
+	}
+	statements := append(set(given, true), statement{sql: admit.PrepareWaitSQL})
+	if first && a.proxy.LogWaits > 0 && a.schema == admit.SchemaCurrent {
+		statements = append(statements, statement{sql: admit.DestinationSQL, into: &a.destination})
+	}
+	if settings != nil {
+		statements = append(statements, statement{sql: a.schema.SettingsSQL(), into: settings})
+	}
+	slice := admit.Slice{
+		Schema: a.schema, For: a.storable(a.request.text.Excerpt()),
+		CheckShared: a.backend.indirect, CheckBlocking: a.locks && (!first || a.lastAnswer == admit.Blocking),
+	}
+	wait := statement{sql: slice.SQL(), into: answer, speaks: true}
+	if slice.CheckShared {
+		wait.arguments = textArguments(a.backend.pid, a.backend.mark)
+	}
+	return append(statements, wait)
+}
+
+// accept takes the answer with which a wait has ended, and a grant that has its settings, if those were read.
+func (a *admission) accept(answer admit.Answer, next grant) error {
+	a.lastAnswer = answer
+	switch answer {
+	case admit.Admitted:
+		if a.next = holding; a.proxy.Turn > 0 && next.settings != nil {
+			a.grantUntil(time.Now().Add(a.proxy.Turn), next)
+		}
+		return nil
+	case admit.Unlimited:
+		if a.next, a.asked = passing, a.owes; next.settings != nil {
+			a.grantUntil(next.read.Add(recheckInterval), next)
+		}
+		return nil
+	case admit.Blocking:
+		if a.next = passing; a.owes {
+			return a.release()
+		}
+		return nil
+	case admit.Shared:
+		a.proxy.condemn(a.hello.account())
+		if err := a.checkPooler(); err != nil || a.failure != nil || a.next != waiting {
+			return err
+		}
+	default:
+	}
+	return refuse(internalError, "Connect again.", "a wait ended with %q", answer)
+}
+
+// watch leaves the line if the client cancels or hangs up.
+type watch struct {
+	*session
+	after *time.Timer
+	gone  <-chan struct{}
+	// stopReading is set once the client is being watched, and canceling once a cancel request has been sent.
+	stopReading func()
+	canceling   <-chan time.Time
+}
+
+// await returns once the call is done. No cancel request is then still on its way.
+func (w *watch) await(c *call) (err error) {
 	for {
 		select {
 		case <-c.done:
-			if c.failure != nil || c.value != admit.SliceWaiting || err != nil {
-				return c, seated, err
-			}
-			if seated = true; cancelAgain != nil {
-				return &call{failure: canceledByClient}, seated, nil
-			}
-			if c, err = s.start(slice); err != nil {
-				return nil, seated, err
-			}
-			continue
-		case <-s.ended:
-			s.proxy.upstream.cancel(key)
-			return nil, seated, errEnded
-		case <-watchAfter.C:
-			var stop func()
-			gone, stop = s.watchClient()
-			defer stop() // The timer fires once.
-			continue
-		case <-gone:
-			gone, err = nil, errEnded
-		case <-canceled:
-			canceled = nil
-		case <-cancelAgain:
+			return err
+		case <-w.ended:
+			w.cancel()
+			return errEnded
+		case <-w.after.C:
+			w.gone, w.stopReading = w.watchClient()
+		case <-w.gone:
+			w.gone, err = nil, errEnded
+			w.cancel()
+		case <-w.canceling:
+			w.cancel()
+		case <-w.changed:
 		}
-		s.proxy.upstream.cancel(key)
-		cancelAgain = time.After(cancelInterval)
+		w.mu.Lock()
+		canceled := w.canceled
+		w.mu.Unlock()
+		if canceled && w.canceling == nil {
+			w.cancel()
+		}
+	}
+}
+
+func (w *watch) cancel() {
+	w.mu.Lock()
+	key := w.login.cancelKey
+	w.mu.Unlock()
+	w.proxy.cancelUpstream(key)
+	w.canceling = time.After(cancelInterval)
+}
+
+func (w *watch) stop() {
+	if w.after.Stop(); w.stopReading != nil {
+		w.stopReading()
 	}
 }
 
@@ -105,20 +198,4 @@ func (s *session) watchClient() (gone <-chan struct{}, stop func()) {
 		<-stopped
 		_ = s.client.conn.SetReadDeadline(time.Time{})
 	}
-}
-
-// cancelWait takes a cancel request if the client's statement has not reached the server, or is over and the request
-// could only hit the release.
-func (s *session) cancelWait() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.canceled == nil {
-		return s.call != nil
-	}
-	select {
-	case <-s.canceled:
-	default:
-		close(s.canceled)
-	}
-	return true
 }

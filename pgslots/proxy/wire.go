@@ -11,7 +11,7 @@ import (
 
 const (
 	headerSize = 5
-	// bufferSize is the server's own, and as much of a message as the proxy ever looks at.
+	// bufferSize is the server's own.
 	bufferSize = 8192
 )
 
@@ -60,8 +60,10 @@ type header struct {
 
 // wire is one side of a session. One goroutine reads; anyone may write whole messages.
 type wire struct {
-	conn    net.Conn
-	reader  *bufio.Reader
+	conn   net.Conn
+	reader *bufio.Reader
+	// taken is the start of a long message, which readBody has taken out of the reader.
+	taken   []byte
 	writing sync.Mutex
 	writer  *bufio.Writer
 	// torn says that a message was left half written, so that nothing may follow it.
@@ -85,14 +87,35 @@ func (w *wire) peekHeader(offset int) (header, error) {
 	return header{kind: bytes[offset], size: int(length) + 1}, nil
 }
 
-// peekBody waits for as much of that message's body as the buffer holds. It is valid until the next read.
-func (w *wire) peekBody(offset int, h header) (body []byte, whole bool, err error) {
-	whole = h.size <= bufferSize-offset
-	bytes, err := w.reader.Peek(offset + min(h.size, bufferSize-offset))
+// peekBody waits for as much of the next message's body as the buffer holds. It is valid until the next read.
+func (w *wire) peekBody(h header) (body []byte, whole bool, err error) {
+	whole = h.size <= bufferSize
+	bytes, err := w.reader.Peek(min(h.size, bufferSize))
 	if err != nil {
 		return nil, false, err
 	}
-	return bytes[offset+headerSize:], whole, nil
+	return bytes[headerSize:], whole, nil
+}
+
+// readBody is peekBody with room for most bytes. Memory grows only as they arrive.
+func (w *wire) readBody(h header, most int) (body []byte, whole bool, err error) {
+	if h.size <= bufferSize || most <= bufferSize {
+		return w.peekBody(h)
+	}
+	size := min(h.size, most)
+	if w.taken, err = io.ReadAll(io.LimitReader(w.reader, int64(size))); err == nil && len(w.taken) < size {
+		err = io.ErrUnexpectedEOF
+	}
+	if err != nil {
+		return nil, false, err
+	}
+	return w.taken[headerSize:], size == h.size, nil
+}
+
+// after gives what has arrived beyond the next message.
+func (w *wire) after(h header) []byte {
+	unread, _ := w.reader.Peek(w.reader.Buffered())
+	return unread[min(h.size-len(w.taken), len(unread)):]
 }
 
 func (w *wire) hasMessage() bool {
@@ -104,7 +127,8 @@ func (w *wire) hasMessage() bool {
 }
 
 func (w *wire) skip(h header) error {
-	_, err := w.reader.Discard(h.size)
+	_, err := w.reader.Discard(h.size - len(w.taken))
+	w.taken = nil
 	return err
 }
 
@@ -113,7 +137,11 @@ func (w *wire) forward(h header, to *wire) error {
 	to.writing.Lock()
 	defer to.writing.Unlock()
 	to.torn = true
-	for left := h.size; left > 0; {
+	left := h.size - len(w.taken)
+	if _, err := to.writer.Write(w.taken); err != nil {
+		return err
+	}
+	for w.taken = nil; left > 0; {
 		if _, err := w.reader.Peek(1); err != nil {
 			return err
 		}
@@ -129,6 +157,13 @@ func (w *wire) forward(h header, to *wire) error {
 		return nil
 	}
 	return to.writer.Flush()
+}
+
+// hold is send without the flush.
+func (w *wire) hold(messages []byte) {
+	w.writing.Lock()
+	defer w.writing.Unlock()
+	_, _ = w.writer.Write(messages) // The writer keeps an error for the flush.
 }
 
 // send writes messages after those that were forwarded, and flushes. With none it only flushes.

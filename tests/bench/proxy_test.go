@@ -11,17 +11,23 @@ import (
 
 func BenchmarkProxyThroughput(b *testing.B) {
 	db := accountsDB(b, "max_connections=100")
-	limited, free, proxy := db.LimitedRole(4), db.Role("free"), h.StartProxy(b, db.DSN)
-	sessionPool := h.PgBouncer(b, free.DSN, "session", 32)
-	for _, clients := range []int{1, 8} {
-		compare(fmt.Sprintf("proxy, role with no queue, `pgbench -S -c %d`, against PgBouncer in session mode", clients), "a second", 7,
-			pgbench(b, h.Via(b, proxy.Address, free.DSN), clients, 2, ""), pgbench(b, sessionPool, clients, 2, ""))
+	limited, free := db.LimitedRole(4), db.Role("free")
+	plain, turns := h.StartProxy(b, db.DSN, "--only-work").Address, h.StartProxy(b, db.DSN, "--only-work", "--turn", "10ms").Address
+	sessionPool, transactionPool := h.PgBouncer(b, free.DSN, "session", 32), h.PgBouncer(b, free.DSN, "transaction", 4)
+	for _, c := range []struct {
+		name, work, ours, peer, script string
+		clients                        int
+	}{
+		{"Turns8", "point selects, 8 clients, limit 4, turns of 10 ms", h.Via(b, turns, limited.DSN), transactionPool, "", 8},
+		{"Turns1", "point selects, 1 client, limit 4, turns of 10 ms", h.Via(b, turns, limited.DSN), transactionPool, "", 1},
+		{"NoTurn1", "point selects, 1 client, limit 4, no turn", h.Via(b, plain, limited.DSN), transactionPool, "", 1},
+		{"Sleep", "5 ms, 32 clients, limit 4, no turn", h.Via(b, plain, limited.DSN), transactionPool, plainBegin + "SELECT pg_sleep(0.005);\nCOMMIT;\n", 32},
+		{"Free", "point selects, 8 clients, no queue", h.Via(b, plain, free.DSN), sessionPool, "", 8},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			compare("proxy, "+c.work+", against PgBouncer", "a second", 5, pgbench(b, c.ours, c.clients, 3, c.script), pgbench(b, c.peer, c.clients, 3, c.script))
+		})
 	}
-	compare("proxy, role with a limit, `pgbench -S -c 1`, against PgBouncer in session mode", "a second", 5,
-		pgbench(b, h.Via(b, proxy.Address, limited.DSN), 1, 2, ""), pgbench(b, sessionPool, 1, 2, ""))
-	const script = plainBegin + "SELECT pg_sleep(0.005);\nCOMMIT;\n"
-	compare("proxy, 32 clients, limit 4, 5 ms, against PgBouncer", "a second", 5,
-		pgbench(b, h.Via(b, proxy.Address, limited.DSN), 32, 3, script), pgbench(b, h.PgBouncer(b, free.DSN, "transaction", 4), 32, 3, script))
 }
 
 func BenchmarkProxyMemory(b *testing.B) {

@@ -3,6 +3,7 @@ package cli_test
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -57,9 +58,10 @@ SELECT name FROM pg_prepared_statements; SHOW statement_timeout;
 	h.Equal(t, "output", h.Succeed(t, h.Tool(t, "psql", "-Xf", script, dsn)), direct)
 
 	db.Admin.Exec("CREATE TABLE kept (id integer); GRANT ALL ON kept TO PUBLIC").Exec("SELECT pgslots.pause_queue($1, true)", role.Name)
-	out := h.Run(t, h.Tool(t, "psql", "-X", "-c", "BEGIN", "-c", "INSERT INTO kept VALUES (1)", "-c", "ROLLBACK", dsn))
+	out := h.Run(t, h.Tool(t, "psql", "-X", "-c", "BEGIN", "-c", "ROLLBACK", "-c", "BEGIN", "-c", "INSERT INTO kept VALUES (1)", "-c", "ROLLBACK", dsn))
 	h.Contains(t, out.Stderr, "is paused", "current transaction is aborted")
 	h.Equal(t, "psql's answer", out.Stdout, "ROLLBACK\n")
+	h.Expect(db.Admin, 0, "SELECT count(*) FROM kept")
 }
 
 func TestDumpAndRestoreThroughTheProxy(t *testing.T) {
@@ -97,8 +99,12 @@ func TestATerminatedProxyFinishesAndAKilledOneLeavesNoSlot(t *testing.T) {
 	role := db.LimitedRole(1)
 	proxy := h.StartProxy(t, db.DSN, "--shutdown-timeout", "5 Min")
 	idle, holder := h.Connect(t, h.Via(t, proxy.Address, db.DSN)), h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN")
+	h.Check(t, proxy.Signal(syscall.SIGHUP))
+	proxy.AwaitOutput("(reloaded)")
+	idle.Exec("SELECT 1")
 	h.Check(t, proxy.Signal(syscall.SIGTERM))
 	h.AwaitValue(db.Admin, 0, "SELECT count(*) FROM pg_stat_activity WHERE pid = $1", idle.PID)
+	h.Contains(t, idle.Fails("57P01", "SELECT 1").Message, "the proxy is shutting down")
 	holder.Exec("SELECT 1").Exec("COMMIT")
 	h.Equal(t, "exit code", proxy.ExitCode(), 0)
 
@@ -108,6 +114,56 @@ func TestATerminatedProxyFinishesAndAKilledOneLeavesNoSlot(t *testing.T) {
 	db.WaitIn(h.Connect(t, h.Via(t, proxy.Address, role.DSN)), "SELECT 1")
 	h.Check(t, proxy.Kill())
 	db.AwaitNoLocks()
+}
+
+func TestANewProxyTakesThePortsBeforeOrDuringTheDrain(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux shares ports")
+	}
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	flags := []string{"--only-work", "--shutdown-timeout", "5m"}
+	first := h.StartProxy(t, db.DSN, append(flags, "--metrics-listen", "127.0.0.1:0")...)
+	flags = append(flags, "--listen", first.Address, "--metrics-listen", first.AwaitOutput(`url=http://(\S+)/metrics`))
+	dsn := h.Via(t, first.Address, role.DSN)
+	drain := func(proxy h.Proxy) {
+		h.Check(t, proxy.Signal(syscall.SIGTERM))
+		proxy.AwaitOutput("(draining)")
+	}
+	cancel := func(waiter h.Waiter) {
+		h.Await(t, "the cancel", 1, func() int {
+			h.Check(t, waiter.Conn.PgConn().CancelRequest(t.Context()))
+			return len(waiter.Result)
+		})
+		waiter.Refused("57014")
+	}
+	allReachTheNewOne := func() {
+		for range 8 {
+			h.Check(t, h.Connect(t, dsn).Exec("SELECT 1").Conn.Close(t.Context()))
+		}
+	}
+
+	stranger := h.Run(t, h.CLI(t, nil, "proxy", "--listen", first.Address, "--upstream", "localhost:"+strings.Split(h.Address(t, db.DSN), ":")[1]))
+	h.Contains(t, stranger.Stderr, "another --listen")
+	holder := h.Connect(t, dsn).Exec("BEGIN").Exec("SELECT random()")
+	early, late := db.WaitIn(h.Connect(t, dsn), "SELECT random()"), db.WaitIn(h.Connect(t, dsn), "SELECT random()")
+	h.Contains(t, h.Succeed(t, h.CLI(t, nil, "status", "--dsn", dsn)).Stdout, "-- SELECT random()")
+	drain(first)
+	h.Contains(t, first.Scrape(), "pgslots_proxy_waiters 2")
+	cancel(early)
+	second := h.StartProxy(t, db.DSN, flags...)
+	allReachTheNewOne()
+	cancel(late)
+
+	waiter := db.WaitIn(h.Connect(t, dsn), "SELECT random()")
+	third := h.StartProxy(t, db.DSN, flags...)
+	drain(second)
+	allReachTheNewOne()
+	holder.Exec("COMMIT")
+	waiter.Admitted()
+	h.Equal(t, "exit codes", first.ExitCode()+second.ExitCode(), 0)
+	h.Contains(t, third.Scrape(), "pgslots_proxy_waiters 0")
 }
 
 func TestWrongProxyFlags(t *testing.T) {
@@ -120,6 +176,7 @@ func TestWrongProxyFlags(t *testing.T) {
 		"another --listen":     {"--upstream", upstream, "--listen", upstream},
 		"verify-full":          {"--upstream", upstream, "--upstream-sslmode", "on"},
 		"with its unit":        {"--upstream", upstream, "--login-timeout", "5"},
+		"--turn must be":       {"--upstream", upstream, "--turn", "-1s"},
 		"needs a certificate":  {"--upstream", upstream, "--require-tls"},
 		"PEM files":            {"--upstream", upstream, "--tls-cert", "nowhere", "--tls-key", "nowhere"},
 	} {

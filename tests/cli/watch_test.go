@@ -48,7 +48,7 @@ func TestTheProxyCountsEveryWait(t *testing.T) {
 	labels := func(outcome string) string {
 		return fmt.Sprintf("{database=%q,outcome=%q,role=%q", db.Name, outcome, role.Name)
 	}
-	h.Contains(t, proxy.Scrape(), "pgslots_proxy_waits_total"+labels("admitted")+"} 2\n",
+	h.Contains(t, proxy.Scrape(), "pgslots_proxy_waits_total"+labels("admitted")+"} 1\n",
 		"pgslots_proxy_wait_seconds_bucket"+labels("timeout")+`,le="0.025"} 0`, "pgslots_proxy_wait_seconds_count"+labels("timeout")+"} 1\n")
 }
 

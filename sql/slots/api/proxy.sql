@@ -1,6 +1,6 @@
 -- What the proxy asks, beyond the public calls.
 
--- The settings that pick the caller's queue or key, besides its role and pgslots.queue, with spaces between them. An
+-- The settings that pick the caller's queue or key, besides its role and pgslots.queue, each after a space. An
 -- answer of slot_wait() stays true for as long as these keep their values.
 CREATE OR REPLACE FUNCTION pgslots._deciding_settings() RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -15,8 +15,45 @@ BEGIN
         names := names || (bindings -> i ->> 'setting') || (pgslots._queue_route((bindings -> i -> 'queue')::integer)).key_from;
     END LOOP;
     IF current_setting('pgslots.queue', true) <> '' THEN
-        names := names || (pgslots._route_of(current_setting('pgslots.queue'))).key_from;
+        names := names || (pgslots._own_route()).key_from;
     END IF;
-    RETURN lower(coalesce(array_to_string(names, ' '), ''));
+    RETURN rtrim(' ' || lower(coalesce(array_to_string(names, ' '), '')));
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._own_route() RETURNS pgslots._route
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    route pgslots._route := pgslots._route_of(nullif(current_setting('pgslots.queue', true), ''));
+BEGIN
+    RETURN CASE WHEN route.key_from IS NULL THEN route ELSE pgslots._with_key(route, NULL) END;
+END
+$$;
+
+-- Where a call with no arguments would wait.
+CREATE OR REPLACE FUNCTION pgslots._destination(OUT queue text, OUT key text)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    route pgslots._route := pgslots._own_route();
+BEGIN
+    queue := pgslots._queue_name(route.queue_id);
+    key := left(route.key, 100);
+END
+$$;
+
+-- Whether a holder in the caller's queue waits for an advisory lock that the caller alone keeps from it. The caller can then
+-- work in that holder's stead, and must, if either is ever to finish. It reads the lock table.
+CREATE OR REPLACE FUNCTION pgslots._stalls_a_holder() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own_queue integer := (pgslots._own_route()).queue_id;
+    blocked   integer[] := ARRAY(SELECT l.pid FROM pgslots._locks() l
+                                 WHERE NOT l.granted AND l.locktype = 'advisory' AND pgslots._kind_of(l.key) IS NULL);
+BEGIN
+    IF blocked = '{}' THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (SELECT FROM pgslots._sessions() s WHERE s.active AND s.queue_id = own_queue
+                   AND CASE WHEN s.pid = ANY (blocked) THEN pg_blocking_pids(s.pid) = ARRAY[pg_backend_pid()] END);
 END
 $$;

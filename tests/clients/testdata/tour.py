@@ -20,7 +20,6 @@ def refusals(queue, server):
         attempt(conn, "SELECT 1")
         conn.autocommit = False
         attempt(conn, "SELECT 1")
-        attempt(conn, "SELECT 1")
         conn.rollback()
         admin.execute("SELECT pgslots.resume_queue(%s)", [queue])
         attempt(conn, "SELECT 1")

@@ -1,0 +1,175 @@
+// Package sqlscan tells the proxy what a client's SQL does, from its tokens alone. When in doubt, it is work.
+package sqlscan
+
+import (
+	"regexp"
+	"strings"
+)
+
+// Past these bounds, a text counts as work.
+const (
+	maxLead   = 1000
+	maxTokens = 20_000
+)
+
+const maxExcerpt = 300
+
+// Text is the SQL of one message.
+type Text struct {
+	// Lead has the statements before the first that works, and Works says that there is such a one.
+	Lead  []Statement
+	Works bool
+	// Opens says that it leaves a transaction block open, and Closes that it ends one and opens no other.
+	Opens, Closes bool
+	// Unsettles says that it may change the session's settings, or drop its slot.
+	Unsettles bool
+	// Locks says that it may leave the session with an advisory lock.
+	Locks bool
+	// Forgets names the prepared statements that it may remove or replace. An empty name stands for all.
+	Forgets []string
+	Tags    []Tag
+	start   string
+}
+
+// Options say how to read a text.
+type Options struct {
+	// Backslashes says that standard_conforming_strings is off.
+	Backslashes bool
+	// Cut says that this is only the start of it.
+	Cut bool
+}
+
+// Unknown stands for SQL that could be anything.
+func Unknown() *Text { return &Text{Works: true, Opens: true, Unsettles: true} }
+
+// scan is a text that is being read.
+type scan struct {
+	Text
+	source []byte
+	// tokens are those of the current statement.
+	tokens     []token
+	depth      int
+	doubt      bool
+	inRoutine  bool
+	statements int
+	// Comments from the first working statement on count for more than those before it.
+	comments, earlier comments
+}
+
+// Read takes time in proportion to the text, and keeps no reference to it.
+func Read(source []byte, options Options) *Text {
+	l := newLexer(source, options.Backslashes)
+	s := scan{source: source, tokens: make([]token, 0, 16)}
+	for t, found := l.next(); found; t, found = l.next() {
+		s.take(t)
+	}
+	several := s.statements > 0
+	s.doubt = s.doubt || options.Cut
+	s.endStatement()
+
+	text := s.Text
+	if options.Cut {
+		text.Works, text.Unsettles, text.Opens, text.Closes = true, true, text.Opens || several, false
+	}
+	for _, statement := range text.Lead {
+		text.Works = text.Works || statement.alone && s.statements > 1
+	}
+	// These count inside strings too, where a DO block or an EXECUTE has them.
+	text.Locks = strings.Contains(l.lower, "advisory_lock")
+	for _, name := range []string{"set_config", "advisory_unlock", "slot_release", "slot_unreserve"} {
+		text.Unsettles = text.Unsettles || strings.Contains(l.lower, name)
+	}
+	text.Tags = s.earlier.addTags(s.comments.addTags(nil, source), source)
+	text.start = string(source[:min(len(source), maxExcerpt)])
+	return &text
+}
+
+func (s *scan) take(t token) {
+	switch {
+	case t.kind == comment:
+		s.comments.add(t)
+		return
+	case t.is(";") && s.depth <= 0:
+		s.endStatement()
+		return
+	case t.is("("):
+		s.depth++
+	case t.is(")"):
+		s.depth--
+	case t.is("atomic") && len(s.tokens) > 0 && s.tokens[len(s.tokens)-1].is("begin"):
+		s.inRoutine = true
+	}
+	if len(s.tokens) == maxTokens {
+		s.tokens, s.doubt = s.tokens[:maxTokens-1], true
+	}
+	s.tokens, s.doubt = append(s.tokens, t), s.doubt || t.kind == doubtful
+}
+
+func (s *scan) endStatement() {
+	tokens := phrase(s.tokens)
+	if s.tokens = s.tokens[:0]; len(tokens) == 0 {
+		return
+	}
+	s.statements++
+	if s.inRoutine {
+		// The statements of a BEGIN ATOMIC body have semicolons of their own, and its END commits nothing.
+		s.inRoutine, s.Works = !tokens.startsWith("end"), true
+		return
+	}
+	statement := Statement{Effect: Works}
+	if !tokens.isQuery() {
+		statement = classifyCommand(tokens)
+	} else if !s.Works {
+		statement = classifyQuery(tokens)
+	}
+
+	switch statement.Effect {
+	case Begins, Chains:
+		s.Opens, s.Closes = true, false
+	case Ends:
+		s.Opens, s.Closes = false, true
+	default:
+	}
+	s.Unsettles = s.Unsettles || unsettling[tokens[0].text]
+	if name, forgets := tokens.forgotten(); forgets && len(s.Forgets) < maxLead {
+		s.Forgets = append(s.Forgets, strings.Clone(name))
+	} else if forgets {
+		s.Forgets = []string{""}
+	}
+
+	if s.Works = s.Works || s.doubt || statement.Effect == Works || len(s.Lead) == maxLead; s.Works {
+		return
+	}
+	if statement.Effect.Replayed() {
+		statement.SQL = string(s.source[tokens[0].start:tokens[len(tokens)-1].end])
+	}
+	s.Lead = append(s.Lead, statement)
+	for _, c := range s.comments {
+		s.earlier.add(c)
+	}
+	s.comments = nil
+}
+
+var (
+	unsettling = set("set reset discard do call")
+	secretive  = regexp.MustCompile(`(?i)passw|secret|crypt|dblink|://`)
+)
+
+// Excerpt is the start of the text on one line. Where it speaks of a secret, it shows no string.
+func (t *Text) Excerpt() string {
+	excerpt := t.start
+	if secretive.MatchString(excerpt) {
+		if quote := strings.IndexAny(excerpt, "'$"); quote >= 0 {
+			excerpt = excerpt[:quote] + "..."
+		}
+	}
+	return strings.Join(strings.FieldsFunc(excerpt, func(r rune) bool { return r <= ' ' }), " ")
+}
+
+func set(words string) map[string]bool {
+	members := map[string]bool{}
+	for member := range strings.FieldsSeq(words) {
+		members[member] = true
+	}
+	return members
+}

@@ -1,0 +1,143 @@
+package proxy
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+)
+
+// Two proxies can listen on one port, so that one can replace the other with no moment at which nobody does. The system deals
+// new connections to both, so one that drains listens only while it is alone, for the sake of cancel requests.
+//
+// A new proxy first knocks. That tells one that drains to stop listening, and keeps proxies for different servers from
+// sharing a port by mistake.
+
+const (
+	knockTimeout = 2 * time.Second
+	welcome      = "pgslots"
+	// knockPrefix makes a knock a cancel request for process 0, which does no harm to whatever else may have the port.
+	knockPrefix = "\x00\x00\x00\x00" + welcome
+)
+
+// port is a listener that can give way to another proxy's.
+type port struct {
+	mu       sync.Mutex
+	listener net.Listener
+	closed   bool
+}
+
+func isTaken(ctx context.Context, address string) bool {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err == nil {
+		_ = listener.Close()
+	}
+	return err != nil
+}
+
+// openPort shares an address that is taken only if it may.
+func openPort(ctx context.Context, address, flag string, mayShare bool) (*port, error) {
+	if _, _, err := net.SplitHostPort(address); err != nil {
+		return nil, fmt.Errorf("proxy: %s must be HOST:PORT, such as 127.0.0.1:6432", flag)
+	}
+	if !mayShare {
+		// This also picks a free port for port 0, which a socket that shares might not get.
+		alone, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+		if err != nil {
+			return nil, fmt.Errorf("%w; choose another %s", err, flag)
+		}
+		host, _, _ := net.SplitHostPort(address)
+		_, number, _ := net.SplitHostPort(alone.Addr().String())
+		address = net.JoinHostPort(host, number)
+		_ = alone.Close()
+	}
+	listener, err := sharing.Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another %s", err, flag)
+	}
+	return &port{listener: listener}, nil
+}
+
+func (p *port) current() net.Listener {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.listener
+}
+
+func (p *port) Addr() net.Addr { return p.current().Addr() }
+
+func (p *port) Accept() (net.Conn, error) {
+	for {
+		listener := p.current()
+		if conn, err := listener.Accept(); !errors.Is(err, net.ErrClosed) || listener == p.current() {
+			return conn, err
+		}
+	}
+}
+
+func (p *port) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	return p.listener.Close()
+}
+
+// giveWay closes the port if another proxy has it too. The only way to tell is to close it, and see whether it is free.
+func (p *port) giveWay() {
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return
+	}
+	ctx, address := context.Background(), p.listener.Addr().String()
+	_ = p.listener.Close()
+	if p.closed = true; !isTaken(ctx, address) {
+		if listener, err := sharing.Listen(ctx, "tcp", address); err == nil {
+			p.listener, p.closed = listener, false
+		}
+	}
+}
+
+func knockKey(upstream string) string {
+	digest := sha256.Sum256([]byte(upstream))
+	return knockPrefix + string(digest[:])
+}
+
+// knock says whether a proxy has the address, and will share it.
+func knock(ctx context.Context, address, upstream string) bool {
+	conn, err := (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(knockTimeout))
+	if _, err := conn.Write(cancelPacket(knockKey(upstream))); err != nil {
+		return false
+	}
+	answer, _ := io.ReadAll(io.LimitReader(conn, int64(len(welcome))))
+	return string(answer) == welcome
+}
+
+// answerKnock heeds only this host.
+func (p *proxy) answerKnock(conn net.Conn, key string) {
+	from, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
+	to, _, _ := net.SplitHostPort(conn.LocalAddr().String())
+	draining := p.draining.Err() != nil
+	if p.port == nil || from != to && !isLocal(conn.RemoteAddr()) || !draining && key != knockKey(p.Upstream) {
+		return
+	}
+	if draining {
+		_ = p.port.Close()
+		// The newcomer opens its metrics port in the meantime.
+		time.AfterFunc(100*time.Millisecond, p.metricsPort.giveWay)
+	}
+	p.Logger.Info("another proxy is taking this port")
+	_, _ = conn.Write([]byte(welcome))
+}

@@ -1,0 +1,156 @@
+package proxy
+
+import (
+	"bytes"
+	"encoding/binary"
+
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+)
+
+// The proxy reads a statement of up to maxStatement bytes whole, for the tags at its end. All that are longer than a buffer
+// share maxLongStatements bytes.
+const (
+	maxStatement      = 16 << 20
+	maxLongStatements = 256 << 20
+)
+
+// request is a message of the client's, as far as the proxy needs to understand it.
+type request struct {
+	header
+	// text is the SQL that the message runs, binds or prepares, or nil.
+	text *sqlscan.Text
+	// name is that of the statement that it prepares or closes, and portal that of the portal that it binds, runs or closes.
+	name, portal string
+	closesPortal bool
+	// bound says that a Parse is followed by its Bind.
+	bound bool
+	// arguments are kept for a statement that may be replayed.
+	arguments arguments
+	// borrowed is its share of maxLongStatements.
+	borrowed int64
+}
+
+// runs says that the server would do more than prepare.
+func (r *request) runs() bool { return r.text != nil && (r.kind != parse || r.bound) }
+
+// first is the effect of its first statement.
+func (r *request) first() sqlscan.Effect {
+	switch {
+	case r.text != nil && len(r.text.Lead) > 0:
+		return r.text.Lead[0].Effect
+	case r.text != nil && r.text.Works:
+		return sqlscan.Works
+	}
+	return sqlscan.Nothing
+}
+
+func (r *request) isEmpty() bool { return r.text == nil || len(r.text.Lead) == 0 && !r.text.Works }
+
+// cutName splits off the name of a statement or a portal, of which the server heeds only the start.
+func cutName(body []byte) (name string, rest []byte) {
+	text, rest, _ := bytes.Cut(body, []byte{0})
+	return clipName(string(text)), rest
+}
+
+func clipName(name string) string { return name[:min(len(name), 63)] }
+
+// opaque is what a function call runs, or a cursor that is executed as a portal.
+var opaque = &sqlscan.Text{Works: true}
+
+// read leaves the message to be forwarded or skipped. The caller gives r.borrowed back.
+func (s *session) read(h header) (r request, err error) {
+	r.header = h
+	if h.kind == syncPoint || h.kind == describe {
+		return r, nil
+	}
+	s.mu.Lock()
+	options, admitted := sqlscan.Options{Backslashes: s.dialect.backslashes}, s.state.admitted()
+	s.mu.Unlock()
+
+	most := bufferSize
+	if h.size > bufferSize && (h.kind == parse || h.kind == query && !admitted) {
+		if wanted := min(h.size, maxStatement); s.proxy.longStatements.TryAcquire(int64(wanted)) {
+			most, r.borrowed = wanted, int64(wanted)
+		} else {
+			s.proxy.logOnce("too many long statements wait at once, so some count as work, and lose the tags at their end", "")
+		}
+	}
+	body, whole, err := s.client.readBody(h, most)
+	if err != nil {
+		return r, err
+	}
+	switch h.kind {
+	case query, parse:
+		if h.kind == parse {
+			r.name, body = cutName(body)
+		}
+		source, rest, ended := bytes.Cut(body, []byte{0})
+		options.Cut = !ended
+		r.text = sqlscan.Read(source, options)
+		if h.kind == parse {
+			for rest = rest[min(2, len(rest)):]; len(rest) >= 4 && r.first() == sqlscan.Sets; rest = rest[4:] {
+				r.arguments.types = append(r.arguments.types, binary.BigEndian.Uint32(rest))
+			}
+			r.bound = s.client.bindFollows(h, r.name)
+		}
+	case bind:
+		s.readBind(&r, body, whole)
+	case execute:
+		r.portal, _ = cutName(body)
+		s.mu.Lock()
+		if !admitted && s.tx.portals[r.portal] == nil {
+			r.text = opaque
+		}
+		s.mu.Unlock()
+	case closeObject:
+		if r.closesPortal = bytes.HasPrefix(body, []byte{'P'}); len(body) > 0 {
+			r.name, _ = cutName(body[1:])
+			r.portal = r.name
+		}
+	case functionCall:
+		r.text = opaque
+	}
+	return r, nil
+}
+
+func (s *session) readBind(r *request, body []byte, whole bool) {
+	var rest []byte
+	r.portal, rest = cutName(body)
+	r.name, _ = cutName(rest)
+	s.mu.Lock()
+	statement := s.prepared.byName[r.name]
+	s.mu.Unlock()
+	if statement == nil {
+		r.text = sqlscan.Unknown()
+		return
+	}
+	if r.text = statement.text; r.first() != sqlscan.Sets {
+		return
+	}
+	var message pgproto3.Bind
+	if !whole || message.Decode(bytes.Clone(body)) != nil {
+		r.arguments.lost = true
+		return
+	}
+	r.arguments = arguments{types: statement.types, formats: message.ParameterFormatCodes, values: message.Parameters}
+}
+
+// bindFollows looks only at what has arrived. A wrong "no" costs a round trip, and changes nothing else.
+func (w *wire) bindFollows(parse header, name string) bool {
+	unread := w.after(parse)
+	for len(unread) >= headerSize {
+		size := int(binary.BigEndian.Uint32(unread[1:])) + 1
+		if unread[0] == bind {
+			_, rest := cutName(unread[headerSize:])
+			bound, _ := cutName(rest)
+			return len(rest) > 0 && bound == name
+		}
+		if unread[0] != describe || size < headerSize || size > len(unread) {
+			break
+		}
+		unread = unread[size:]
+	}
+	return false
+}

@@ -1,0 +1,94 @@
+package proxy
+
+import (
+	"slices"
+)
+
+// state is where a session stands with its slot. The exchange says where it stands in the protocol.
+type state uint8
+
+const (
+	loggingIn state = iota
+	// replicating is a replication connection, which only passes through.
+	replicating
+	// unknown has logged in, and surveying is the proxy's first look at its database and its backend.
+	unknown
+	surveying
+	// unadmitted has no slot. Any transaction that it has open has done no work.
+	unadmitted
+	// waiting keeps a message back while the proxy asks for a slot.
+	waiting
+	// holding is a transaction that has a slot, and passing is one that may work without.
+	holding
+	passing
+	// resting keeps its slot between the transactions of a turn. One may have begun, and done nothing else.
+	resting
+	// tidying is while the proxy releases a slot, or rolls a refused BEGIN back.
+	tidying
+	// refusing discards what the client has sent after a message that got no slot, up to its Sync.
+	refusing
+	// refused follows a BEGIN that got no slot. Its client may take the failed transaction for none at all.
+	refused
+)
+
+var states = [...]struct {
+	name string
+	next []state
+}{
+	loggingIn:   {"logging in", []state{replicating, unknown}},
+	replicating: {"replicating", nil},
+	unknown:     {"unknown", []state{surveying}},
+	surveying:   {"surveying", []state{unadmitted}},
+	unadmitted:  {"unadmitted", []state{waiting, passing}},
+	waiting:     {"waiting", []state{holding, passing, unadmitted, refusing}},
+	holding:     {"holding", []state{resting, tidying}},
+	passing:     {"passing", []state{unadmitted}},
+	resting:     {"resting", []state{holding, waiting, tidying}},
+	tidying:     {"tidying", []state{unadmitted, refused}},
+	refusing:    {"refusing", []state{unadmitted, refused}},
+	refused:     {"refused", []state{unadmitted, tidying}},
+}
+
+func (s state) String() string { return states[s].name }
+
+// busy says that the server connection is the proxy's own, and that of one goroutine: the one that entered the state.
+func (s state) busy() bool { return s == surveying || s == waiting || s == tidying || s == refusing }
+
+// admitted says that whatever the client sends may pass, until the server is idle.
+func (s state) admitted() bool { return s == holding || s == passing }
+
+// become is the one place that changes a session's state. The caller holds mu.
+func (s *session) become(next state) {
+	if !slices.Contains(states[s.state].next, next) {
+		// A slip of ours must cost one client its connection, and no more.
+		go s.end(refuse(internalError, "Connect again.", "a session went from %s to %s", s.state, next))
+	}
+	s.state = next
+	s.wake()
+}
+
+// enter is become for a caller that does not hold mu. It ends a session that a shutdown has been waiting for.
+func (s *session) enter(next state) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.become(next)
+	return s.checkShutdown()
+}
+
+// checkShutdown gives an error if the proxy is draining, and the client would lose nothing but its connection.
+func (s *session) checkShutdown() error {
+	if s.proxy.draining.Err() == nil || s.state == replicating || s.state.busy() || s.state.admitted() {
+		return nil
+	}
+	if s.state == loggingIn || s.state == refused || s.exchange.answeredAll() && !s.tx.explicit && len(s.tx.steps) == 0 {
+		return errShutdown
+	}
+	return nil
+}
+
+func (s *session) wake() {
+	select {
+	case s.changed <- struct{}{}:
+	default:
+	}
+}
