@@ -63,9 +63,13 @@ func connected(action func(context.Context, *cli.Command, *pgx.Conn) error) cli.
 		if err != nil {
 			return err
 		}
+		// Each of a queue's settings can be a call of its own, and each call warns.
+		warned := map[string]bool{}
 		config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) {
 			switch {
+			case warned[n.Message]:
 			case n.Code == unboundedWaiters:
+				warned[n.Message] = true
 				warn(n.Message + ". Set --max-waiting on the queue, or a CONNECTION LIMIT on each role that logs in to use it.")
 			case n.SeverityUnlocalized == "WARNING":
 				warn(n.Message)

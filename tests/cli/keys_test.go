@@ -59,7 +59,9 @@ queues:
   bulk: {active_limit: 2, key_limit: 1, key_from: none, parent: "null"}
   "null": {active_limit: 10}
 `
-	h.Contains(t, apply(t, db, policy).Stdout, "+ queue app: key_from app.tenant\n", "+ queue bulk: parent null\n", "+ role app: when application_name=worker* queue bulk\n")
+	first := apply(t, db, policy)
+	h.Equal(t, "warnings of the role's queue", strings.Count(first.Stderr, `the waiters of queue "app"`), 1)
+	h.Contains(t, first.Stdout, "+ queue app: key_from app.tenant\n", "+ queue bulk: parent null\n", "+ role app: when application_name=worker* queue bulk\n")
 	h.Equal(t, "applying it again", apply(t, db, policy).Stdout, "No changes.\n")
 	h.Contains(t, exportAppliesWithNoChange(t, db), `parent: "null"`, "application_name=worker*: bulk")
 

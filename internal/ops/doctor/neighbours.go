@@ -30,7 +30,7 @@ func (e *exam) closedToPublic(ctx context.Context) error {
 		WHERE r.rolcanlogin AND has_database_privilege(r.oid, current_database(), 'CONNECT')
 		  AND NOT (has_schema_privilege(r.oid, 'pgslots', 'USAGE') AND (
 		      SELECT bool_and(has_function_privilege(r.oid, p.oid, 'EXECUTE')) FROM pg_proc p
-		      WHERE p.pronamespace = 'pgslots'::regnamespace AND p.proname IN ('prepare_wait', 'slot_hold', 'slot_release', 'slot_acquire')))
+		      WHERE p.pronamespace = 'pgslots'::regnamespace AND p.proname IN ('prepare_wait', 'slot_wait', 'slot_hold', 'slot_release', 'slot_acquire')))
 		ORDER BY 1`)
 	roles, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	if len(roles) > 0 {
