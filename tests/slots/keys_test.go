@@ -105,7 +105,7 @@ func TestAKeyLimitReachesThoseAlreadyWaiting(t *testing.T) {
 }
 
 func TestAQueuesTimeoutReachesAWaiterBehindALaterOne(t *testing.T) {
-	shortAndLong(t, func(t *testing.T, db *h.DB) {
+	shortAndLong(t, func(_ *testing.T, db *h.DB) {
 		role := db.LimitedRole(0)
 		configure(db, role.Name, `{"key_from": "pgslots.key", "queue_timeout": "1 h"}`)
 		first, second := db.WaitIn(tenant(db, role, "a"), h.Acquire), db.WaitIn(tenant(db, role, "a"), "SELECT slot_acquire(timeout => '1 s')")
