@@ -25,10 +25,10 @@ func takeOne(b *testing.B, s *h.Session) int {
 	return int(tag.RowsAffected())
 }
 
-func fill(s *h.Session, destination string, messages, perTransaction int) {
+func fill(s *h.Session, messages, perTransaction int) {
 	s.Exec(fmt.Sprintf(`DO $$ BEGIN FOR i IN 1 .. %d LOOP
-		PERFORM pgslots.batch_enqueue_many('%s', array_fill('%s'::text, '{%d}')); COMMIT; END LOOP; END $$`,
-		messages/perTransaction, destination, payload, perTransaction))
+		PERFORM pgslots.batch_enqueue_many('d', array_fill('%s'::text, '{%d}')); COMMIT; END LOOP; END $$`,
+		messages/perTransaction, payload, perTransaction))
 }
 
 func BenchmarkBatchDrain(b *testing.B) {
@@ -36,7 +36,7 @@ func BenchmarkBatchDrain(b *testing.B) {
 		drain := func(db *h.DB) func() float64 {
 			s := db.Admin.Exec("SELECT pgslots.batch_set_destination('d', $1, max_age => '1 h')", c.perBatch)
 			return func() float64 {
-				fill(s, "d", c.messages, c.perTransaction)
+				fill(s, c.messages, c.perTransaction)
 				started := time.Now()
 				for left := c.messages; left > 0; left -= c.perBatch {
 					h.Equal(b, "messages", takeOne(b, s), c.perBatch)
@@ -83,7 +83,7 @@ func BenchmarkBatchDestinations(b *testing.B) {
 func BenchmarkBatchBoundedEnqueue(b *testing.B) {
 	first := func(backlog int) func() float64 {
 		db := h.NewDB(b)
-		fill(db.Admin.Exec("SELECT pgslots.batch_set_destination('d', max_backlog => 1000000)"), "d", backlog, 1000)
+		fill(db.Admin.Exec("SELECT pgslots.batch_set_destination('d', max_backlog => 1000000)"), backlog, 1000)
 		return func() float64 {
 			s := h.Connect(b, db.DSN)
 			started := time.Now()
@@ -98,7 +98,7 @@ func BenchmarkBatchDeadList(b *testing.B) {
 	list := func(letters int) func() float64 {
 		db := h.NewDB(b)
 		db.Admin.Exec("ALTER TABLE pgslots._batch_dead SET (autovacuum_enabled = off); SELECT pgslots.batch_set_destination('d', 1000, max_attempts => 1)")
-		fill(db.Admin, "d", letters, 1000)
+		fill(db.Admin, letters, 1000)
 		for range letters / 1000 {
 			db.Admin.Exec("SELECT pgslots.batch_fail(batch_id, 'bad', array_agg(message_id)) FROM pgslots.batch_claim('c') GROUP BY batch_id")
 		}
@@ -115,8 +115,9 @@ func BenchmarkBatchSpace(b *testing.B) {
 	}
 	var peak float64
 	for range 200 {
-		fill(s, "d", 10_000, 500)
-		for takeOne(b, s) > 0 {
+		fill(s, 10_000, 500)
+		for more := true; more; {
+			more = takeOne(b, s) > 0
 		}
 		peak = max(peak, stored())
 	}
