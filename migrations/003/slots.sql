@@ -90,7 +90,7 @@ CREATE TYPE pgslots._route AS (
     bounded_at       bigint
 );
 
--- What the express lane knows of a role. With no role it stands for all that have no queue, and lists those that have.
+-- What the express path knows of a role. With no role it stands for all that have no queue, and lists those that have.
 CREATE TYPE pgslots._express_plan AS (
     role oid, bound oid[], queue_id integer, idle_timeout_ms integer,
     -- The queue's one line, if it has a limit. It is text, as it is read only after the limit was lowered.

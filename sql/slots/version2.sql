@@ -1,7 +1,7 @@
 -- For calls that were under way when version 2 was upgraded. They carry on in their old code, which calls these by name.
 -- Nothing else does. Each keeps its old shape, and hands over to today's pieces as soon as it can.
 
--- The express lane now always gives way to _admit(), and there is no blocking on a slot.
+-- The express path now always gives way to _admit(), and there is no blocking on a slot.
 CREATE OR REPLACE FUNCTION pgslots._is_plain_call(queue text, timeout interval, weight integer) RETURNS boolean LANGUAGE sql RETURN false;
 CREATE OR REPLACE FUNCTION pgslots._route(config jsonb) RETURNS jsonb LANGUAGE sql RETURN NULL::jsonb;
 CREATE OR REPLACE FUNCTION pgslots._is_own_route(route jsonb) RETURNS boolean LANGUAGE sql RETURN false;

@@ -15,7 +15,7 @@ func TestAPlannedRouteFollowsGrants(t *testing.T) {
 	db := h.NewDB(t)
 	member := db.Role("member")
 	s := db.Connect(member)
-	// Past the number of groups that the express lane tests by itself.
+	// Past the number of groups that the express path tests by itself.
 	for range 18 {
 		group := db.LimitedRole(0)
 		h.Equal(t, "before the grant", passes(s), true)

@@ -87,7 +87,7 @@ BEGIN
 END
 $$;
 
--- Cached tests, which are cheaper than reading the grants. The express lane calls it, so it leaves no name to resolve.
+-- Cached tests, which are cheaper than reading the grants. The express path calls it, so it leaves no name to resolve.
 CREATE OR REPLACE FUNCTION pgslots._is_member_of_any(roles oid[]) RETURNS boolean
 LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE

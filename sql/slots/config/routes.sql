@@ -50,9 +50,9 @@ RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
 --   queue ID   its name, its owner, and the roles that may name it
 --   name NAME  its id
 --   role OID   the role's bindings, in the order in which they are tried
---   plan NAME  the role's plan for the express lane, if it has a plain queue with one line at most
+--   plan NAME  the role's plan for the express path, if it has a plain queue with one line at most
 --   bound      the roles that have bindings, unless they are too many to test one by one
---   plan       the express lane's plan for all other roles
+--   plan       the express path's plan for all other roles
 CREATE OR REPLACE FUNCTION pgslots._entries() RETURNS TABLE (name text, entry jsonb)
 LANGUAGE sql STABLE
 BEGIN ATOMIC

@@ -1,4 +1,4 @@
--- The express lane takes the commonest call in under half the time: no arguments, one line at most, nobody waiting. It makes
+-- The express path takes the commonest call in under half the time: no arguments, one line at most, nobody waiting. It makes
 -- the moves of _take() and _admit() with the same probes, and at any doubt leaves the call to them. A differential test
 -- compares the two. It saves most by not pinning search_path, so it must leave no unqualified name to resolve.
 
@@ -12,7 +12,7 @@ CREATE OR REPLACE FUNCTION pgslots._has_no_arguments(queue text, timeout interva
 LANGUAGE sql IMMUTABLE
 RETURN queue IS NULL AND timeout IS NULL AND weight IS NOT DISTINCT FROM 1;
 
--- Immutable so that it is read once a plan. The lane checks at each call that the plan is the current role's.
+-- Immutable so that it is read once a plan. The path checks at each call that the plan is the current role's.
 CREATE OR REPLACE FUNCTION pgslots._plan_express(config jsonb, enabled boolean) RETURNS pgslots._express_plan
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN enabled THEN coalesce(pgslots._entry(config, 'plan ' || current_user::text) #>> '{}', config ->> 'plan')
