@@ -10,5 +10,6 @@ BEGIN
     PERFORM pgslots._follow_roles();
     PERFORM pgslots._publish();
     PERFORM pgslots._publish_switch();
+    PERFORM pgslots._batch_distrust_ids();
 END
 $$;

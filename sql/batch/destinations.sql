@@ -35,6 +35,13 @@ BEGIN
         INSERT INTO pgslots._batch_destination (name) VALUES (name) ON CONFLICT DO NOTHING;
     END LOOP;
     SELECT * INTO former FROM pgslots._batch_destination d WHERE d.name = name COLLATE "C" FOR UPDATE;
+    -- A dropped destination keeps its row, but the next one of that name must not inherit its rules.
+    IF former.dropped THEN
+        UPDATE pgslots._batch_destination d SET ordered = DEFAULT, max_in_flight = DEFAULT, rate = DEFAULT, dedup_window = DEFAULT,
+            max_count = DEFAULT, max_bytes = DEFAULT, max_age = DEFAULT, urgent_priority = DEFAULT, max_attempts = DEFAULT,
+            max_backlog = DEFAULT, retry_delay = DEFAULT
+        WHERE d.id = former.id;
+    END IF;
     UPDATE pgslots._batch_destination d SET
         max_count = coalesce(max_count, d.max_count), max_bytes = coalesce(max_bytes, d.max_bytes),
         max_age = coalesce(max_age, d.max_age), urgent_priority = coalesce(urgent_priority, d.urgent_priority),

@@ -13,6 +13,13 @@ CREATE OR REPLACE FUNCTION pgslots._batch_ids_unchecked() RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN pg_sequence_last_value('pgslots._batch_checked_era') IS DISTINCT FROM pgslots._batch_era();
 
+-- For an install, which ends a cutover. Rows may have been copied in since this era's check, and the next call repeats it.
+CREATE OR REPLACE FUNCTION pgslots._batch_distrust_ids() RETURNS void {{ template "batch_inner" }} AS $$
+BEGIN
+    PERFORM setval('pgslots._batch_checked_era', -2147483648, false);
+END
+$$;
+
 -- The margin covers ids that were used and left no row.
 CREATE OR REPLACE FUNCTION pgslots._batch_skip_past(counter regclass, used bigint) RETURNS void {{ template "batch_inner" }} AS $$
 BEGIN

@@ -106,6 +106,28 @@ func TestANewSubscriberCarriesOn(t *testing.T) {
 	expectToCarryOn(t, subscriber)
 }
 
+// Such a server has compared its sequences with the rows already, as has one that traffic is switched back to.
+func TestIDsGoOnAtASubscriberThatWasTriedOutBeforeTheCutover(t *testing.T) {
+	t.Parallel()
+	publisher, s := ownQueue(t)
+	put(setDelivery(s, "ordered => true"), "d", 0, "a b c")
+	s.Exec("SELECT pgslots.create_queue('kept', 1), pgslots.create_queue('dropped', 1), pgslots.drop_queue('dropped')")
+	target := h.Cluster(t)
+	migrate(t, target.DSN())
+	subscriber := h.Connect(t, target.DSN()).Exec("ALTER SYSTEM SET wal_retrieve_retry_interval = '20ms'").Exec("SELECT pg_reload_conf()")
+	put(setRules(subscriber.Exec("BEGIN"), "trial", ""), "trial", 0, "x").Exec("ROLLBACK")
+	s.Exec("CREATE PUBLICATION green FOR ALL TABLES")
+	subscriber.Exec("CREATE SUBSCRIPTION green CONNECTION '" + publisher.DSN() + "' PUBLICATION green")
+	setRules(setRules(s, "second", ""), "third", "")
+	h.EndSubscription(s, subscriber)
+	migrate(t, target.DSN())
+
+	expectTakes(t, put(subscriber, "d", 0, "d"), "d age: a b c d")
+	h.Expect(setRules(subscriber, "fourth", ""), 4, "SELECT count(*) FROM pgslots.batch_destinations")
+	h.Expect(subscriber.Exec("SELECT pgslots.create_queue('next', 1)"), "1 kept, 3 next",
+		"SELECT string_agg(id || ' ' || name, ', ' ORDER BY id) FROM pgslots._queue")
+}
+
 func TestADataOnlyRestoreIntoAnOlderSnapshotLosesNothing(t *testing.T) {
 	t.Parallel()
 	server, s := ownQueue(t)

@@ -170,6 +170,31 @@ func TestMaxInFlightHoldsAcrossConsumers(t *testing.T) {
 	})
 }
 
+func TestABoundHoldsAgainstAnotherClaimThatIsUnderWay(t *testing.T) {
+	t.Parallel()
+	for _, rule := range []string{"ordered => true", "max_in_flight => 1", "rate => 0.001"} {
+		t.Run(rule, func(t *testing.T) {
+			eitherKind(t, "max_count => 1", rule, func(t *testing.T, db *h.DB, s *h.Session) {
+				// A claim that went on would wait for the other's rows.
+				rival := h.Connect(t, db.DSN).Exec("SET lock_timeout = '1 s'")
+				h.Equal(t, "uncommitted", claim(put(s, "d", 0, "a b").Exec("BEGIN"), "'c'").String(), "d count: a")
+				h.Equal(t, "meanwhile", claim(rival, "'rival'").String(), "")
+
+				// Judging ends at a lock, which only its holder passes.
+				s.Exec("ROLLBACK").Exec(`ALTER FUNCTION pgslots._batch_judge RENAME TO judge;
+					CREATE FUNCTION pgslots._batch_judge(look pgslots._batch_look) RETURNS pgslots._batch_look LANGUAGE plpgsql AS $$
+					BEGIN look := pgslots.judge(look); PERFORM pg_advisory_xact_lock(1); RETURN look; END $$;
+					SELECT pg_advisory_lock(1)`)
+				overtaken := h.Go(func() string { return claim(rival.Exec("RESET lock_timeout"), "'rival'").String() })
+				h.AwaitValue(s, true, "SELECT pg_blocking_pids($1) <> '{}'", rival.PID)
+				h.Equal(t, "the quick claim", claim(s, "'c'").String(), "d count: a")
+				s.Exec("SELECT pg_advisory_unlock(1)")
+				h.Equal(t, "the slow claim", h.Receive(t, "the slow claim", overtaken), "")
+			})
+		})
+	}
+}
+
 func TestARateSpacesTheBatches(t *testing.T) {
 	eitherKind(t, "max_count => 5", "rate => 40", func(t *testing.T, _ *h.DB, s *h.Session) {
 		put(s, "d", 0, strings.Repeat("x ", 30))
@@ -201,6 +226,14 @@ func TestPeekPauseResumeAndPurge(t *testing.T) {
 		h.Expect(s, 0, "SELECT count(*) FROM pgslots._batch_count_stranded()")
 		expectTakes(t, put(s.Exec("SELECT pgslots.batch_release($1)", held.ID), "d", 0, "new"), "d retry: leased", "d count: new")
 	})
+}
+
+func TestADestinationThatIsMadeAgainHasTheDefaults(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_bytes => 9, max_attempts => 9, max_backlog => 9")
+	setDelivery(s, "ordered => true, max_in_flight => 9, rate => 9, dedup_window => '9 s'").Exec("SELECT pgslots.batch_pause('d')")
+	setRules(setRules(s.Exec("SELECT pgslots.batch_drop_destination('d')"), "d", "max_count => 7"), "new", "max_count => 7")
+	h.Expect(s, 1, "SELECT count(DISTINCT to_jsonb(d) - 'destination') FROM pgslots.batch_destinations d")
 }
 
 func TestAPatternServesDestinationsMadeLater(t *testing.T) {
