@@ -17,7 +17,8 @@ type Options struct {
 	// Queue names a queue that the role was granted. Empty means the role's own.
 	Queue string
 	// Key says whose work this is, such as a tenant's. In a queue that has keys they take turns, as they do in a Line. It is
-	// sent as the setting pgslots.key, and counts unless the queue reads another setting that has a value.
+	// sent as the setting pgslots.key, and counts unless the queue reads another setting that has a value. It does win
+	// over application_name.
 	Key string
 	// Timeout bounds the whole wait: in the Line, for a connection and in the database. It can shorten the queue's
 	// timeout but not lengthen it. Zero sets no bound.

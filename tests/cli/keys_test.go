@@ -43,6 +43,27 @@ func TestKeysParentsAndConditionsFromTheCommandLine(t *testing.T) {
 	h.Expect(db.Admin, "4 -1 0", "SELECT concat_ws(' ', active_limit, key_from, key_limit, parent, (SELECT count(*) FROM pgslots.bindings)) FROM pgslots.queues WHERE queue = $1", role.Name)
 }
 
+func TestAGivenKeyWinsOverTheApplicationName(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.Role("app")
+	db.Admin.Exec("CREATE TABLE events (name text); GRANT ALL ON events TO PUBLIC")
+	succeed(db, "limit", role.Name, "0", "--key-from", "application_name", "--max-waiting", "9")
+	succeed(db, "batch", "set", "events", "--max-age", "0")
+	succeed(db, "batch", "grant", "events", role.Name, "--consume")
+	db.Admin.Exec(`SELECT pgslots.batch_enqueue('events', '{"name": "login"}')`)
+	plan := planFile(t, "query: SELECT name FROM events")
+	for _, args := range [][]string{
+		{"run", "--key", "run", "--", "true"},
+		{"load", plan, "--key", "load"},
+		{"batch", "work", "events", "--table", "events", "--key", "work"},
+		{"run", "--", "true"},
+	} {
+		h.Start(t, h.CLI(t, []string{"PGSLOTS_DSN=" + role.DSN, "PGAPPNAME=cron"}, args...))
+	}
+	h.AwaitValue(db.Admin, "cron load run work", "SELECT coalesce(string_agg(key, ' ' ORDER BY key), '') FROM pgslots.tickets")
+}
+
 func TestAPolicyWithKeysParentsAndConditions(t *testing.T) {
 	db := ownRoles(t, "app")
 	const policy = `

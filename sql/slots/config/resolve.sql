@@ -168,6 +168,10 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     line pgslots._line := route.key_line;
 BEGIN
+    -- Most programs have an application_name without asking for one, so a key that was given on purpose goes before it.
+    IF route.key_from = 'application_name' THEN
+        key := coalesce(key, nullif(current_setting('pgslots.key', true), ''));
+    END IF;
     route.key := coalesce(key, nullif(current_setting(route.key_from, true), ''), current_setting('pgslots.key', true), '');
     IF route.lines IS NOT NULL THEN
         line.id := pgslots._line_of_key(route.queue_id, route.key);
