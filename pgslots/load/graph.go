@@ -22,6 +22,7 @@ type link[T any] struct {
 	// start returns the query that follows one reference from newly reached entities, or nil if there is nothing to ask.
 	start func(w *walk, parents []*T, found []*origin) *query
 	watch watcher[T]
+	check selectionCheck[T]
 }
 
 // NewKind declares a kind whose entities are told apart by id.
@@ -122,7 +123,7 @@ func addLink[P, C any, K comparable](
 		}
 		return m.ask(fresh, nil)
 	}
-	from.links = append(from.links, link[P]{start, watcherOf(parentKey)})
+	from.links = append(from.links, link[P]{start, watcherOf(parentKey), selectionCheckOf(name, parentKey)})
 }
 
 // reached is a row, and the entity that stands for it.
@@ -203,7 +204,7 @@ func (k *Kind[T]) originsOf(w *walk, plan Plan[T], keys []any) origins {
 }
 
 func (k *Kind[T]) query(w *walk, plan Plan[T], path string, keys []any, found func(row *T) error) *query {
-	origins := k.originsOf(w, plan, keys)
+	origins, checked := k.originsOf(w, plan, keys), plan.ownScan
 	return &query{path: path, sql: plan.sql, args: append(keys, plan.args...), scan: func(scanned pgx.CollectableRow) error {
 		row, err := plan.scan(scanned)
 		switch {
@@ -213,10 +214,16 @@ func (k *Kind[T]) query(w *walk, plan Plan[T], path string, keys []any, found fu
 			return fmt.Errorf("%w: a graph's plans cannot have relations; use LinkOne and LinkMany", pgslots.ErrInvalid)
 		}
 		for i, o := range origins {
+			if !checked {
+				if err := k.links[i].check(&row, scanned.FieldDescriptions()); err != nil {
+					return err
+				}
+			}
 			if o != nil {
 				k.links[i].watch(o, &row, scanned)
 			}
 		}
+		checked = true
 		return found(&row)
 	}}
 }

@@ -98,14 +98,15 @@ func (keptOpen) Close(context.Context) error { return nil }
 // returned it can still give ErrTableChanged, and what they read must then not be used.
 //
 // Make settings in Options.Setup. One that a function makes stays on its lane, and if that leaves the lanes with different
-// settings, later calls run their functions one by one on the first lane. Nor does a call use more lanes than an earlier one.
+// settings, later calls run their functions one by one on the first lane, or give pgslots.ErrInvalid if that lane lacks the
+// setting. Nor does a call use more lanes than an earlier one.
 func (g *Group) Run(ctx context.Context, functions ...func(context.Context, *pgx.Conn) error) error {
 	if len(functions) == 0 {
 		return ctx.Err()
 	}
 	width := len(functions)
-	if width > 1 && g.reached > 1 {
-		if differ, _, err := g.compareLanes(ctx, nil); err != nil {
+	if g.reached > 1 {
+		if differ, err := g.compareLanes(ctx, nil); err != nil {
 			return err
 		} else if differ {
 			width = 1

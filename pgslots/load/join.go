@@ -2,8 +2,10 @@ package load
 
 import (
 	"context"
+	"database/sql/driver"
 	"errors"
 	"fmt"
+	"reflect"
 	"regexp"
 	"slices"
 	"strconv"
@@ -50,21 +52,28 @@ func familyOf(array string) family {
 }
 
 // mismatches returns, for each column of the key, the parent's columns that a join may compare otherwise than the query
-// does, added to found. That stays nil if there is none.
-func (o *origin) mismatches(ctx context.Context, db querier, t *tree, sql string, resultTypes []uint32, found [][]*column) ([][]*column, error) {
+// does, added to found. That stays nil if there is none. widened says whether a parameter's type may have let in rows that
+// plain text would not.
+func (o *origin) mismatches(
+	ctx context.Context, db querier, t *tree, sql string, resultTypes []uint32, widened func(part int, array string) bool, found [][]*column,
+) ([][]*column, error) {
 	for i, candidates := range o.candidates {
 		for _, c := range candidates {
 			if err := o.describe(ctx, db, t, c); err != nil {
 				return nil, err
 			}
-			if c.array == "" || c.array == "text[]" && c.collation == "" {
+			plainText := c.array == "text[]" && c.collation == ""
+			if c.array == "" || plainText && resultTypes == nil {
 				continue
 			}
 			parameters, err := parameterTypes(ctx, db, sql, resultTypes)
 			if err != nil {
 				return nil, err
 			}
-			if i < len(parameters) && familyOf(c.array) == familyOf(parameters[i].array) && (c.array != parameters[i].array || c.collation != "") {
+			if i >= len(parameters) || plainText && !widened(i, parameters[i].array) {
+				continue
+			}
+			if familyOf(c.array) == familyOf(parameters[i].array) && (c.array != parameters[i].array || c.collation != "") {
 				if found == nil {
 					found = make([][]*column, len(o.candidates))
 				}
@@ -75,17 +84,48 @@ func (o *origin) mismatches(ctx context.Context, db querier, t *tree, sql string
 	return found, nil
 }
 
-// missedSQL counts the rows that only the query as a join gives, beyond those that differ between any two runs of the query.
-const missedSQL = `WITH "pgslots:loaded" AS (SELECT ROW(q.*)::text COLLATE "C" FROM (%[1]s) q)
-	SELECT 'missed' FROM (SELECT pg_catalog.count(*) FROM (
-		SELECT ROW(q.*)::text COLLATE "C" FROM (%[2]s) q EXCEPT ALL TABLE "pgslots:loaded") r) missed (n)
+// isPadded reports whether one of a column of keys ends with a space.
+func isPadded(column any) bool {
+	keys := reflect.ValueOf(column)
+	for i := 0; keys.Kind() == reflect.Slice && i < keys.Len(); i++ {
+		value, _ := driver.DefaultParameterConverter.ConvertValue(keys.Index(i).Interface())
+		if text, _ := value.(string); strings.HasSuffix(text, " ") {
+			return true
+		}
+	}
+	return false
+}
+
+// differsSQL counts the rows that only the query as a join gives, or if the third argument is true only the query itself,
+// beyond those that differ between any two runs of the query.
+const differsSQL = `WITH "pgslots:loaded" AS (SELECT ROW(q.*)::text COLLATE "C" FROM (%[1]s) q),
+		"pgslots:joined" AS (SELECT ROW(q.*)::text COLLATE "C" FROM (%[2]s) q)
+	SELECT 'differs' FROM (SELECT greatest(
+		(SELECT pg_catalog.count(*) FROM (TABLE "pgslots:joined" EXCEPT ALL TABLE "pgslots:loaded") r),
+		(SELECT pg_catalog.count(*) FROM (TABLE "pgslots:loaded" EXCEPT ALL TABLE "pgslots:joined") r WHERE %[3]t)) OFFSET 0) differing (n)
 	WHERE CASE WHEN n > 0 THEN n > (SELECT pg_catalog.count(*) FROM (
 		SELECT ROW(q.*)::text COLLATE "C" FROM (%[1]s) q EXCEPT ALL TABLE "pgslots:loaded") r) END`
 
 // parameterUse matches a parameter with any cast to text, and also the strings, names and comments that may seem to hold one.
 var parameterUse = regexp.MustCompile(`(?is)\$(\d+)(?:\s*::\s*(?:text|varchar)\s*\[\])?|e'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|\$\$.*?\$\$|\w[\w$]*`)
 
-// checkJoin refuses a run of the query that misses rows. args start with the keys.
+var bareComparison = regexp.MustCompile(`(?i)[\s(][\w."]+\s*=\s*ANY\s*\(\s*\$(\d+)\s*\)`)
+
+// comparesBarely reports whether these parameters stand only in conditions such as k = ANY($1). A query with a cast or an
+// expression there says by itself how to match, and may find more than a join.
+func comparesBarely(sql string, parameters map[string]string) bool {
+	uses := func(pattern *regexp.Regexp) (count int) {
+		for _, match := range pattern.FindAllStringSubmatch(sql, -1) {
+			if _, has := parameters[match[1]]; has {
+				count++
+			}
+		}
+		return count
+	}
+	return uses(bareComparison) >= uses(parameterUse)
+}
+
+// checkJoin refuses a run of the query that misses rows, or finds too many. args start with the keys.
 func checkJoin(ctx context.Context, db querier, mismatches [][]*column, sql string, args []any) error {
 	sql = "\n" + sqltext.WithoutEnding(sql) + "\n"
 	for choice := 0; ; choice++ {
@@ -112,12 +152,12 @@ func checkJoin(ctx context.Context, db querier, mismatches [][]*column, sql stri
 			}
 			return text
 		})
-		var missed string
-		if err := tryText(ctx, db, &missed, fmt.Sprintf(missedSQL, sql, joined), allArgs...); err != nil {
+		var differs string
+		if err := tryText(ctx, db, &differs, fmt.Sprintf(differsSQL, sql, joined, comparesBarely(sql, asParent)), allArgs...); err != nil {
 			return fmt.Errorf("cannot compare the query with a join: %w", err)
 		}
-		if missed != "" {
-			return fmt.Errorf("%w: the query misses rows that a join would match: %s", pgslots.ErrInvalid, strings.Join(causes, "; and "))
+		if differs != "" {
+			return fmt.Errorf("%w: the query finds other rows than a join would: %s", pgslots.ErrInvalid, strings.Join(causes, "; and "))
 		}
 	}
 }

@@ -97,14 +97,43 @@ func TestSidesOfDifferentTypesMatchAsTheJoinDoesOrAreRefused(t *testing.T) {
 		{loose, "a,A", "text", "a", "k = ANY($1::text[] COLLATE any_case)", ""},
 		{"citext", "a,A,b", "text", "a,B", "", ""},
 		{"citext", "a,A", "citext", "a", "k = ANY($1::text[])", "citext"},
+		{"char(3)", "a", "text", `"a  "`, "", "bpchar"},
+		{"text", "a,b", "citext", "A,b", "", "is text"},
+		{"text", "a,A", "citext", "a", "", "is text"},
+		{"text", "a,b", "citext", "a,b", "", ""},
+		{"text", `"a ",b`, "char(3)", "a,b", "", "is text"},
+		{"text", "a,b", "char(3)", "a,b", "", ""},
 	} {
 		matchesOrRefuses[string](db, sources, s)
 	}
 	matchesOrRefuses[float64](db, sources, sides{"real", "0.1,0.5", "float8", "0.10000000149011612,0.5", "", "is real"})
 	matchesOrRefuses[float32](db, sources, sides{"real", "0.5", "float8", "0.5", "", ""})
+	matchesOrRefuses[float32](db, sources, sides{"float8", "0.5,0.1", "float8", "0.5,0.1", "", "rounded in Go"})
+	matchesOrRefuses[float32](db, sources, sides{"float8", "0.5,100", "float8", "0.5,100", "", ""})
+	matchesOrRefuses[float64](db, sources, sides{"numeric", "1,9007199254740993", "numeric", "1,9007199254740993", "", "rounded in Go"})
+	matchesOrRefuses[float64](db, sources, sides{"numeric", "0.10,100,100.0,0.00,-3", "numeric", "0.1,100,0", "", ""})
+	matchesOrRefuses[time.Time](db, sources, sides{"date", "2020-01-01", "timestamptz", "2020-01-01T00:00Z", "", "is date"})
 	matchesOrRefuses[time.Time](db, sources, sides{"date", "2020-01-01", "timestamptz", "2020-01-01T00:00+09", "", "is date"})
 	matchesOrRefuses[time.Time](db, sources, sides{"timestamptz", "2020-01-01T00:00+09", "timestamp", "2020-01-01", "", "with time zone"})
 	matchesOrRefuses[time.Time](db, sources, sides{"date", "2020-01-01", "timestamp", "2020-01-01", "", ""})
+}
+
+func TestAKeyThatIsNotSelectedIsRefused(t *testing.T) {
+	t.Parallel()
+	ctx, source := t.Context(), load.Conn(h.NewDB(t).Admin.Conn)
+	const below = "SELECT unnest($1::bigint[]) AS parent"
+	for _, run := range loaders[item]() {
+		_, err := run(ctx, source, load.Query("SELECT 1 AS value", child("c", below)), load.Options{})
+		h.ErrorIs(t, err, pgslots.ErrInvalid)
+		h.Contains(t, err.Error(), `"c"`, "field ID")
+		rows, err := run(ctx, source, load.Query("SELECT 0 AS id", child("c", below)), load.Options{})
+		h.Check(t, err)
+		h.Equal(t, "children of the key 0", len(rows[0].Below["c"]), 1)
+	}
+	kind := load.NewKind("item", itemID)
+	load.LinkOne(kind, "up", kind, load.Query[item]("SELECT unnest($1::bigint[]) AS id"), func(i *item) *int64 { return &i.Parent }, itemID, func(_, _ *item) {})
+	_, _, err := load.Graph(ctx, source, kind, load.Query[item]("SELECT 1 AS id"), load.Options{})
+	h.ErrorIs(t, err, pgslots.ErrInvalid)
 }
 
 func TestAQueryThatMakesUpForTheParentsTypeIsNotRefused(t *testing.T) {
@@ -117,6 +146,7 @@ func TestAQueryThatMakesUpForTheParentsTypeIsNotRefused(t *testing.T) {
 	const values = " FROM (VALUES ('a'), ('A')) c (k) WHERE "
 	for parents, children := range map[string]string{
 		"SELECT 'a'::char(3) AS k":                       "SELECT rpad(k, 3) AS k" + values + "rpad(k, 3) = ANY($1)",
+		"SELECT 'a' AS k":                                "SELECT 'A'::citext AS k WHERE 'A'::citext = ANY($1::citext[])",
 		"SELECT 'a'::char(1) AS k":                       "SELECT k, random()::text AS other" + values + "k = ANY($1)",
 		"SELECT 'a' COLLATE any_case AS k":               "SELECT k" + values + `k = ANY($1::text[] COLLATE "C")`,
 		"SELECT 'a' COLLATE any_accent AS k":             "SELECT k" + values + `k COLLATE "C" = ANY($1)`,

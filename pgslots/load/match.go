@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // matching runs a relation's query for some keys, and finds out which key each row is for.
@@ -128,9 +129,18 @@ func (m *matching[C, K]) judge(ctx context.Context, db querier, q *query, column
 	if err := checkFloatDigits(ctx, db, columns); err != nil {
 		return verdict{}, err
 	}
+	widened := func(part int, array string) bool {
+		if strings.HasSuffix(array, "citext[]") {
+			return slices.ContainsFunc(rows, func(row C) bool { _, known := asked.find(m.key(&row)); return !known })
+		}
+		return array == "bpchar[]" && isPadded(columns[part])
+	}
 	var mismatches [][]*column
 	for _, o := range m.origins {
-		if mismatches, err = o.mismatches(ctx, db, m.tree, m.sql, q.resultTypes, mismatches); err != nil {
+		if err := o.checkRounding(); err != nil {
+			return verdict{}, err
+		}
+		if mismatches, err = o.mismatches(ctx, db, m.tree, m.sql, q.resultTypes, widened, mismatches); err != nil {
 			return verdict{}, err
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"math"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -16,6 +17,7 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/pgslots/pgslots/internal/sqltext"
+	"github.com/pgslots/pgslots/pgslots"
 )
 
 // origin is the columns of one parent query that a relation's keys were read from. A key function does not tell, so they
@@ -45,7 +47,7 @@ func originsAt(runs []origins, relation int) (found []*origin) {
 
 func (o *origin) isLike(other *origin) bool {
 	return o.sql == other.sql && slices.EqualFunc(o.candidates, other.candidates, func(a, b []*column) bool {
-		return slices.EqualFunc(a, b, func(a, b *column) bool { return a.index == b.index })
+		return slices.EqualFunc(a, b, func(a, b *column) bool { return a.index == b.index && a.rounded == b.rounded })
 	})
 }
 
@@ -55,6 +57,8 @@ type column struct {
 	// array names the type of an array of it, and collation its collation, where they can change what a join matches.
 	array, collation string
 	described        bool
+	// rounded says that a key which was read from it is not quite its value.
+	rounded bool
 }
 
 // watcher narrows an origin down by one row of its query.
@@ -89,7 +93,7 @@ func fieldName[P, K any](parent *P, key *K) string {
 	}
 	for _, field := range reflect.VisibleFields(value.Type()) {
 		at, err := value.FieldByIndexErr(field.Index)
-		if err != nil || field.Anonymous {
+		if err != nil || field.Anonymous || field.Type.Size() == 0 {
 			continue
 		}
 		if at.Kind() != reflect.Pointer {
@@ -105,15 +109,18 @@ func fieldName[P, K any](parent *P, key *K) string {
 	return ""
 }
 
-func (o *origin) begin(parts []any, fields []pgconn.FieldDescription, name string) {
-	named := func(field pgconn.FieldDescription) bool {
+func named(name string) func(pgconn.FieldDescription) bool {
+	return func(field pgconn.FieldDescription) bool {
 		return strings.EqualFold(strings.ReplaceAll(field.Name, "_", ""), strings.ReplaceAll(name, "_", ""))
 	}
-	byName := len(parts) == 1 && slices.ContainsFunc(fields, named)
+}
+
+func (o *origin) begin(parts []any, fields []pgconn.FieldDescription, name string) {
+	byName := len(parts) == 1 && slices.ContainsFunc(fields, named(name))
 	o.candidates = make([][]*column, len(parts))
 	for i, part := range parts {
 		for index, field := range fields {
-			if formOf(part) != plainForm && (!byName || named(field)) {
+			if formOf(part) != plainForm && (!byName || named(name)(field)) {
 				o.candidates[i] = append(o.candidates[i], &column{FieldDescription: field, index: index})
 			}
 		}
@@ -132,7 +139,8 @@ func (o *origin) narrow(parts []any, row pgx.CollectableRow) {
 			value, _ = driver.DefaultParameterConverter.ConvertValue(list.Index(0).Interface()) // Without one, only NULLs stay.
 		}
 		o.candidates[i] = slices.DeleteFunc(o.candidates[i], func(c *column) bool { return !c.holds(types, raw[c.index], value) })
-		o.settled = o.settled && len(o.candidates[i]) <= 1
+		// Any later float may be the one that is rounded.
+		o.settled = o.settled && (len(o.candidates[i]) == 0 || len(o.candidates[i]) == 1 && formOf(part) != floatForm)
 	}
 }
 
@@ -143,13 +151,63 @@ func (c *column) holds(types *pgtype.Map, raw []byte, value driver.Value) bool {
 		return types.Scan(c.DataTypeOID, c.Format, raw, &text) == nil && text == value
 	case float64:
 		var number float64
-		return types.Scan(c.DataTypeOID, c.Format, raw, &number) == nil &&
-			(float32(number) == float32(value) || math.IsNaN(number) && math.IsNaN(value))
+		if types.Scan(c.DataTypeOID, c.Format, raw, &number) != nil {
+			return false
+		}
+		if math.IsNaN(number) {
+			return math.IsNaN(value)
+		}
+		c.rounded = c.rounded || c.losesDigits(types, raw, number, value)
+		return float32(number) == float32(value)
 	case time.Time:
 		var moment time.Time
 		return types.Scan(c.DataTypeOID, c.Format, raw, &moment) == nil && moment.Equal(value)
 	}
 	return raw == nil
+}
+
+// losesDigits takes the column's value, raw and as the nearest float64, and the key that was made of it.
+func (c *column) losesDigits(types *pgtype.Map, raw []byte, nearest, key float64) bool {
+	switch c.DataTypeOID {
+	case pgtype.Float8OID:
+		return nearest != key
+	case pgtype.NumericOID, pgtype.Int8OID, pgtype.Int4OID:
+		var text string
+		if types.Scan(c.DataTypeOID, c.Format, raw, &text) == nil {
+			if strings.Contains(text, ".") {
+				text = strings.TrimSuffix(strings.TrimRight(text, "0"), ".")
+			}
+			return !math.IsInf(nearest, 0) && text != strconv.FormatFloat(key, 'f', -1, 64)
+		}
+	}
+	return false
+}
+
+// checkRounding refuses keys that would find no rows, or another key's.
+func (o *origin) checkRounding() error {
+	for _, candidates := range o.candidates {
+		if len(candidates) > 0 && !slices.ContainsFunc(candidates, func(c *column) bool { return !c.rounded }) {
+			return fmt.Errorf("%w: the parent's key %q is rounded in Go; read it into a type that holds it exactly, or round it in the query",
+				pgslots.ErrInvalid, candidates[0].Name)
+		}
+	}
+	return nil
+}
+
+// selectionCheck refuses a row whose key is a field that no column fills, and so would be zero for every parent.
+type selectionCheck[P any] func(parent *P, fields []pgconn.FieldDescription) error
+
+func selectionCheckOf[P any, K comparable](relation string, parentKey func(*P) *K) selectionCheck[P] {
+	return func(parent *P, fields []pgconn.FieldDescription) error {
+		key := parentKey(parent)
+		if key == nil || !reflect.ValueOf(key).Elem().IsZero() {
+			return nil
+		}
+		if name := fieldName(parent, key); name != "" && !slices.ContainsFunc(fields, named(name)) {
+			return fmt.Errorf("%w: the key of %q is the field %s, which no column fills; select it", pgslots.ErrInvalid, relation, name)
+		}
+		return nil
+	}
 }
 
 const firstUserOID = 16384

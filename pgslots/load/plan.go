@@ -16,6 +16,8 @@ type Plan[T any] struct {
 	scan      pgx.RowToFunc[T]
 	relations []Relation[T]
 	shape     shape
+	// ownScan says that fields need not be filled by name.
+	ownScan bool
 }
 
 // Query plans a query whose columns fill the fields of the struct T by name, as pgx.RowToStructByNameLax does. The query
@@ -36,7 +38,7 @@ func (p Plan[T]) WithArgs(args ...any) Plan[T] {
 
 // WithScan returns the plan with another way to read a row.
 func (p Plan[T]) WithScan(scan pgx.RowToFunc[T]) Plan[T] {
-	p.scan = scan
+	p.scan, p.ownScan = scan, true
 	return p
 }
 
@@ -46,6 +48,7 @@ type Relation[P any] struct {
 	// start returns the query for these parents, or nil if none has a key.
 	start func(parentPath string, parents []P, from []*origin, t *tree) *query
 	watch watcher[P]
+	check selectionCheck[P]
 }
 
 // One is a relation to at most one row. The two key functions point at the values that must be equal, and return nil for
@@ -70,6 +73,7 @@ func relate[P, C any, K comparable](
 	return Relation[P]{
 		shape: child.shape,
 		watch: watcherOf(parentKey),
+		check: selectionCheckOf(name, parentKey),
 		start: func(parentPath string, parents []P, from []*origin, t *tree) *query {
 			asked := newKeySet[K](len(parents))
 			groupOf := make([]int, len(parents))
@@ -156,6 +160,9 @@ func (p Plan[T]) read(row pgx.CollectableRow, found origins, rows *[]T) error {
 	value, err := p.scan(row)
 	*rows = append(*rows, value)
 	for i, o := range found {
+		if len(*rows) == 1 && !p.ownScan && err == nil {
+			err = p.relations[i].check(&(*rows)[0], row.FieldDescriptions())
+		}
 		if o != nil && err == nil {
 			p.relations[i].watch(o, &(*rows)[len(*rows)-1], row)
 		}
@@ -182,18 +189,22 @@ type shape struct {
 	setsConfig bool
 	// settings are those that the queries read by name.
 	settings []string
+	// queries may call functions that make a setting.
+	queries []string
 }
 
 var shapeSeed = maphash.MakeSeed()
 
 func shapeOf(sql string) shape {
 	lower := strings.ToLower(sql)
-	return shape{hash: maphash.String(shapeSeed, sql), setsConfig: strings.Contains(lower, "set_config"), settings: settingsIn(lower)}
+	return shape{
+		hash: maphash.String(shapeSeed, sql), setsConfig: strings.Contains(lower, "set_config"), settings: settingsIn(lower), queries: []string{sql},
+	}
 }
 
 func (s *shape) add(child shape) {
 	s.hash, s.setsConfig = maphash.Comparable(shapeSeed, [2]uint64{s.hash, child.hash}), s.setsConfig || child.setsConfig
-	s.settings = append(s.settings, child.settings...)
+	s.settings, s.queries = append(s.settings, child.settings...), append(s.queries, child.queries...)
 	for depth, width := range append([]int{1}, child.widths...) {
 		if depth == len(s.widths) {
 			s.widths = append(s.widths, 0)

@@ -81,6 +81,47 @@ func settingsIn(sql string) (names []string) {
 	return names
 }
 
+var (
+	possibleCall = regexp.MustCompile(`(\w+)"?\s*\(`)
+	// notCalls spares most plans the look at the catalog.
+	notCalls = strings.Fields("any all and array as coalesce count exists from in join lateral not on or over select unnest using values where")
+)
+
+// setterSQL says whether a function with one of the names, or any that it calls, seems to make a setting.
+const setterSQL = `WITH RECURSIVE called (source) AS (
+		SELECT pg_catalog.array_to_string($1::text[] || ''::text, '(') COLLATE "C"
+		UNION
+		SELECT coalesce(pg_catalog.pg_get_function_sqlbody(p.oid), p.prosrc) COLLATE "C"
+		FROM called, pg_catalog.regexp_matches(called.source, $$(\w+)"?\s*\($$, 'g') m, LATERAL (
+			SELECT * FROM pg_catalog.pg_proc WHERE proname = ANY (ARRAY[m[1], pg_catalog.lower(m[1])]::name[]) AND oid >= 16384 OFFSET 0) p
+		WHERE p.pronamespace IS DISTINCT FROM pg_catalog.to_regnamespace('pgslots'))
+	SELECT EXISTS (SELECT FROM called
+		WHERE source ~* $$set_config|\mset\s+(local\s|session\s|role\s|time\s*zone\M|search_path\M|"?\w+\.)$$)`
+
+// findSetters narrows the demand to one lane if the plan calls a function that makes a setting.
+func (d *demand) findSetters(ctx context.Context, db querier) error {
+	var names []string
+	for _, sql := range d.shape.queries {
+		for _, match := range possibleCall.FindAllStringSubmatch(sql, -1) {
+			if !slices.Contains(notCalls, strings.ToLower(match[1])) {
+				names = append(names, match[1])
+			}
+		}
+	}
+	if d.shape.setsConfig || names == nil {
+		return nil
+	}
+	rows, _ := db.Query(ctx, setterSQL, names)
+	sets, err := pgx.CollectOneRow(rows, pgx.RowTo[bool])
+	if err != nil {
+		return fmt.Errorf("load: cannot tell whether the plan's functions make a setting: %w", err)
+	}
+	if sets {
+		d.width, d.shape.setsConfig = 1, true
+	}
+	return nil
+}
+
 func (g *Group) readSettings(ctx context.Context, names []string) ([][]string, error) {
 	values := make([][]string, len(g.lanes))
 	return values, g.each(ctx, len(g.lanes), func(ctx context.Context, conn *pgx.Conn, i int) (err error) {
@@ -104,11 +145,11 @@ func (g *Group) lend(ctx context.Context, width int) (err error) {
 	return nil
 }
 
-// compareLanes looks for settings that Run's functions have made on some lanes only. lacking names one that the leader does not have.
-// It looks at those that are named too.
-func (g *Group) compareLanes(ctx context.Context, named []string) (differ bool, lacking string, err error) {
+// compareLanes looks for settings that Run's functions have made on some lanes only, and refuses one that the leader does not
+// have. It looks at those that are named too.
+func (g *Group) compareLanes(ctx context.Context, named []string) (differ bool, err error) {
 	if g.reached == 0 || len(g.lanes) < 2 {
-		return false, "", nil
+		return false, nil
 	}
 	if g.settings == nil {
 		err = g.findSettings(ctx)
@@ -119,7 +160,7 @@ func (g *Group) compareLanes(ctx context.Context, named []string) (differ bool, 
 		values, err = g.readSettings(ctx, names)
 	}
 	if err != nil {
-		return false, "", fmt.Errorf("load: cannot compare the settings of the lanes: %w", err)
+		return false, fmt.Errorf("load: cannot compare the settings of the lanes: %w", err)
 	}
 	for l, lane := range values {
 		for i, leaders := range values[0] {
@@ -129,25 +170,27 @@ func (g *Group) compareLanes(ctx context.Context, named []string) (differ bool, 
 				onlyThere = leaders == g.opening[0][i] && lane[i] != g.opening[l][i]
 			}
 			if lane[i] != leaders && onlyThere {
-				lacking = names[i]
+				return true, fmt.Errorf("%w: %s is set on some of the group's lanes only; set it in Options.Setup", pgslots.ErrInvalid, names[i])
 			}
 		}
 	}
-	return differ, lacking, nil
+	return differ, nil
 }
 
 // lanesForLoad returns how many lanes a load on the group may use. Not every setting can be found, so once Run has had the
 // lanes, only the leader is sure to show a query's rows and their children alike.
 func (g *Group) lanesForLoad(ctx context.Context, d demand) (int, error) {
+	if len(g.lanes) > 1 {
+		if err := d.findSetters(ctx, g.lanes[0].conn); err != nil {
+			return 0, err
+		}
+	}
 	if g.reached == 0 && !d.shape.setsConfig {
 		return d.width, nil
 	}
-	_, lacking, err := g.compareLanes(ctx, d.shape.settings)
+	_, err := g.compareLanes(ctx, d.shape.settings)
 	if err == nil && d.shape.setsConfig {
 		err = g.lend(ctx, 1)
-	}
-	if lacking != "" {
-		err = fmt.Errorf("%w: %s is set on some of the group's lanes only; set it in Options.Setup", pgslots.ErrInvalid, lacking)
 	}
 	return 1, err
 }

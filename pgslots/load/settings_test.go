@@ -74,10 +74,28 @@ func TestSetupReachesEveryLaneAndEndsWithTheLoad(t *testing.T) {
 }
 
 func TestASettingThatARootQueryMakesReachesItsChildren(t *testing.T) {
-	_, pool := tenantDB(t)
+	db, pool := tenantDB(t)
 	const counting = "SELECT unnest($1::bigint[]) AS parent, (" + ownRows + ") AS value"
-	everyChildSees(t, 2, load.Snapshot(pool),
-		load.Query("SELECT 1 AS id FROM set_config('app.tenant', 'a', true)", child("a", counting), child("b", counting)), load.Options{})
+	db.Admin.Exec(`CREATE FUNCTION "Enter"() RETURNS void LANGUAGE plpgsql AS $$ BEGIN SET LOCAL app.tenant = 'a'; END $$;
+		CREATE FUNCTION log_in() RETURNS text LANGUAGE sql RETURN set_config('app.tenant', 'a', true);
+		CREATE FUNCTION outer_one(n integer) RETURNS text LANGUAGE plpgsql AS $$
+		BEGIN RETURN CASE WHEN n > 0 THEN outer_one(n - 1) ELSE Log_In () END; END $$`)
+	for _, call := range []string{"set_config('app.tenant', 'a', true)", `public."Enter"()`, "OUTER_ONE(2)"} {
+		root := "SELECT 1 AS id FROM " + call
+		for _, plan := range []load.Plan[item]{load.Query(root, child("a", counting)), load.Query(root, child("a", counting), child("b", counting))} {
+			everyChildSees(t, 2, load.Snapshot(pool), plan, load.Options{})
+			everyChildSees(t, 2, load.ReadCommitted(pool), plan, load.Options{})
+			group, err := load.OpenGroup(t.Context(), pool, load.Options{})
+			h.Check(t, err)
+			t.Cleanup(func() { h.Check(t, group.Close(context.Background())) })
+			everyChildSees(t, 2, group.Source(), plan, load.Options{})
+			h.Check(t, group.Close(t.Context()))
+		}
+	}
+	// A function that only reads costs no lanes.
+	pid := "pg_backend_pid() + length(coalesce(by_function(), ''))"
+	below := finished(t, start(t.Context(), load.All[item], load.Snapshot(pool), fan(pid, pid), load.Options{}))[0].Below
+	h.Equal(t, "on different lanes", below["c0"][0].Value != below["c1"][0].Value, true)
 }
 
 func TestASettingOnOneLaneGivesNoWrongResult(t *testing.T) {
@@ -103,6 +121,8 @@ func TestASettingOnOneLaneGivesNoWrongResult(t *testing.T) {
 		_, err := load.All(ctx, group.Source(), plan, load.Options{})
 		h.ErrorIs(t, err, pgslots.ErrInvalid)
 		h.Contains(t, err.Error(), "app.tenant", "Options.Setup")
+		h.ErrorIs(t, group.Run(ctx, nothing, nothing), pgslots.ErrInvalid)
+		h.ErrorIs(t, group.Run(ctx, nothing), pgslots.ErrInvalid)
 	})
 	unlisted, seesUnlisted := executing("SET LOCAL app.unlisted = 'a'"), executing("SELECT 1 / (current_setting('app.unlisted') = 'a')::integer")
 	after(unlisted)(func(group *load.Group) { h.Check(t, group.Run(ctx, seesUnlisted, seesUnlisted, seesUnlisted)) })

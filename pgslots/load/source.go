@@ -63,15 +63,26 @@ func Conn(conn *pgx.Conn) Source {
 // Snapshot runs loads on several connections of a pool that all see one state of the database.
 func Snapshot(pool *pgxpool.Pool) Source {
 	return Source{pooled: true, open: func(ctx context.Context, opts Options, d demand) (runner, error) {
+		if d.width > 1 {
+			if err := d.findSetters(ctx, pool); err != nil {
+				return nil, err
+			}
+		}
 		return openGroup(ctx, &Group{pool: pool, opts: opts, isolation: pgx.RepeatableRead, demand: d})
 	}}
 }
 
 // ReadCommitted runs loads whose queries each see what is committed when they start, so that parts of the result can
-// disagree. Under All each query takes a connection and a slot for itself alone. Stream and Graph keep theirs to the end.
+// disagree. Under All each query takes a connection and a slot for itself alone. Stream and Graph keep theirs to the end, as
+// does a plan that makes a setting.
 func ReadCommitted(pool *pgxpool.Pool) Source {
 	return Source{pooled: true, open: func(ctx context.Context, opts Options, d demand) (runner, error) {
-		if !d.held {
+		if d.width > 1 || !d.held && len(d.shape.widths) > 0 {
+			if err := d.findSetters(ctx, pool); err != nil {
+				return nil, err
+			}
+		}
+		if !d.held && !d.shape.setsConfig {
 			return queryByQuery{pool, opts}, nil
 		}
 		return openGroup(ctx, &Group{pool: pool, opts: opts, isolation: pgx.ReadCommitted, demand: d})
