@@ -12,8 +12,8 @@ type Status struct {
 	// Enabled is false while all queuing is switched off.
 	Enabled bool
 	Queues  []Queue
-	// Conditions are the bindings that apply only while a setting matches. Queue.Roles has the others.
-	Conditions []Condition
+	// Bindings are by role.
+	Bindings []Binding
 	// Tickets are by queue: holders, oldest first, then waiters in order.
 	Tickets []Ticket
 	// Bypassers are those that pg_stat_activity shows to the reader, by queue and oldest first.
@@ -53,9 +53,11 @@ type Queue struct {
 	EffectiveLimit, GovernorPID int
 }
 
-// Condition is a row of the view pgslots.bindings that has a setting.
-type Condition struct {
-	Role, Queue, Setting, Pattern string
+// Binding is a row of the view pgslots.bindings.
+type Binding struct {
+	Role, Queue string
+	// Setting and Pattern are empty unless the binding applies only while that setting matches.
+	Setting, Pattern string
 }
 
 // Ticket is a row of the view pgslots.tickets. Since, IdleSince and Query are zero where pg_stat_activity hides that
@@ -131,7 +133,8 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 	if err != nil {
 		return Status{}, err
 	}
-	conditions, err := collect(ctx, db, pgx.RowToStructByPos[Condition], "SELECT role, queue, setting, pattern FROM pgslots.bindings WHERE setting IS NOT NULL")
+	bindings, err := collect(ctx, db, pgx.RowToStructByPos[Binding],
+		"SELECT role, queue, coalesce(setting, ''), coalesce(pattern, '') FROM pgslots.bindings")
 	if err != nil {
 		return Status{}, err
 	}
@@ -140,7 +143,7 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 		return Status{}, err
 	}
 	status := overall[0]
-	status.Queues, status.Conditions, status.Tickets, status.Bypassers = queues, conditions, tickets, bypassers
+	status.Queues, status.Bindings, status.Tickets, status.Bypassers = queues, bindings, tickets, bypassers
 	return status, nil
 }
 

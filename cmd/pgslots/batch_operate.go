@@ -52,7 +52,7 @@ func batchPeekCommand() *cli.Command {
 				if !cmd.Bool("json") {
 					table.Add(fmt.Sprint(m.ID), m.State, fmt.Sprint(m.Priority), due, fmt.Sprint(m.Attempt-1), display.Excerpt(m.Payload, 60), display.Excerpt(m.Error, 160))
 				} else if err := json.NewEncoder(os.Stdout).Encode(
-					waitingJSON{m.ID, m.State, m.Priority, m.EnqueuedAt.UTC(), unlessZero(m.DueAt.UTC()), m.Attempt - 1, unlessZero(m.Error), m.Payload}); err != nil {
+					waitingJSON{m.ID, m.State, m.Priority, m.EnqueuedAt.UTC(), nullIfZero(m.DueAt.UTC()), m.Attempt - 1, nullIfZero(m.Error), m.Payload}); err != nil {
 					return err
 				}
 			}

@@ -66,19 +66,12 @@ func batchStatusCommand() *cli.Command {
 				destinations = append(destinations, destinationJSON{
 					s.Destination, s.Backlog, s.BacklogBytes, age, priority, s.Retrying, s.Leased, s.DeadLetters,
 					s.ConsumersRegistered, s.ConsumersAlive, s.RecentBatches, s.RecentMeanCount, s.MaxCount, s.RecentMeanBytes, s.MaxBytes, s.RecentReasons,
-					s.Delayed, s.InFlight, s.Paused, unlessZero(s.NextAttemptAt.UTC()), unlessZero(s.LastError), unlessZero(s.LastErrorAt.UTC()),
+					s.Delayed, s.InFlight, s.Paused, nullIfZero(s.NextAttemptAt.UTC()), nullIfZero(s.LastError), nullIfZero(s.LastErrorAt.UTC()),
 				})
 			}
 			return printJSON(os.Stdout, map[string][]destinationJSON{"destinations": destinations})
 		}),
 	}
-}
-
-func unlessZero[T comparable](value T) *T {
-	if value == *new(T) {
-		return nil
-	}
-	return &value
 }
 
 // troubles has a line for each destination that is paused or failing, and for one with delayed messages.

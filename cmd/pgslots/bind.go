@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
@@ -58,8 +57,10 @@ func unbindCommand() *cli.Command {
 			}
 			fmt.Println(display.Text(done + "."))
 			status, err := pgslots.ReadStatus(ctx, conn)
-			for _, c := range slices.DeleteFunc(status.Conditions, func(c pgslots.Condition) bool { return c.Role != role }) {
-				fmt.Println(display.Text(fmt.Sprintf("It still uses queue %s when %s=%s.", c.Queue, c.Setting, c.Pattern)))
+			for _, b := range status.Bindings {
+				if b.Role == role && b.Setting != "" {
+					fmt.Println(display.Text(fmt.Sprintf("It still uses queue %s when %s=%s.", b.Queue, b.Setting, b.Pattern)))
+				}
 			}
 			return err
 		}),

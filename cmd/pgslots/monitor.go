@@ -29,7 +29,7 @@ func monitorCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:9774", Usage: "`HOST:PORT` to listen on"},
 			&cli.StringFlag{Name: "keep", Value: "7d", Usage: "the `duration` for which the history is kept"},
-			&cli.StringFlag{Name: "max-size", Value: "64MB", Usage: "thin the history's rows to this `size`, keeping each minute's longest waits"},
+			&cli.StringFlag{Name: "max-bytes", Value: "64MB", Usage: "thin the history's rows to this `size`, keeping each minute's longest waits"},
 			olderThanFlag(),
 		},
 		Action: runMonitor,
@@ -46,9 +46,9 @@ func runMonitor(ctx context.Context, cmd *cli.Command) error {
 	if collector.TooLong, err = positiveDuration(cmd, "older-than"); err != nil {
 		return err
 	}
-	size, err := quantity.Size("--max-size", new(cmd.String("max-size")))
+	size, err := quantity.Size("--max-bytes", new(cmd.String("max-bytes")))
 	if err != nil || *size < 1e6 {
-		return usagef(cmd, "--max-size must be a size of at least 1MB, such as 64MB or 1GB")
+		return usagef(cmd, "--max-bytes must be a size of at least 1MB, such as 64MB or 1GB")
 	}
 	m.MaxBytes = *size
 

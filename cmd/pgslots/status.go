@@ -41,8 +41,10 @@ func statusCommand() *cli.Command {
 
 func printQueues(w io.Writer, status pgslots.Status) error {
 	conditional := map[string][]string{}
-	for _, c := range status.Conditions {
-		conditional[c.Queue] = append(conditional[c.Queue], fmt.Sprintf("%s (when %s=%s)", c.Role, c.Setting, c.Pattern))
+	for _, b := range status.Bindings {
+		if b.Setting != "" {
+			conditional[b.Queue] = append(conditional[b.Queue], fmt.Sprintf("%s (when %s=%s)", b.Role, b.Setting, b.Pattern))
+		}
 	}
 	table := display.NewTable("QUEUE", "LIMIT", "ACTIVE", "WAITING", "MAX WAITING", "QUEUE TIMEOUT", "IDLE TIMEOUT", "ROLES", "GRANTED TO", "KEYS AND PARENT")
 	for _, q := range status.Queues {

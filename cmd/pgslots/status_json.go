@@ -11,11 +11,11 @@ import (
 // These types are the format of "status --json". Fields may be added, and never renamed or removed.
 
 type statusJSON struct {
-	Enabled    bool            `json:"enabled"`
-	Queues     []queueJSON     `json:"queues"`
-	Tickets    []ticketJSON    `json:"tickets"`
-	Bypassers  []bypasserJSON  `json:"bypassers"`
-	Conditions []conditionJSON `json:"conditions,omitempty"`
+	Enabled   bool           `json:"enabled"`
+	Queues    []queueJSON    `json:"queues"`
+	Tickets   []ticketJSON   `json:"tickets"`
+	Bypassers []bypasserJSON `json:"bypassers"`
+	Bindings  []bindingJSON  `json:"bindings"`
 }
 
 type queueJSON struct {
@@ -33,19 +33,19 @@ type queueJSON struct {
 	WouldWait      int      `json:"would_wait"`
 	Paused         bool     `json:"paused"`
 	Rejecting      bool     `json:"rejecting"`
-	KeyFrom        *string  `json:"key_from,omitempty"`
-	KeyLimit       *int     `json:"key_limit,omitempty"`
-	KeyMaxWaiting  *int     `json:"key_max_waiting,omitempty"`
-	Parent         *string  `json:"parent,omitempty"`
-	EffectiveLimit *int     `json:"effective_limit,omitempty"`
-	GovernorPID    *int     `json:"governor_pid,omitempty"`
+	KeyFrom        *string  `json:"key_from"`
+	KeyLimit       int      `json:"key_limit"`
+	KeyMaxWaiting  int      `json:"key_max_waiting"`
+	Parent         *string  `json:"parent"`
+	EffectiveLimit int      `json:"effective_limit"`
+	GovernorPID    *int     `json:"governor_pid"`
 }
 
-type conditionJSON struct {
-	Role    string `json:"role"`
-	Queue   string `json:"queue"`
-	Setting string `json:"setting"`
-	Pattern string `json:"pattern"`
+type bindingJSON struct {
+	Role    string  `json:"role"`
+	Queue   string  `json:"queue"`
+	Setting *string `json:"setting"`
+	Pattern *string `json:"pattern"`
 }
 
 type ticketJSON struct {
@@ -61,7 +61,7 @@ type ticketJSON struct {
 	Query           *string             `json:"query"`
 	Lanes           []int               `json:"lanes"`
 	WouldWait       bool                `json:"would_wait"`
-	Key             *string             `json:"key,omitempty"`
+	Key             *string             `json:"key"`
 }
 
 type bypasserJSON struct {
@@ -75,18 +75,16 @@ type bypasserJSON struct {
 }
 
 func printStatusJSON(w io.Writer, status pgslots.Status) error {
-	out := statusJSON{Enabled: status.Enabled, Queues: []queueJSON{}, Tickets: []ticketJSON{}, Bypassers: []bypasserJSON{}}
+	out := statusJSON{Enabled: status.Enabled, Queues: []queueJSON{}, Tickets: []ticketJSON{}, Bypassers: []bypasserJSON{}, Bindings: []bindingJSON{}}
 	for _, q := range status.Queues {
 		out.Queues = append(out.Queues, queueJSON{
 			Queue: q.Name, ActiveLimit: q.ActiveLimit, Active: q.Active, Waiting: q.Waiting,
 			QueueTimeoutMs: q.QueueTimeout.Milliseconds(), MaxWaiting: q.MaxWaiting, IdleTimeoutMs: q.IdleTimeout.Milliseconds(),
 			Roles: q.Roles, GrantedTo: q.GrantedTo, OwnRole: nullIfZero(q.OwnRole),
 			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
-			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: ifBounded(q.KeyLimit), KeyMaxWaiting: ifBounded(q.KeyMaxWaiting), Parent: nullIfZero(q.Parent),
+			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: q.KeyLimit, KeyMaxWaiting: q.KeyMaxWaiting, Parent: nullIfZero(q.Parent),
+			EffectiveLimit: q.EffectiveLimit, GovernorPID: nullIfZero(q.GovernorPID),
 		})
-		if last := &out.Queues[len(out.Queues)-1]; q.GovernorPID != 0 {
-			last.EffectiveLimit, last.GovernorPID = &q.EffectiveLimit, &q.GovernorPID
-		}
 	}
 	for _, t := range status.Tickets {
 		out.Tickets = append(out.Tickets, ticketJSON{
@@ -99,8 +97,8 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 		b.Since = b.Since.UTC()
 		out.Bypassers = append(out.Bypassers, bypasserJSON(b))
 	}
-	for _, c := range status.Conditions {
-		out.Conditions = append(out.Conditions, conditionJSON(c))
+	for _, b := range status.Bindings {
+		out.Bindings = append(out.Bindings, bindingJSON{b.Role, b.Queue, nullIfZero(b.Setting), nullIfZero(b.Pattern)})
 	}
 	return printJSON(w, out)
 }
@@ -117,11 +115,4 @@ func nullIfZero[T comparable](value T) *T {
 		return nil
 	}
 	return &value
-}
-
-func ifBounded(count int) *int {
-	if count == pgslots.Unlimited {
-		return nil
-	}
-	return &count
 }

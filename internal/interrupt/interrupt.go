@@ -61,3 +61,12 @@ func Gently(ctx context.Context, cancel func(context.Context) error, work func(c
 func CleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), answerGrace)
 }
+
+// Sleep returns after d, or when the context ends. It says whether the context is still alive.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}

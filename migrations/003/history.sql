@@ -9,7 +9,7 @@ CREATE TABLE pgslots._history_ticket (
     until            timestamptz NOT NULL,
     pid              integer,
     weight           integer NOT NULL,
-    -- 'held' for a hold. A wait is 'waiting' until it has 'ended' or was 'admitted'.
+    -- 'active' for a hold. A wait is 'waiting' until it has 'ended' or was 'admitted'.
     state            text NOT NULL,
     queue            text NOT NULL,
     key              text,
@@ -23,7 +23,7 @@ CREATE INDEX _history_ticket_since ON pgslots._history_ticket (since);
 
 -- A queue's peaks during one step of that many seconds.
 CREATE TABLE pgslots._history_level (
-    start           timestamptz NOT NULL,
+    since           timestamptz NOT NULL,
     recorder        bigint NOT NULL,
     longest_wait_ms bigint NOT NULL,
     seconds         integer NOT NULL,
@@ -33,5 +33,5 @@ CREATE TABLE pgslots._history_level (
     effective_limit integer NOT NULL,
     waiting         integer NOT NULL,
     queue           text NOT NULL,
-    PRIMARY KEY (seconds, start, queue_id, recorder)
+    PRIMARY KEY (seconds, since, queue_id, recorder)
 ) WITH (vacuum_truncate = off, toast.vacuum_truncate = off);

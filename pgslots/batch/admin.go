@@ -68,18 +68,17 @@ type Destination struct {
 	MaxInFlight    int
 	Rate           float64
 	DedupWindow    time.Duration
-	Paused         bool
 }
 
 // Destinations lists the destinations by name.
 func Destinations(ctx context.Context, db pgslots.Querier) ([]Destination, error) {
 	return collect(ctx, db, func(row pgx.CollectableRow) (d Destination, err error) {
 		err = row.Scan(&d.Name, &d.MaxCount, &d.MaxBytes, (*int64)(&d.MaxAge), &d.UrgentPriority, &d.MaxAttempts, &d.MaxBacklog, (*int64)(&d.RetryDelay),
-			&d.Ordered, &d.MaxInFlight, &d.Rate, (*int64)(&d.DedupWindow), &d.Paused)
+			&d.Ordered, &d.MaxInFlight, &d.Rate, (*int64)(&d.DedupWindow))
 		return d, err
 	}, `SELECT destination, max_count, max_bytes, (extract(epoch FROM max_age) * 1e9)::bigint, urgent_priority, max_attempts,
 	           max_backlog, (extract(epoch FROM retry_delay) * 1e9)::bigint,
-	           ordered, max_in_flight, rate, (extract(epoch FROM dedup_window) * 1e9)::bigint, paused FROM pgslots.batch_destinations`)
+	           ordered, max_in_flight, rate, (extract(epoch FROM dedup_window) * 1e9)::bigint FROM pgslots.batch_destinations`)
 }
 
 // Status is a row of the view pgslots.batch_status.

@@ -18,6 +18,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/rule"
 	"github.com/pgslots/pgslots/pgslots"
 )
@@ -79,7 +80,7 @@ func Run(ctx context.Context, connection *pgx.ConnConfig, config Config) error {
 	for ctx.Err() == nil {
 		if err := g.serve(ctx); ctx.Err() == nil {
 			g.report(slog.LevelWarn, "lost the server, so the configured limit is in force; connecting again", "error", err)
-			sleep(ctx, retryInterval)
+			interrupt.Sleep(ctx, retryInterval)
 		}
 	}
 	g.log.Info("stopped, so the configured limit is in force")
@@ -145,13 +146,4 @@ func newGovernor(connection *pgx.ConnConfig, config Config) *governor {
 	g.connection.RuntimeParams["application_name"] = "pgslots govern"
 	g.connection.DefaultQueryExecMode = pgx.QueryExecModeExec
 	return g
-}
-
-// sleep says whether the context is still alive.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/census"
 	"github.com/pgslots/pgslots/internal/ops/rule"
 )
@@ -46,7 +47,7 @@ func (g *governor) serve(ctx context.Context) error {
 		return err
 	}
 	defer disconnect(ctx, conn)
-	for pause := time.Duration(0); sleep(ctx, pause); pause = 2 * tick {
+	for pause := time.Duration(0); interrupt.Sleep(ctx, pause); pause = 2 * tick {
 		o, err := g.takeOffice(ctx, conn)
 		if err == nil && o != nil {
 			err = g.govern(ctx, o)

@@ -35,7 +35,7 @@ func newMetrics(database, queue string) *metrics {
 	}
 	return &metrics{
 		acting:    prometheus.NewGauge(prometheus.GaugeOpts(options("acting", "Whether this governor has the queue, and does not stand by."))),
-		limit:     gauges("limit", "The limit that the governor allows."),
+		limit:     gauges("effective_limit", "The limit that the governor allows."),
 		value:     gauges("signal", "A signal's value: seconds for latency and replica_lag, and +Inf while it fails.", "signal"),
 		goal:      gauges("signal_goal", "What the signal must stay below.", "signal"),
 		healthy:   gauges("signal_healthy", "Whether the signal is below its goal.", "signal"),

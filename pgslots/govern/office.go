@@ -6,6 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/census"
 )
 
@@ -54,7 +55,7 @@ func (o *office) withholdUntil(ctx context.Context, deadline time.Time) error {
 			return err
 		}
 	}
-	sleep(ctx, time.Until(deadline))
+	interrupt.Sleep(ctx, time.Until(deadline))
 	return ctx.Err()
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/rule"
 )
 
@@ -87,7 +88,7 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 		s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
 		g.readings.Unlock()
 		// Uneven pauses cannot fall into step with a periodic load.
-		sleep(ctx, pause/2+rand.N(pause)) //nolint:gosec // no secret
+		interrupt.Sleep(ctx, pause/2+rand.N(pause)) //nolint:gosec // no secret
 	}
 }
 

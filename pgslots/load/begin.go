@@ -59,7 +59,7 @@ func (g *Group) begin(ctx context.Context, leader *lane) (err error) {
 	switch err = g.tryToLead(ctx); {
 	case err == nil && g.leader.weight > 0:
 		if g.opts.OnWait != nil {
-			g.opts.OnWait(ctx, pgslots.Wait{Queue: g.opts.Queue, Weight: 1, Duration: time.Since(started), Outcome: pgslots.OutcomeAdmitted})
+			g.opts.OnWait(ctx, pgslots.Wait{Queue: g.opts.Queue, Key: g.opts.Key, Weight: 1, Duration: time.Since(started), Outcome: pgslots.OutcomeAdmitted})
 		}
 	case err != nil && !fromServer(err):
 		return err

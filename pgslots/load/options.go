@@ -21,7 +21,8 @@ type Options struct {
 	// Lanes is the most connections that a pool gives to the load, up to 64. Zero means 4. The load never waits for
 	// more than one, and opens no more than its widest level can use.
 	Lanes int
-	// Queue, Key, Timeout and OnWait are those of pgslots.Options, for the wait for the load's first slot.
+	// Queue, Key, Timeout and OnWait are those of pgslots.Options, for the wait for the load's first slot. Wait.Queue
+	// is always Queue: a load does not ask which one the database chose.
 	Queue   string
 	Key     string
 	Timeout time.Duration

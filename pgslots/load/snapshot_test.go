@@ -94,6 +94,11 @@ func TestALoadWaitsOnceThenRunsAsWideAsIsFree(t *testing.T) {
 	db.Admin.Exec("SELECT pg_advisory_unlock(1)")
 	h.Equal(t, "rows committed during the wait", finished(t, pending)[0].Below["c1"][0].Value, 1)
 	h.Equal(t, "waits", fmt.Sprint(waits), "[admitted]")
+
+	var key string
+	_, err = load.All(t.Context(), load.Snapshot(pool), fan("1", "1"), load.Options{Key: "acme", OnWait: func(_ context.Context, w pgslots.Wait) { key = w.Key }})
+	h.Check(t, err)
+	h.Equal(t, "the key of a load that did not wait", key, "acme")
 }
 
 func TestAtReadCommittedEachQueryTakesASlot(t *testing.T) {

@@ -133,11 +133,11 @@ func TestWaitsAreCountedShownAndLogged(t *testing.T) {
 	waiter := s.WaitIn(s.client(), "INSERT INTO items\nVALUES (1) /*job:Export*/")
 	h.Contains(t, h.Value[string](s.Admin, "SELECT query FROM pgslots.tickets"), "INSERT INTO items VALUES (1)")
 	s.WaitIn(s.client(), "ALTER ROLE CURRENT_USER PASSWORD 'hunter2'")
-	h.Contains(t, s.fetch("/metrics"), "\npgslots_proxy_connections 2", "\npgslots_proxy_waiters 2", "\npgslots_proxy_upstream_up 1")
+	h.Contains(t, s.fetch("/metrics"), "\npgslots_proxy_connections 2", "\npgslots_proxy_waiting 2", "\npgslots_proxy_upstream_up 1")
 
 	h.Check(t, waiter.Conn.PgConn().Conn().Close())
 	h.Await(t, "the hang-up in the log", true, func() bool { return strings.Contains(s.log.String(), "outcome=canceled") })
-	h.Contains(t, s.fetch("/metrics"), `outcome="canceled",role="`+s.role.Name+`"} 1`, "\npgslots_proxy_waiters 1")
+	h.Contains(t, s.fetch("/metrics"), `outcome="canceled",role="`+s.role.Name+`"} 1`, "\npgslots_proxy_waiting 1")
 	s.SetLimit(s.role, 1)
 	h.Await(t, "the admission in the log", true, func() bool { return strings.Contains(s.log.String(), "outcome=admitted") })
 	h.Contains(t, s.log.String(), "queue="+s.role.Name+" key=Export", "role="+s.role.Name+" client=127.0.0.1:", `statement="INSERT INTO items VALUES (1)`, "PASSWORD ...")

@@ -62,7 +62,7 @@ func (p *proxy) startMonitor(listener net.Listener) (stop func()) {
 	registry.MustRegister(p.waits,
 		gauge("connections", "Clients that are connected.", func() float64 { return float64(p.connections.Load()) }),
 		gauge("max_connections", "The most clients that may be connected.", func() float64 { return float64(p.MaxConnections) }),
-		gauge("waiters", "Clients that wait for a slot.", func() float64 { return float64(p.waiting.Load()) }),
+		gauge("waiting", "Clients that wait for a slot.", func() float64 { return float64(p.waiting.Load()) }),
 		gauge("upstream_up", "1 if the server accepts connections.", func() float64 {
 			if p.checkUpstream() != nil {
 				return 0

@@ -1,9 +1,5 @@
 -- Patterns, and grants for some destinations only. EXECUTE lets a role call a function; rows of _batch_grant narrow it.
 
-CREATE OR REPLACE FUNCTION pgslots._batch_like(pattern text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN replace(replace(replace(replace(pattern, E'\\', E'\\\\'), '_', E'\\_'), '%', E'\\%'), '*', '%');
-
 -- Reads a consumer's list. An entry that is a destination's name means that one, whatever its characters. Otherwise one
 -- that starts with "!" leaves a destination out, and one with "*" is a pattern. "patterns" is for LIKE.
 CREATE OR REPLACE FUNCTION pgslots._batch_selection(entries text[], OUT names text[], OUT patterns text[], OUT left_out text[])
@@ -14,7 +10,7 @@ BEGIN
     left_out := '{}'::text[];
     IF array_to_string(entries, '') ~ '[*!]' THEN
         SELECT coalesce(array_agg(e.entry) FILTER (WHERE e.kind = 'name'), '{}'),
-               coalesce(array_agg(pgslots._batch_like(e.entry)) FILTER (WHERE e.kind = 'pattern'), '{}'),
+               coalesce(array_agg(pgslots._like_pattern(e.entry)) FILTER (WHERE e.kind = 'pattern'), '{}'),
                coalesce(array_agg(substr(e.entry, 2)) FILTER (WHERE e.kind = 'left out'), '{}')
         INTO names, patterns, left_out
         FROM (SELECT entry, CASE WHEN (SELECT true FROM pgslots._batch_destination d WHERE d.name = entry COLLATE "C") THEN 'name'
@@ -40,7 +36,7 @@ $$;
 -- The LIKE patterns of the destinations that the caller may act on, or NULL for all.
 CREATE OR REPLACE FUNCTION pgslots._batch_scope(wanted text) RETURNS text[] STABLE {{ template "batch_inner" }} AS $$
 BEGIN
-    RETURN (SELECT array_agg(pgslots._batch_like(g.destinations)) FROM pgslots._batch_grant g
+    RETURN (SELECT array_agg(pgslots._like_pattern(g.destinations)) FROM pgslots._batch_grant g
             WHERE g.action = wanted AND pg_has_role(pgslots._batch_caller(), pgslots._batch_grantee(g), 'USAGE')
               AND NOT pg_has_role(pgslots._batch_caller(), current_user, 'USAGE'));
 END

@@ -6,4 +6,4 @@ SELECT t.id, t.queue, t.key, t.pid, t.role, t.application_name, t.weight, t.stat
 FROM pgslots._history_ticket t;
 
 CREATE OR REPLACE VIEW pgslots.history_levels AS
-SELECT l.queue, l.start, l.seconds, l.active, l.effective_limit, l.waiting, l.longest_wait_ms FROM pgslots._history_level l;
+SELECT l.queue, l.since, l.seconds, l.active, l.effective_limit, l.waiting, l.longest_wait_ms FROM pgslots._history_level l;

@@ -44,7 +44,7 @@ INSERT INTO pgslots._history_level
 SELECT date_bin('5 min', now(), 'epoch') - %[1]d * interval '1 day' - n * interval '5 min', 1, random() * 90000, 300, q, 8, 8, 1 + random() * 50, 'queue ' || q
 FROM generate_series(0, 287) n, generate_series(1, 100) q;
 INSERT INTO pgslots._history_ticket
-SELECT hashint8extended(n, %[1]d), since, since + random() * interval '1 min', n, 1, CASE WHEN n %% 4 = 0 THEN 'held' ELSE 'admitted' END, 'queue ' || 1 + n / 400 %% 100,
+SELECT hashint8extended(n, %[1]d), since, since + random() * interval '1 min', n, 1, CASE WHEN n %% 4 = 0 THEN 'active' ELSE 'admitted' END, 'queue ' || 1 + n / 400 %% 100,
        NULL, 'reports', 'dashboards', CASE WHEN n %% 4 = 0 THEN repeat(md5(n::text), 15) ELSE 'SELECT slot_acquire()' END,
        ARRAY(SELECT hashint8extended((n / 4 - k) * 4, %[1]d) FROM generate_series(1, 8) k WHERE n %% 4 > 0)
 FROM generate_series(1, 40000) n, LATERAL (SELECT now() - (%[1]d + n / 40000.0) * interval '1 day' AS since) s`
@@ -61,7 +61,7 @@ func BenchmarkMonitorWeek(b *testing.B) {
 	}
 	fmt.Printf("| a week of 100 busy queues and 210,000 waits | %s | slowest pruning %v |\n", h.Value[string](db.Admin, `
 		SELECT format('%s MB on disk, %s waits kept', (pg_total_relation_size('pgslots._history_ticket') + pg_total_relation_size('pgslots._history_level')) / 1000000,
-		              (SELECT count(*) FROM pgslots._history_ticket WHERE state <> 'held'))`), pruning.Round(time.Millisecond))
+		              (SELECT count(*) FROM pgslots._history_ticket WHERE state <> 'active'))`), pruning.Round(time.Millisecond))
 
 	page := h.Start(b, h.CLI(b, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).AwaitOutput(`page=(\S+)`)
 	for _, view := range []string{"?range=week", fmt.Sprint("?range=week&peak=", time.Now().Add(-72*time.Hour).Unix()), "?range=week&at=yesterday"} {

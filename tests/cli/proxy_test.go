@@ -150,7 +150,7 @@ func TestANewProxyTakesThePortsBeforeOrDuringTheDrain(t *testing.T) {
 	early, late := db.WaitIn(h.Connect(t, dsn), "SELECT random()"), db.WaitIn(h.Connect(t, dsn), "SELECT random()")
 	h.Contains(t, h.Succeed(t, h.CLI(t, nil, "status", "--dsn", dsn)).Stdout, "-- SELECT random()")
 	drain(first)
-	h.Contains(t, first.Scrape(), "pgslots_proxy_waiters 2")
+	h.Contains(t, first.Scrape(), "pgslots_proxy_waiting 2")
 	cancel(early)
 	second := h.StartProxy(t, db.DSN, flags...)
 	allReachTheNewOne()
@@ -163,7 +163,7 @@ func TestANewProxyTakesThePortsBeforeOrDuringTheDrain(t *testing.T) {
 	holder.Exec("COMMIT")
 	waiter.Admitted()
 	h.Equal(t, "exit codes", first.ExitCode()+second.ExitCode(), 0)
-	h.Contains(t, third.Scrape(), "pgslots_proxy_waiters 0")
+	h.Contains(t, third.Scrape(), "pgslots_proxy_waiting 0")
 }
 
 func TestWrongProxyFlags(t *testing.T) {

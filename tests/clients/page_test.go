@@ -27,8 +27,8 @@ func TestThePageInABrowser(t *testing.T) {
 	browser.AwaitOutput("step fill")
 	db.Admin.Exec(`INSERT INTO pgslots._history_level VALUES (date_bin('5 min', now() - interval '6 hours', 'epoch'), 1, 90000, 300, 1, 1, 1, 40, $1)`, name)
 	db.Admin.Exec(`INSERT INTO pgslots._history_ticket
-		SELECT t.id, l.start, l.start + '90s', t.pid, 1, t.state, l.queue, NULL, 'reports', l.queue, 'SELECT ''the runaway ' || l.queue || '''', t.holders
-		FROM pgslots._history_level l, (VALUES (1, 4711, 'held', '{}'::bigint[]), (2, 4712, 'admitted', '{1}')) t (id, pid, state, holders)`)
+		SELECT t.id, l.since, l.since + '90s', t.pid, 1, t.state, l.queue, NULL, 'reports', l.queue, 'SELECT ''the runaway ' || l.queue || '''', t.holders
+		FROM pgslots._history_level l, (VALUES (1, 4711, 'active', '{}'::bigint[]), (2, 4712, 'admitted', '{1}')) t (id, pid, state, holders)`)
 	h.Succeed(t, h.CLI(t, nil, "queue", "create", name, "1", "--key-from", "pgslots.key", "--dsn", db.DSN))
 	db.Admin.Exec("SELECT pgslots.bind_role($1, $2)", name, role.Name)
 	db.Connect(role).Exec("SET pgslots.key = '" + name + "'").Exec(h.Acquire).Exec("SELECT '" + name + "'")

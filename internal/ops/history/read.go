@@ -59,7 +59,7 @@ type Selection struct {
 const waitsSQL = `
 WITH found AS (
     SELECT DISTINCT ON (t.since, t.pid) t.id, t.since, t.until - t.since AS length FROM pgslots.history_tickets t
-    WHERE t.state <> 'held' AND t.since <= to_timestamp($2::bigint / 1000.0) AND t.until >= to_timestamp($1::bigint / 1000.0) - $5::interval - interval '1s'
+    WHERE t.state <> 'active' AND t.since <= to_timestamp($2::bigint / 1000.0) AND t.until >= to_timestamp($1::bigint / 1000.0) - $5::interval - interval '1s'
       AND t.until >= to_timestamp($1::bigint / 1000.0) - CASE t.state WHEN 'admitted' THEN '0' WHEN 'ended' THEN '1s' ELSE (t.until - t.since) / 9 + '1s' END
       AND ($3 = '' OR t.queue = $3 OR t.queue IN (
           SELECT pgslots._queue_name(c.id) FROM pgslots._queue c WHERE c.parent_id IS NOT NULL AND pgslots._queue_name(c.parent_id) = $3))
@@ -105,8 +105,8 @@ func Coverage(ctx context.Context, db pgcall.Querier) (Period, error) {
 		var first, last int64
 		err := row.Scan(&first, &last)
 		return Period{time.Unix(first, 0), time.Unix(last, 0).Add(CoarseStep)}, err
-	}, `SELECT extract(epoch FROM min(start))::bigint, extract(epoch FROM max(start))::bigint FROM pgslots.history_levels
-		WHERE seconds = $1 HAVING min(start) IS NOT NULL`, int(CoarseStep.Seconds()))
+	}, `SELECT extract(epoch FROM min(since))::bigint, extract(epoch FROM max(since))::bigint FROM pgslots.history_levels
+		WHERE seconds = $1 HAVING min(since) IS NOT NULL`, int(CoarseStep.Seconds()))
 	if len(periods) == 0 {
 		return Period{}, pgslots.Classify(err)
 	}
@@ -136,11 +136,11 @@ func Peaks(ctx context.Context, db pgcall.Querier, from time.Time, step time.Dur
 		p.Start = time.Unix(start, 0)
 		return p, err
 	}, `WITH levels AS NOT MATERIALIZED (
-			SELECT * FROM pgslots.history_levels WHERE seconds = $1 AND start >= to_timestamp($2::bigint) AND $3 IN ('', queue)
+			SELECT * FROM pgslots.history_levels WHERE seconds = $1 AND since >= to_timestamp($2::bigint) AND $3 IN ('', queue)
 		), worst AS (
 			SELECT queue, max(longest_wait_ms) AS longest FROM levels GROUP BY queue ORDER BY 2 DESC, max(active) DESC, queue LIMIT $4
 		)
-		SELECT queue, date_part('epoch', start)::bigint / $5::bigint * $5, max(active), max(waiting), coalesce(min(nullif(effective_limit, -1)), -1),
+		SELECT queue, date_part('epoch', since)::bigint / $5::bigint * $5, max(active), max(waiting), coalesce(min(nullif(effective_limit, -1)), -1),
 		       max(longest_wait_ms) * 1000000
 		FROM levels JOIN worst USING (queue) GROUP BY longest, queue, 2 ORDER BY longest DESC, queue, 2`,
 		int(stored.Seconds()), from.Unix(), queue, few, int64(step.Seconds()))

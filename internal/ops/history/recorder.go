@@ -33,7 +33,7 @@ const (
 
 // The states of a ticket's row.
 const (
-	stateHeld     = "held"
+	stateActive   = "active"
 	stateWaiting  = "waiting"
 	stateAdmitted = "admitted"
 	stateEnded    = "ended"
@@ -75,7 +75,7 @@ type level struct {
 }
 
 type levelKey struct {
-	Start   time.Time `json:"start"`
+	Since   time.Time `json:"since"`
 	Seconds int       `json:"seconds"`
 	QueueID int       `json:"queue_id"`
 }
@@ -129,7 +129,7 @@ func (r *Recorder) noteTickets(c census.Census) {
 	for _, seen := range c.Tickets() {
 		t := before[seen.Identity()]
 		if t == nil {
-			t = &ticket{ID: newID(), Since: seen.Since, PID: seen.PID, Weight: seen.Weight, State: stateHeld, Queue: seen.Queue, Key: seen.Key,
+			t = &ticket{ID: newID(), Since: seen.Since, PID: seen.PID, Weight: seen.Weight, State: stateActive, Queue: seen.Queue, Key: seen.Key,
 				Role: seen.Role, Application: seen.Application, Holders: []int64{}, wanted: seen.Waiting}
 		}
 		if seen.Waiting {

@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/census"
 	"github.com/pgslots/pgslots/internal/ops/history"
 	"github.com/pgslots/pgslots/internal/pgcall"
@@ -66,7 +67,7 @@ func (m *Monitor) Run(ctx context.Context) {
 	var pruning sync.WaitGroup
 	defer pruning.Wait()
 	pruning.Go(func() { m.prune(ctx) })
-	for sleep(ctx, m.State().Interval) {
+	for interrupt.Sleep(ctx, m.State().Interval) {
 		m.Sample(ctx)
 	}
 	// Otherwise those who are still there would stay as they were last written.
@@ -75,14 +76,6 @@ func (m *Monitor) Run(ctx context.Context) {
 	if m.recorder.NoteEnd(); m.State().ReadErr == nil && m.State().RecordErr == nil {
 		_, _ = m.recorder.Write(ctx, m.Sampling)
 	}
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }
 
 // Sample takes a census and records it.
@@ -156,7 +149,7 @@ var errNotAllowed = errors.New("this role may not write it; connect as pgslots' 
 	"GRANT EXECUTE ON FUNCTION pgslots.history_record, pgslots.history_prune TO this role")
 
 func (m *Monitor) prune(ctx context.Context) {
-	for due := time.Now(); ctx.Err() == nil; sleep(ctx, shortestInterval) {
+	for due := time.Now(); ctx.Err() == nil; interrupt.Sleep(ctx, shortestInterval) {
 		if state := m.State(); state.ReadErr != nil || state.RecordErr != nil || time.Now().Before(due) && m.unpruned.Load()*usualRowBytes < m.MaxBytes/10 {
 			continue
 		}

@@ -53,9 +53,9 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 		s.queues = append(s.queues, queue)
 	}
 
-	for _, c := range status.Conditions {
-		if roles[c.Role] != nil {
-			roles[c.Role].when[Condition{c.Setting, c.Pattern}] = value{text: c.Queue}
+	for _, b := range status.Bindings {
+		if roles[b.Role] != nil && b.Setting != "" {
+			roles[b.Role].when[Condition{b.Setting, b.Pattern}] = value{text: b.Queue}
 		}
 	}
 

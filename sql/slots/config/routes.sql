@@ -40,7 +40,7 @@ BEGIN ATOMIC
                pgslots._new_line(p.id, 2, p.capacity, p.max_waiting, pgslots._higher_limits(p.former_limits, p.capacity), p.revision) AS parent) l;
 END;
 
--- A binding's pattern, for LIKE.
+-- A pattern of a binding or of destinations, for LIKE.
 CREATE OR REPLACE FUNCTION pgslots._like_pattern(pattern text) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
