@@ -196,7 +196,10 @@ func TestADumpOnAStandbySurvivesReclaiming(t *testing.T) {
 	dump.Stdout, dump.Stderr = input, os.Stderr
 	h.Check(t, dump.Start())
 	h.Check(t, input.Close())
-	h.AwaitValue(replica, true, "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'pgslots._batch_message_0'::regclass")
+	// Its first output shows that it is done with the catalog, whose vacuum would cancel it.
+	_, err = output.Read(make([]byte, 1))
+	h.Check(t, err)
+	h.Expect(replica, true, "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'pgslots._batch_message_0'::regclass")
 	sweepDownTo(t, s, 1)
 	h.AwaitValue(s, true, "SELECT count(backend_xmin) > 0 FROM pg_stat_replication")
 	s.Exec("VACUUM")

@@ -61,3 +61,16 @@ func TestViewsIgnoreOtherDatabasesAndOtherLocks(t *testing.T) {
 	db.Hold(role)
 	h.Expect(reader, role.Name, "SELECT string_agg(role, ' ') FROM pgslots.tickets")
 }
+
+// The server reads a session's virtual transaction id anew for each of its locks.
+func TestAHolderThatRunsManyTransactionsHasOneTicket(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	holder := db.Connect(db.LimitedRole(50)).Exec("SELECT pgslots.slot_hold(weight => 50)")
+	db.Admin.Exec("SELECT pg_advisory_lock(n) FROM generate_series(1, 500) n")
+	holder.Start("DO $$ BEGIN WHILE NOT pg_try_advisory_xact_lock(1) LOOP COMMIT; END LOOP; END $$")
+	for range 100 {
+		h.Expect(db.Admin, "50 0", "SELECT string_agg(weight::text, ',') || ' ' || (SELECT count(*) FROM pgslots._stray_locks()) FROM pgslots.tickets")
+	}
+	db.Admin.Exec("SELECT pg_advisory_unlock_all()")
+}

@@ -8,7 +8,7 @@ BEGIN
     SELECT l.pid, l.key FROM (
         SELECT l.pid, l.key, pgslots._kind_of(l.key) AS kind,
                bool_or(pgslots._kind_of(l.key) IN ('arrived', 'admitted') OR pgslots._allowed_by(l.key) IS NOT NULL)
-                   OVER (PARTITION BY l.pid, l.virtualtransaction) AS stamped
+                   OVER (PARTITION BY l.pid, l.prepared) AS stamped
         FROM pgslots._locks() l WHERE pgslots._kind_of(l.key) IS NOT NULL) l
     WHERE CASE WHEN l.kind = 'install' THEN l.key <> pgslots._key('install', 0, 0)
                ELSE NOT l.stamped AND l.kind NOT IN ('lane', 'consumer', 'destination') END;

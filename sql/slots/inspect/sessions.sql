@@ -24,7 +24,7 @@ BEGIN
                     THEN ARRAY[0, -pgslots._seniority(l.key, (SELECT pgslots._new_place(0)))]
                     WHEN l.kind = 'gate' AND l.number = 0 AND l.mode = 'ExclusiveLock'
                     THEN ARRAY[2 - l.granted::integer, (date_part('epoch', l.waitstart) * 1000000)::bigint] END AS rank
-        FROM locks l WINDOW own AS (PARTITION BY l.pid, l.virtualtransaction)
+        FROM locks l WINDOW own AS (PARTITION BY l.pid, l.prepared)
     ), sessions AS (
         SELECT l.pid,
                -- A holder in one line alone has no mark, and neither has a waiter from version 2.
@@ -45,7 +45,7 @@ BEGIN
                array_agg(l.transactionid) FILTER (WHERE l.locktype = 'transactionid') AS prepared_xids,
                min(pgslots._allowed_by(l.key)) FILTER (WHERE l.kind = 'gate') AS allowed,
                bool_or(l.locktype = 'virtualxid') AS in_transaction
-        FROM ranked l GROUP BY l.pid, l.virtualtransaction, l.marked
+        FROM ranked l GROUP BY l.pid, l.prepared, l.marked
     )
     SELECT s.pid, t.active, s.queue_id, s.parent_id, s.key_line, s.spelling,
            coalesce(s.asked, CASE WHEN s.admitted IS NOT NULL THEN s.slots END, 1), s.observed, coalesce(s.admitted, s.arrived),

@@ -178,11 +178,13 @@ $$;
 
 -- The whole lock table, with the key of each advisory lock that is one bigint in this database. Reading it costs as much
 -- as the server has locks. The body is a string, because one that named pg_lock_status()'s columns could stop pg_upgrade.
+-- prepared tells prepared transactions apart. A session's virtualtransaction is no use, as it can change during the read.
 CREATE OR REPLACE FUNCTION pgslots._locks()
-RETURNS TABLE (pid integer, virtualtransaction text, locktype text, relation oid, transactionid xid, mode text, granted boolean,
+RETURNS TABLE (pid integer, prepared text, locktype text, relation oid, transactionid xid, mode text, granted boolean,
                waitstart timestamptz, key bigint)
 LANGUAGE sql STABLE AS $$
-    SELECT l.pid, l.virtualtransaction, l.locktype, l.relation, l.transactionid, l.mode, l.granted, l.waitstart,
+    SELECT l.pid, CASE WHEN l.pid IS NULL THEN l.virtualtransaction END,
+           l.locktype, l.relation, l.transactionid, l.mode, l.granted, l.waitstart,
            CASE WHEN l.objsubid = 1 AND l.locktype = 'advisory' AND l.database = pgslots._database_oid()
                 THEN (l.classid::bigint << 32) + l.objid::bigint END
     FROM pg_catalog.pg_lock_status() l
