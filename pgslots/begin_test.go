@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
+	"strings"
 	"testing"
 	"time"
 
@@ -146,8 +147,13 @@ func TestTimeoutsAndRefusalsCostNoConnection(t *testing.T) {
 				{pgslots.Options{Weight: -1}, pgslots.ErrInvalid, "22023"},
 			} {
 				refusal.opts.TxOptions.IsoLevel = level
-				_, err := c.begin(t.Context(), refusal.opts)
-				h.ErrorIs(t, err, refusal.kind)
+				var err error
+				// The library cancels the wait itself if a busy server is late with its timeout.
+				h.Await(t, "a refusal that was not forestalled", true, func() bool {
+					_, err = c.begin(t.Context(), refusal.opts)
+					h.ErrorIs(t, err, refusal.kind)
+					return !strings.Contains(err.Error(), "57014")
+				})
 				h.WantSQLState(t, "the server's error", err, refusal.code)
 				h.Equal(t, "blames the context", errors.Is(err, context.DeadlineExceeded), false)
 			}

@@ -16,7 +16,7 @@ func (f fixture) awaitYoungSnapshots(waiters int) {
 
 func TestALongWaitHoldsNothingBackAndKeepsItsPlaceAndKey(t *testing.T) {
 	forBothDrivers(t, func(t *testing.T, f fixture) {
-		f.Impatient().Admin.Exec("CREATE TABLE hot (n integer)").Exec(`SELECT pgslots.configure_queue($1, '{"active_limit": 0, "key_limit": 1}')`, f.role.Name)
+		f.Impatient().Crowded().Admin.Exec("CREATE TABLE hot (n integer)").Exec(`SELECT pgslots.configure_queue($1, '{"active_limit": 0, "key_limit": 1}')`, f.role.Name)
 		c := f.connect(6)
 		var line []<-chan outcome
 		for i, level := range bothForms {
@@ -56,7 +56,7 @@ func TestALongWaitHoldsNothingBackAndKeepsItsPlaceAndKey(t *testing.T) {
 
 func TestAHoldsLongWaitHoldsNothingBack(t *testing.T) {
 	t.Parallel()
-	f := fixture{DB: h.NewDB(t).Impatient()}
+	f := fixture{DB: h.NewDB(t).Impatient().Crowded()}
 	f.role = f.LimitedRole(0)
 	pool := h.Pool(t, h.Route(t, f.role.DSN), 2)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -65,7 +65,9 @@ func TestAHoldsLongWaitHoldsNothingBack(t *testing.T) {
 			return pgslots.Hold(ctx, pool, pgslots.Options{}, func(context.Context) error { return nil })
 		})
 	}
-	quitter, stayer := hold(ctx), hold(t.Context())
+	stayer := hold(t.Context())
+	f.AwaitCounts(0, 1)
+	quitter := hold(ctx)
 	f.AwaitCounts(0, 2)
 	f.Admin.Exec("CREATE TABLE hot (n integer)").Exec("CREATE INDEX CONCURRENTLY ON hot (n)")
 	f.awaitYoungSnapshots(2)

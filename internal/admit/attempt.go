@@ -151,7 +151,7 @@ func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) (err error) {
 	for err == nil && state == stillWaiting {
 		// A concurrent index build waits for a transaction to end, however young its snapshot.
 		a.carried = true
-		state, err = a.Ask(ctx, "SELECT pgslots.keep_place(); COMMIT AND CHAIN; "+call.prepareSQL(), "SELECT "+call.expr("slot_wait"))
+		state, err = a.Ask(ctx, "SELECT pgslots.keep_place(); COMMIT AND CHAIN; "+call.prepareSQL(), "SELECT "+orDoze(call.expr("slot_wait")))
 	}
 	// The commit also clears the session's note of its place, which a rollback by the caller would bring back.
 	if err == nil && (a.carried || keepsSnapshot(isolation)) {

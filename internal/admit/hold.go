@@ -80,12 +80,12 @@ func HoldForTurn(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, er
 func (h *Hold) waitInSession(ctx context.Context, call Call, show, set string) error {
 	carried := false
 	return h.take(ctx, func(err error) bool { return carried || !isRefusal(err) }, func(ctx context.Context) ([]*pgconn.Result, error) {
-		slice := beginSQL + set + call.prepareSQL() + "SELECT " + call.expr("slot_wait", "true") + "; COMMIT"
-		results, err := h.conn.Exec(ctx, show+slice).ReadAll()
+		begin, wait := beginSQL+set+call.prepareSQL()+"SELECT ", call.expr("slot_wait", "true")
+		results, err := h.conn.Exec(ctx, show+begin+wait+"; COMMIT").ReadAll()
 		if show != "" && len(results) > 0 && len(results[0].Rows) > 0 {
 			h.idleSessionTimeout = string(results[0].Rows[0][0])
 		}
-		for ; err == nil; results, err = h.conn.Exec(ctx, slice).ReadAll() {
+		for ; err == nil; results, err = h.conn.Exec(ctx, begin+orDoze(wait)+"; COMMIT").ReadAll() {
 			state := string(results[len(results)-2].Rows[0][0])
 			if h.nothingHeld = state == unlimited && set == ""; state != stillWaiting {
 				break

@@ -93,6 +93,8 @@ type Slice struct {
 	For string
 	// CheckShared takes the process id and the mark of BackendSQL as $1 and $2.
 	CheckShared, CheckBlocking bool
+	// Continues says that an earlier slice has left the session a place.
+	Continues bool
 }
 
 // SQL gives an Answer.
@@ -100,6 +102,8 @@ func (s Slice) SQL() string {
 	wait, checks := "pgslots.slot_wait(hold => true)", ""
 	if s.Schema == SchemaReleased {
 		wait = "CASE WHEN pgslots.slot_hold() IS NULL THEN 'unlimited' ELSE 'admitted' END"
+	} else if s.Continues {
+		wait = orDoze(wait)
 	}
 	if s.CheckShared {
 		checks = " WHEN pg_catalog.pg_backend_pid()::text <> $1 OR " + markSQL + " NOT IN ('', $2) OR " + leaveMarkSQL + " = '' THEN 'shared'"

@@ -69,4 +69,9 @@ func (c Call) expr(function string, more ...string) string {
 	return "pgslots." + function + "(" + strings.Join(arguments, ", ") + ")"
 }
 
+// orDoze makes a call of slot_wait() cheap for a waiter far back, whose place the session holds.
+func orDoze(wait string) string {
+	return "CASE WHEN pgslots._doze() THEN '" + stillWaiting + "' ELSE " + wait + " END"
+}
+
 func isolationSQL(level string) string { return "SET TRANSACTION ISOLATION LEVEL " + level + "; " }

@@ -66,6 +66,13 @@ func (db *DB) Impatient() *DB {
 	return db
 }
 
+// Crowded makes a waiter far back as soon as one sits ahead of it.
+func (db *DB) Crowded() *DB {
+	db.T.Helper()
+	db.Admin.Exec("CREATE OR REPLACE FUNCTION pgslots._crowd() RETURNS integer IMMUTABLE RETURN 1")
+	return db
+}
+
 // AwaitSeated waits until the session has a place on a bench.
 func (db *DB) AwaitSeated(pid int) {
 	db.T.Helper()

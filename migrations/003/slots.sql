@@ -116,8 +116,11 @@ CREATE TYPE pgslots._waiter AS (
     -- The first lines of its route, on whose benches it sits, and its place on each.
     benches     integer[],
     places      bigint[],
-    -- The place of the hundredth waiter ahead of it.
+    -- The place of the hundredth waiter ahead of it. While that is taken, it can doze until its deadline, or until the
+    -- rules have another version.
     horizon     bigint,
+    deadline    double precision,
+    version     text,
     -- The locks that it keeps while it sits, and the cursor that owns them. carried says that the session holds
     -- them too, or did until this call.
     kept        bigint[],

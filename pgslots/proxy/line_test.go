@@ -22,7 +22,7 @@ func (s scene) awaitNextSlice(pid int) {
 
 func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
-	s.Admin.Exec("CREATE TABLE arrivals (turn serial, who text); GRANT ALL ON arrivals, arrivals_turn_seq TO PUBLIC; INSERT INTO items VALUES (1)")
+	s.Crowded().Admin.Exec("CREATE TABLE arrivals (turn serial, who text); GRANT ALL ON arrivals, arrivals_turn_seq TO PUBLIC; INSERT INTO items VALUES (1)")
 	s.Admin.Exec("SELECT pgslots.pause_queue($1)", s.role.Name)
 	var line []h.Waiter
 	for _, who := range []string{"a", "b", "c"} {
@@ -38,6 +38,34 @@ func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
 		h.Expect(waiter.Admitted(), "0 0", "SELECT current_setting('idle_session_timeout') || ' ' || current_setting('idle_in_transaction_session_timeout')")
 	}
 	h.Expect(s.Admin, "abc", "SELECT string_agg(who, '' ORDER BY turn) FROM arrivals")
+	s.AwaitNoLocks()
+}
+
+func TestLeavingTheBenchFromFarBackLeavesNothing(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	s.Crowded()
+	first := s.WaitIn(s.impatient(), "SELECT 1")
+	doze := func(session *h.Session) h.Waiter {
+		waiter := s.WaitIn(session, "INSERT INTO items VALUES (1)")
+		s.awaitNextSlice(waiter.PID)
+		return waiter
+	}
+	awaitNoLocksOf := func(waiter h.Waiter) {
+		h.AwaitValue(s.Admin, 0, "SELECT count(key) FROM pgslots._locks() WHERE pid = $1", waiter.PID)
+	}
+	waiter := doze(s.impatient())
+	h.Check(t, waiter.Conn.PgConn().CancelRequest(t.Context()))
+	waiter.Refused("57014")
+	awaitNoLocksOf(waiter)
+
+	waiter = doze(s.impatient())
+	h.Check(t, waiter.Conn.PgConn().Conn().Close())
+	awaitNoLocksOf(waiter)
+
+	waiter = doze(s.impatient())
+	s.Admin.Exec("SELECT pgslots.alter_queue($1, queue_timeout => '1ms')", s.role.Name)
+	first.Refused("55Q01")
+	waiter.Refused("55Q01")
 	s.AwaitNoLocks()
 }
 

@@ -80,7 +80,7 @@ func (a *admission) slice(first bool, answer, settings *rows) []statement {
 		statements = append(statements, statement{sql: a.schema.SettingsSQL(), into: settings})
 	}
 	slice := admit.Slice{
-		Schema: a.schema, For: a.storable(a.request.text.Excerpt()),
+		Schema: a.schema, For: a.storable(a.request.text.Excerpt()), Continues: !first,
 		CheckShared: a.backend.indirect, CheckBlocking: a.locks && (!first || a.lastAnswer == admit.Blocking),
 	}
 	wait := statement{sql: slice.SQL(), into: answer, speaks: true}

@@ -174,3 +174,35 @@ func TestAWaiterThatADeferrableHolderWaitsForIsRefused(t *testing.T) {
 	h.Contains(t, writer.Refused("40P01").Hint, "slot_reserve")
 	h.Check(t, h.Receive(t, "the safe snapshot", read))
 }
+
+func TestAWaiterDozesOnlyWhileNothingCanConcernIt(t *testing.T) {
+	t.Parallel()
+	const carry = "SELECT pgslots.keep_place(); COMMIT AND CHAIN"
+	for name, wake := range map[string]func(db *h.DB, ahead *h.Session){
+		"the rules change":   func(db *h.DB, _ *h.Session) { db.Admin.Exec("SELECT pgslots.create_queue('other', 1)") },
+		"queuing is off":     func(db *h.DB, _ *h.Session) { db.Admin.Exec("SELECT pgslots.set_enabled(false)") },
+		"the one ahead goes": func(_ *h.DB, ahead *h.Session) { ahead.Exec("ROLLBACK") },
+		"its time is up":     nil,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			db := h.NewDB(t).Impatient().Crowded()
+			role, timeout := db.LimitedRole(0), "1h"
+			if wake == nil {
+				timeout = "3s"
+			}
+			ahead, behind := db.Connect(role).Exec("BEGIN"), db.Connect(role).Exec("BEGIN")
+			h.Expect(ahead, "waiting", "SELECT pgslots.slot_wait()")
+			h.Expect(behind, "waiting", "SELECT pgslots.slot_wait(timeout => '"+timeout+"')")
+			h.Expect(behind, "waiting", "SELECT pgslots.slot_wait()") // The first slice only seats it.
+			h.Expect(behind.Exec(carry), true, "SELECT pgslots._doze()")
+			h.Expect(db.Admin, 2, "SELECT position FROM pgslots.tickets WHERE pid = $1", behind.PID)
+			if wake == nil {
+				h.Await(t, "dozing", false, func() bool { return h.Value[bool](behind.Exec(carry), "SELECT pgslots._doze()") })
+				return
+			}
+			wake(db, ahead)
+			h.Expect(behind.Exec(carry), false, "SELECT pgslots._doze()")
+		})
+	}
+}

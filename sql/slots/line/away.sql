@@ -95,3 +95,30 @@ BEGIN
     RETURN waiter;
 END
 $$;
+
+-- Spends a slice in place of slot_wait(), at a fraction of its cost, and says whether it did. That is for a carried waiter far
+-- back, which has nothing to do but wait. The place stays the session's, so the caller must give it up if it does not go on.
+CREATE OR REPLACE FUNCTION pgslots._doze() RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    waiter pgslots._waiter := pgslots._read_waiter();
+    done   text;
+BEGIN
+    IF waiter.horizon IS NULL OR NOT waiter.carried OR pgslots._nobody_holds(waiter.horizon) OR NOT pgslots._refresh() THEN
+        RETURN false;
+    ELSIF waiter.version IS DISTINCT FROM pgslots._version(pgslots._published(), pgslots._enabled())
+            OR pgslots._now() >= waiter.deadline OR pgslots._delays_safe_snapshots() THEN
+        RETURN false;
+    END IF;
+    -- Nobody is held up by a dead client this far back, so the server can look for one less often than prepare_wait() asks.
+    IF current_setting('client_connection_check_interval') = '1s' THEN
+        done := set_config('client_connection_check_interval', '4s', true);
+    END IF;
+    done := pgslots._shorten('idle_in_transaction_session_timeout', pgslots._longest_absence(), true);
+    RETURN done IS NOT NULL AND pgslots._await_place(waiter.horizon, least(waiter.deadline, pgslots._now() + pgslots._slice(true)),
+                                                     pgslots._key('seat', waiter.queue_id, 0)) IS NOT NULL;
+EXCEPTION WHEN query_canceled THEN
+    PERFORM pgslots._come_back();
+    RAISE;
+END
+$$;

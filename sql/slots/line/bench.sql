@@ -34,12 +34,22 @@ BEGIN
 END
 $$;
 
+-- A waiter with this many ahead of it is far back. Tests lower it.
+CREATE OR REPLACE FUNCTION pgslots._crowd() RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN 100;
+
+-- In milliseconds. Breaks cost the server something, so in a crowd they are rare.
+CREATE OR REPLACE FUNCTION pgslots._slice(crowded boolean) RETURNS integer
+LANGUAGE sql STABLE
+RETURN pgslots._patience() * CASE WHEN crowded THEN 11 ELSE 2 END;
+
 -- Returns the waiter's horizon.
 CREATE OR REPLACE FUNCTION pgslots._note_those_ahead(places bigint[]) RETURNS bigint
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config('pgslots._ahead', array_to_string(places, ','), true);
-    RETURN places[100];
+    RETURN places[pgslots._crowd()];
 END
 $$;
 
@@ -59,15 +69,13 @@ END
 $$;
 
 -- Waits for those ahead to go, or until the deadline, or for one slice of time from sliced_from. It says whether the waiter is
--- now the first on its bench. Breaks cost the server something, so in a crowd they are rare. Those far back hold seat 0, which
--- tells the others that there is one.
+-- now the first on its bench. Those far back hold seat 0, which tells the others that there is a crowd.
 CREATE OR REPLACE FUNCTION pgslots._await_turn(waiter pgslots._waiter, deadline double precision, sliced_from bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     crowd    bigint := pgslots._key('seat', waiter.queue_id, 0);
     far_back boolean := waiter.horizon IS NOT NULL AND NOT pgslots._nobody_holds(waiter.horizon);
-    until    double precision := least(deadline,
-        sliced_from + pgslots._patience() * CASE WHEN far_back OR NOT pgslots._nobody_sits(crowd) THEN 11 ELSE 2 END);
+    until    double precision := least(deadline, sliced_from + pgslots._slice(far_back OR NOT pgslots._nobody_sits(crowd)));
     ahead    text := current_setting('pgslots._ahead');
     place    bigint;
     rest     bigint[];

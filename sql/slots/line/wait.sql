@@ -17,7 +17,8 @@ BEGIN
                 cardinality(pgslots._arrivals((route.lines[1]).id)) + 1;
         END IF;
     END IF;
-    RETURN ROW(asked, route.queue_id, route.key, weight, pgslots._now(), timeout, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL)::pgslots._waiter;
+    RETURN ROW(asked, route.queue_id, route.key, weight, pgslots._now(), timeout,
+               NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL)::pgslots._waiter;
 END
 $$;
 
@@ -129,7 +130,7 @@ BEGIN
             IF pgslots._now() >= deadline THEN
                 PERFORM pgslots._time_out(waiter, route);
             ELSIF pgslots._sits_in_former_parent(waiter, route) THEN
-                PERFORM pgslots._note_those_ahead('{}');
+                waiter.horizon := pgslots._note_those_ahead('{}');
             ELSIF current_setting('pgslots._ahead') = 'unknown' THEN
                 waiter.horizon := pgslots._note_those_ahead(pgslots._survey(waiter, route, for_session));
             END IF;
@@ -139,6 +140,8 @@ BEGIN
             IF current_setting('pgslots._ahead') <> '' THEN
                 CONTINUE WHEN pgslots._await_turn(waiter, deadline, CASE WHEN in_slices THEN since ELSE pgslots._break_from(waiter) END)
                            OR NOT in_slices OR pgslots._now() >= deadline;
+                waiter.deadline := deadline;
+                waiter.version := version;
                 RETURN pgslots._step_away(waiter, for_session);
             END IF;
             PERFORM pgslots._check_weight_fits(route, waiter.weight);
