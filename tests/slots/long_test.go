@@ -206,3 +206,16 @@ func TestAWaiterDozesOnlyWhileNothingCanConcernIt(t *testing.T) {
 		})
 	}
 }
+
+func TestACancelledDozeGivesUpThePlace(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient().Crowded()
+	role := db.LimitedRole(0)
+	db.Connect(role).Exec("BEGIN; SELECT pgslots.slot_wait()")
+	behind := db.Connect(role).Exec("BEGIN; SELECT pgslots.slot_wait(); SELECT pgslots.slot_wait(); SELECT pgslots.keep_place(); COMMIT AND CHAIN")
+	dozing := behind.Exec("SET LOCAL pgslots._patience = 10000").Start("SELECT pgslots._doze()")
+	h.AwaitValue(db.Admin, true, "SELECT cardinality(pg_blocking_pids($1)) > 0", behind.PID)
+	db.Admin.Exec("SELECT pg_cancel_backend($1)", behind.PID)
+	h.WantSQLState(t, "the doze", h.Receive(t, "the cancel", dozing), "57014")
+	h.Expect(db.Admin, 0, "SELECT count(key) FROM pgslots._locks() WHERE pid = $1", behind.PID)
+}
