@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/pgtest"
 )
 
 func TestKeysParentsAndConditionsFromTheCommandLine(t *testing.T) {
@@ -92,6 +93,25 @@ queues:
 	const raised = "queues: {all: {active_limit: 9}, bulk: {parent: all}}"
 	h.Contains(t, apply(t, db, raised, "--prune").Stdout, "- queue null", "~ queue bulk: parent none -> all", "Applied")
 	h.Contains(t, apply(t, db, "queues: {}", "--prune").Stdout, "- queue bulk", "Applied")
+}
+
+func TestExportLeavesOutAnImpliedKeySetting(t *testing.T) {
+	db := ownRoles(t, "app")
+	succeed(db, "limit", "app", "4", "--key-limit", "2")
+	succeed(db, "queue", "create", "bounded", "4", "--key-max-waiting", "0")
+	succeed(db, "queue", "create", "given", "4", "--key-from", "pgslots.key")
+	succeed(db, "queue", "create", "tenants", "4", "--key-from", "app.tenant", "--key-limit", "2")
+	exported := exportAppliesWithNoChange(t, db)
+	h.Equal(t, "key settings in\n"+exported, strings.Count(exported, "key_from"), 2)
+
+	// In another database the file means the same, and there too the keys go with their bounds.
+	other := h.NewDBOn(t, &pgtest.Server{DSN: db.DSN})
+	h.Contains(t, apply(t, other, exported).Stdout, "Applied")
+	const keyed = "SELECT string_agg(queue || '=' || key_from, ' ' ORDER BY queue) FROM pgslots.queues"
+	h.Expect(other.Admin, "app=pgslots.key bounded=pgslots.key given=pgslots.key tenants=app.tenant", keyed)
+	succeed(other, "queue", "alter", "app", "--key-limit", "none")
+	succeed(other, "queue", "alter", "bounded", "--key-max-waiting", "none")
+	h.Expect(other.Admin, "given=pgslots.key tenants=app.tenant", keyed)
 }
 
 func TestDoctorNamesAWaiterThatHasStoppedAsking(t *testing.T) {

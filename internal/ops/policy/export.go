@@ -18,6 +18,13 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	if err != nil {
 		return err
 	}
+	for _, q := range s.queues {
+		// Written out, it would become a setting of its own, which outlasts the bounds.
+		bounded := slices.ContainsFunc(keyBounds, func(key string) bool { return q.values[key].text != none })
+		if bounded && q.values["key_from"].text == impliedKeyFrom {
+			delete(q.values, "key_from")
+		}
+	}
 	var p Policy
 	shared := byName(s.queues)
 	for _, role := range s.roles {

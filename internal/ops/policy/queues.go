@@ -49,6 +49,11 @@ var QueueSettings = []QueueSetting{
 		func(q pgslots.Queue) value { return nameValue(q.Parent) }, true},
 }
 
+// A queue with one of the keyBounds reads impliedKeyFrom unless it is told otherwise, and shows that.
+const impliedKeyFrom = "pgslots.key"
+
+var keyBounds = []string{"key_limit", "key_max_waiting"}
+
 var parent = field{"parent", name}
 
 var queueFields = func() (fields []field) {

@@ -189,12 +189,11 @@ func (p *planner) withOptionalSettings(want, have *item) *item {
 			full.values[f.key] = value{text: none, line: want.line}
 		}
 	}
-	// A queue with a bound on its keys reads pgslots.key unless it is told otherwise, and shows that.
-	bounded := slices.ContainsFunc([]string{"key_limit", "key_max_waiting"}, func(key string) bool {
+	bounded := slices.ContainsFunc(keyBounds, func(key string) bool {
 		v, given := full.values[key]
 		return given && !quantity.IsNone(v.text) || !given && have != nil && have.values[key].text != none
 	})
-	if bounded && quantity.IsNone(full.values["key_from"].text) && have != nil && have.values["key_from"].text == "pgslots.key" {
+	if bounded && quantity.IsNone(full.values["key_from"].text) && have != nil && have.values["key_from"].text == impliedKeyFrom {
 		delete(full.values, "key_from")
 	}
 	return &full
