@@ -4,7 +4,7 @@ GOTESTFLAGS ?=
 export GORACE ?= atexit_sleep_ms=0
 GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model check-api baseline bench chart soak
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model check-api baseline bench chart soak fuzz
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -67,3 +67,14 @@ SEED ?= 1
 ROUNDS ?= 40
 soak:
 	$(GOTEST) -v -timeout 0 -run HistoryHolds ./tests/faults -seed $(SEED) -rounds $(ROUNDS)
+
+# FUZZTIME is for each target, and FUZZ picks targets by name. An input that fails is saved in its package's testdata.
+FUZZTIME ?= 1m
+FUZZ ?= .
+fuzz:
+	@grep -rHo --include='*_test.go' '^func Fuzz[[:alnum:]_]*' . | sed 's|/[^/]*:func | |' | sort | grep -e '$(FUZZ)' | { \
+		while read -r package target; do \
+			echo "$$package $$target"; \
+			$(GOTEST) -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) $$package </dev/null || failed="$$failed $$target"; \
+		done; \
+		[ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }; }

@@ -112,39 +112,48 @@ func sendAll(ctx context.Context, tx pgx.Tx, destination string, payloads []stri
 }
 
 func enqueueLines(ctx context.Context, tx pgx.Tx, destination batch.Destination, opts batch.SendOptions) (count int, err error) {
-	lines := bufio.NewScanner(transform.NewReader(interruptibleInput(ctx), unicode.BOMOverride(transform.Nop)))
-	maxBytes := int(min(destination.MaxBytes, longestLine))
-	lines.Buffer(nil, maxBytes+len("\r\n"))
 	var pending []string
-	pendingBytes, number := 0, 1
+	pendingBytes := 0
 	flush := func() error {
 		err := sendAll(ctx, tx, destination.Name, pending, opts)
 		opts.DedupKey = ""
 		count, pending, pendingBytes = count+len(pending), pending[:0], 0
 		return err
 	}
-	for ; lines.Scan() && len(lines.Bytes()) <= maxBytes; number++ {
-		line := lines.Bytes()
-		if !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {
-			return 0, fmt.Errorf("line %d is not UTF-8 text; save the file as UTF-8", number)
+	err = eachLine(interruptibleInput(ctx), int(min(destination.MaxBytes, longestLine)), func(line string) error {
+		if pending, pendingBytes = append(pending, line), pendingBytes+len(line)+64; pendingBytes >= bytesPerEnqueue {
+			return flush()
 		}
-		if len(bytes.TrimSpace(line)) == 0 {
-			continue
-		}
-		if pending, pendingBytes = append(pending, string(line)), pendingBytes+len(line)+64; pendingBytes >= bytesPerEnqueue {
-			if err := flush(); err != nil {
-				return 0, err
-			}
-		}
-	}
-	if errors.Is(lines.Err(), bufio.ErrTooLong) || len(lines.Bytes()) > maxBytes {
-		return 0, fmt.Errorf("line %d is longer than the %d bytes that a message may have; raise --max-bytes with \"pgslots batch set\"", number, maxBytes)
-	}
-	if err := lines.Err(); err != nil {
+		return nil
+	})
+	if err != nil {
 		return 0, err
 	}
 	err = flush()
 	return count, err
+}
+
+// eachLine visits the lines that are not blank. It takes UTF-16 too, after a byte order mark.
+func eachLine(input io.Reader, maxBytes int, visit func(string) error) error {
+	lines := bufio.NewScanner(transform.NewReader(input, unicode.BOMOverride(transform.Nop)))
+	lines.Buffer(nil, maxBytes+len("\r\n"))
+	number := 1
+	for ; lines.Scan() && len(lines.Bytes()) <= maxBytes; number++ {
+		line := lines.Bytes()
+		if !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {
+			return fmt.Errorf("line %d is not UTF-8 text; save the file as UTF-8", number)
+		}
+		if len(bytes.TrimSpace(line)) == 0 {
+			continue
+		}
+		if err := visit(string(line)); err != nil {
+			return err
+		}
+	}
+	if errors.Is(lines.Err(), bufio.ErrTooLong) || len(lines.Bytes()) > maxBytes {
+		return fmt.Errorf("line %d is longer than the %d bytes that a message may have; raise --max-bytes with \"pgslots batch set\"", number, maxBytes)
+	}
+	return lines.Err()
 }
 
 // interruptibleInput is standard input whose reads end with the context.

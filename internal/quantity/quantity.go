@@ -77,8 +77,10 @@ func Duration(ctx context.Context, conn *pgx.Conn, what string, text *string) (*
 	case notNumber == nil:
 		return nil, fmt.Errorf("%s needs a unit: write %[2]vs, %[2]vms or %[2]vmin", what, number)
 	}
+	// The server wants PT5M in capitals and with no space around it, and does not know the µs that we print.
+	interval := strings.ToUpper(strings.ReplaceAll(strings.TrimSpace(*text), "µ", "u"))
 	var nanoseconds int64
-	err := conn.QueryRow(ctx, "SELECT (extract(epoch FROM $1::interval) * 1e9)::bigint", *text).Scan(&nanoseconds)
+	err := conn.QueryRow(ctx, "SELECT (extract(epoch FROM $1::interval) * 1e9)::bigint", interval).Scan(&nanoseconds)
 	if _, refused := errors.AsType[*pgconn.PgError](err); refused {
 		return nil, fmt.Errorf("%s must be a duration such as 30s or 5min", what)
 	}
@@ -102,7 +104,7 @@ func Rate(what string, text *string) (*float64, error) {
 		seconds = 1
 	}
 	rate, err := strconv.ParseFloat(strings.TrimSpace(number), 64)
-	if err != nil || seconds == 0 || !(rate > 0) || math.IsInf(rate, 0) {
+	if err != nil || seconds == 0 || !(rate/seconds > 0) || math.IsInf(rate, 0) {
 		return nil, fmt.Errorf("%s must be a number of messages above 0, such as 10/s, 600/min or 1000/h, or none", what)
 	}
 	return new(rate / seconds), nil

@@ -1,12 +1,15 @@
 package sqltext
 
 import (
+	"cmp"
 	"regexp"
+	"strconv"
 	"strings"
 )
 
-// token matches a quoted text or name, the start of a dollar quote, or a word.
-var token = regexp.MustCompile(`^(?s:[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|\$(?:[A-Za-z_[:^ascii:]][\w[:^ascii:]]*)?\$|[\w[:^ascii:]][\w$[:^ascii:]]*)`)
+// token matches a quoted text or name, the start of a dollar quote, or a word. A text with escapes can go on in the next line.
+var token = regexp.MustCompile(`^(?s:[eE]'(?:[^'\\]|\\.|''|'[ \t\f\v]*(?:--[^\r\n]*)?[\r\n](?:[\s\v]|--[^\r\n]*[\r\n])*')*'|` +
+	`'[^']*'|"[^"]*"|\$(?:[A-Za-z_[:^ascii:]][\w[:^ascii:]]*)?\$|[\w[:^ascii:]][\w$[:^ascii:]]*)`)
 
 // WithoutEnding cuts the semicolons, comments and space from the end of a statement, so that it can stand as a subquery.
 func WithoutEnding(sql string) string {
@@ -21,6 +24,24 @@ func WithoutEnding(sql string) string {
 		}
 	}
 	return sql[:end]
+}
+
+var parameter = regexp.MustCompile(`(?i)^\$(\d+)(?:\s*::\s*(?:text|varchar)\s*\[\])?`)
+
+// ReplaceParameters puts other SQL in place of the parameters with these numbers, and of any cast of theirs to an array of text.
+func ReplaceParameters(sql string, replacements map[int]string) string {
+	var replaced strings.Builder
+	for sql != "" {
+		length, _ := next(sql)
+		part := sql[:length]
+		if use := parameter.FindStringSubmatch(sql); use != nil {
+			number, _ := strconv.Atoi(use[1])
+			part, length = cmp.Or(replacements[number], use[0]), len(use[0])
+		}
+		replaced.WriteString(part)
+		sql = sql[length:]
+	}
+	return replaced.String()
 }
 
 // next measures what starts the text, and says whether it is part of a statement.

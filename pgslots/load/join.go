@@ -106,23 +106,22 @@ const differsSQL = `WITH "pgslots:loaded" AS (SELECT ROW(q.*)::text COLLATE "C" 
 	WHERE CASE WHEN n > 0 THEN n > (SELECT pg_catalog.count(*) FROM (
 		SELECT ROW(q.*)::text COLLATE "C" FROM (%[1]s) q EXCEPT ALL TABLE "pgslots:loaded") r) END`
 
-// parameterUse matches a parameter with any cast to text, and also the strings, names and comments that may seem to hold one.
-var parameterUse = regexp.MustCompile(`(?is)\$(\d+)(?:\s*::\s*(?:text|varchar)\s*\[\])?|e'(?:[^'\\]|\\.|'')*'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|\$\$.*?\$\$|\w[\w$]*`)
-
 var bareComparison = regexp.MustCompile(`(?i)[\s(][\w."]+\s*=\s*ANY\s*\(\s*\$(\d+)\s*\)`)
 
 // comparesBarely reports whether these parameters stand only in conditions such as k = ANY($1). A query with a cast or an
 // expression there says by itself how to match, and may find more than a join.
-func comparesBarely(sql string, parameters map[string]string) bool {
-	uses := func(pattern *regexp.Regexp) (count int) {
-		for _, match := range pattern.FindAllStringSubmatch(sql, -1) {
-			if _, has := parameters[match[1]]; has {
-				count++
-			}
-		}
-		return count
+func comparesBarely(sql string, parameters map[int]string) bool {
+	const mark = "\x00" // No query has one.
+	marks, bare := map[int]string{}, 0
+	for number := range parameters {
+		marks[number] = mark
 	}
-	return uses(bareComparison) >= uses(parameterUse)
+	for _, match := range bareComparison.FindAllStringSubmatch(sql, -1) {
+		if number, _ := strconv.Atoi(match[1]); marks[number] != "" {
+			bare++
+		}
+	}
+	return bare >= strings.Count(sqltext.ReplaceParameters(sql, marks), mark)
 }
 
 // checkJoin refuses a run of the query that misses rows, or finds too many. args start with the keys.
@@ -130,7 +129,7 @@ func checkJoin(ctx context.Context, db querier, mismatches [][]*column, sql stri
 	sql = "\n" + sqltext.WithoutEnding(sql) + "\n"
 	for choice := 0; ; choice++ {
 		// The original parameters stay in use, with their types.
-		allArgs, asParent := slices.Clone(args), map[string]string{}
+		allArgs, asParent := slices.Clone(args), map[int]string{}
 		var causes []string
 		for i, columns := range mismatches {
 			if len(columns) == 0 {
@@ -138,7 +137,7 @@ func checkJoin(ctx context.Context, db querier, mismatches [][]*column, sql stri
 			}
 			c := columns[min(choice, len(columns)-1)]
 			allArgs = append(allArgs, args[i])
-			asParent[strconv.Itoa(i+1)] = fmt.Sprintf("($%d::%s%s)", len(allArgs), c.array, c.collateSQL())
+			asParent[i+1] = fmt.Sprintf("($%d::%s%s)", len(allArgs), c.array, c.collateSQL())
 			if choice < len(columns) {
 				causes = append(causes, c.advice(i+1))
 			}
@@ -146,12 +145,7 @@ func checkJoin(ctx context.Context, db querier, mismatches [][]*column, sql stri
 		if causes == nil {
 			return nil
 		}
-		joined := parameterUse.ReplaceAllStringFunc(sql, func(text string) string {
-			if replacement, has := asParent[parameterUse.FindStringSubmatch(text)[1]]; has {
-				return replacement
-			}
-			return text
-		})
+		joined := sqltext.ReplaceParameters(sql, asParent)
 		var differs string
 		if err := tryText(ctx, db, &differs, fmt.Sprintf(differsSQL, sql, joined, comparesBarely(sql, asParent)), allArgs...); err != nil {
 			return fmt.Errorf("cannot compare the query with a join: %w", err)

@@ -19,7 +19,7 @@ var (
 		` ?(?P<zone>(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?|[a-z][a-z0-9_/+-]*)?$`)
 	dayLast   = regexp.MustCompile(`(?i)^(.+) (today|yesterday|\d{4}-\d\d-\d\d)$`)
 	offset    = regexp.MustCompile(`([+-])(\d\d?):?(\d\d)?$`)
-	namedHour = strings.NewReplacer("noon", "12:00", "Noon", "12:00", "midnight", "00:00", "Midnight", "00:00")
+	namedHour = regexp.MustCompile(`(?i)noon|midnight`)
 
 	errMoment = errors.New(`write a time such as 03:00, 3:15pm, "yesterday 23:30", "2026-01-05 03:00:15 UTC" or "20min ago"`)
 )
@@ -29,7 +29,10 @@ var (
 func ParseMoment(text string, now time.Time) (Period, error) {
 	text = strings.Join(strings.Fields(text), " ")
 	if ago, isRelative := strings.CutSuffix(strings.ToLower(text), " ago"); isRelative || ago == "now" {
-		span, err := quantity.Span(strings.Replace(ago, "now", "0", 1))
+		if !isRelative {
+			ago = "0"
+		}
+		span, err := quantity.Span(ago)
 		if err != nil || span < 0 {
 			return Period{}, errMoment
 		}
@@ -38,7 +41,10 @@ func ParseMoment(text string, now time.Time) (Period, error) {
 		}
 		return periodOf(now.Add(-span).Truncate(time.Minute), time.Minute), nil
 	}
-	match := moment.FindStringSubmatch(dayLast.ReplaceAllString(namedHour.Replace(text), "$2 $1"))
+	text = namedHour.ReplaceAllStringFunc(text, func(name string) string {
+		return map[bool]string{true: "12:00", false: "00:00"}[strings.EqualFold(name, "noon")]
+	})
+	match := moment.FindStringSubmatch(dayLast.ReplaceAllString(text, "$2 $1"))
 	if match == nil {
 		return Period{}, errMoment
 	}

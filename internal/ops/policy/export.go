@@ -44,12 +44,8 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	p.queues = slices.DeleteFunc(s.queues, func(q *item) bool { return shared[q.name] == nil })
 	p.destinations = s.destinations
 
-	root := mapping()
-	add(root, "roles", section(p.roles, roleFields))
-	add(root, "queues", section(p.queues, queueFields))
-	add(root, "destinations", section(p.destinations, destinationFields))
 	var file bytes.Buffer
-	if err := write(&file, root); err != nil {
+	if err := write(&file, p.document()); err != nil {
 		return err
 	}
 	if file.Len() > maxMebibytes<<20 {
@@ -57,6 +53,14 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	}
 	_, err = file.WriteTo(w)
 	return err
+}
+
+func (p *Policy) document() *yaml.Node {
+	root := mapping()
+	add(root, "roles", section(p.roles, roleFields))
+	add(root, "queues", section(p.queues, queueFields))
+	add(root, "destinations", section(p.destinations, destinationFields))
+	return root
 }
 
 func write(w io.Writer, root *yaml.Node) error {
