@@ -60,6 +60,8 @@ func (c column) keyPart(readAs string) keyPart {
 	case c.typeName == "timestamp with time zone":
 		// Some DateStyles print a zone's abbreviation, which can read back as another zone.
 		form = "(pg_catalog.to_json(%s) #>> '{}')"
+	case c.typeName == "citext":
+		form = "%s" // Package load would take a cast to mean that the parent's key heeds case.
 	case readAs == "text":
 	case c.typeName == "real" || c.typeName == "double precision":
 		// With extra_float_digits below 1 the usual text is rounded.
