@@ -1,28 +1,6 @@
 -- The batch queue. A logical subscriber is upgraded before its publisher, so this changes no row and drops no column, and
 -- every new column has a default. The sweep brings old rows up to date.
 
--- Producers and claims lock these tables in different orders. Letting go well within deadlock_timeout spares them both.
-DO $$
-DECLARE
-    patience text := current_setting('lock_timeout');
-    deadline timestamptz := clock_timestamp() + interval '5 s';
-BEGIN
-    PERFORM set_config('lock_timeout', '50ms', true);
-    LOOP
-        BEGIN
-            LOCK TABLE pgslots._batch_destination, pgslots._batch_message, pgslots._batch_lease, pgslots._batch_retry, pgslots._batch_cursor,
-                pgslots._batch_history, pgslots._batch_rotation, pgslots._batch_consumer, pgslots._batch_dead IN ACCESS EXCLUSIVE MODE;
-            EXIT;
-        EXCEPTION WHEN lock_not_available THEN
-            IF clock_timestamp() > deadline THEN
-                RAISE;
-            END IF;
-        END;
-    END LOOP;
-    PERFORM set_config('lock_timeout', patience, true);
-END
-$$;
-
 -- A subscriber that is sent changes by the parent's name needs the segment to find a row.
 {{- range list "" "_0" "_1" }}
 ALTER TABLE pgslots._batch_message{{ . }} REPLICA IDENTITY FULL;

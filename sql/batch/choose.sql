@@ -189,7 +189,7 @@ END
 $$;
 
 -- Picks a destination and locks it, or gives NULLs. A claim that is under way is waited for, but only briefly.
-CREATE OR REPLACE FUNCTION pgslots._batch_choose(accepted text[]) RETURNS pgslots._batch_look {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_choose_destination(accepted text[]) RETURNS pgslots._batch_look {{ template "batch_inner" }} AS $$
 DECLARE
     selection record := pgslots._batch_selection(accepted);
     scope     text[] := coalesce(pgslots._batch_scope('consume'), '{%}');

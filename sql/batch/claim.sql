@@ -62,7 +62,7 @@ BEGIN
     END IF;
     claimant := pgslots._batch_note_consumer(consumer, destinations, lease);
     PERFORM pgslots._batch_recover_abandoned(consumer), pgslots._batch_admit_delayed();
-    look := pgslots._batch_choose(coalesce(destinations, claimant.destinations));
+    look := pgslots._batch_choose_destination(coalesce(destinations, claimant.destinations));
     IF look.reason IS NULL THEN
         RETURN;
     END IF;

@@ -18,3 +18,4 @@
 {{ template "batch/take.sql" . }}
 {{ template "batch/claim.sql" . }}
 {{ template "batch/views.sql" . }}
+{{ template "batch/version2.sql" . }}
