@@ -63,10 +63,13 @@ bench:
 chart:
 	go run ./internal/chart <docs/performance.md >docs/performance.svg
 
+# The soak ends when it has checked both counts. Each of its databases goes through ROUNDS rounds of faults.
 SEED ?= 1
-ROUNDS ?= 40
+ROUNDS ?= 4
+ADMISSIONS ?= 3000000
+MESSAGES ?= 3000000
 soak:
-	$(GOTEST) -v -timeout 0 -run HistoryHolds ./tests/faults -seed $(SEED) -rounds $(ROUNDS)
+	$(GOTEST) -v -timeout 0 -run HistoryHolds ./tests/faults -seed $(SEED) -rounds $(ROUNDS) -admissions $(ADMISSIONS) -messages $(MESSAGES)
 
 # FUZZTIME is for each target, and FUZZ picks targets by name. An input that fails is saved in its package's testdata.
 FUZZTIME ?= 1m

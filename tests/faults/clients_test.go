@@ -31,34 +31,55 @@ type clientSpec struct {
 	// PortFile says where the server or the proxy is now.
 	PortFile string
 	Seed     uint64
+	Volume   int
+}
+
+func (s clientSpec) port() uint16 {
+	text, err := os.ReadFile(s.PortFile)
+	must(err)
+	port, err := strconv.ParseUint(string(text), 10, 16)
+	must(err)
+	return uint16(port)
 }
 
 // event is a line of a client's output. One of its fields is set.
 type event struct {
-	Visit *visit
-	// Sent is a message whose commit was acknowledged.
-	Sent    string
+	Visits []visit
+	// Sent are messages whose commit was acknowledged.
+	Sent    []string
 	Failure *failure
 	Resting bool
 }
 
 // client repeats one kind of work. A line on its input makes it rest, with its connections open.
 type client struct {
+	spec clientSpec
 	pool *pgxpool.Pool
 	line *pgslots.Line
+	// turnLine gives turns, and calls says when the present turn can have been asked for.
+	turnLine *pgslots.Line
+	calls    *calls
 }
 
 type step func(c client, ctx context.Context, random *mathrand.Rand) error
 
 var kinds = map[string]struct {
-	goroutines int
-	step       step
+	// queue follows the bindings in the set-up.
+	role, queue string
+	goroutines  int
+	step        step
 }{
-	"sql":     {3, client.callSQL},
-	"wrapper": {4, client.callWrapper},
-	"proxy":   {2, client.callThroughProxy},
-	"load":    {1, client.load},
-	"worker":  {1, client.work},
+	"sql":         {"app", "app", 3, client.callSQL},
+	"wrapper":     {"app", "app", 3, client.callWrapper},
+	"Go turns":    {"app", "app", 3, client.callInTurn},
+	"proxy":       {"app", "app", 2, client.callThroughProxy},
+	"proxy turns": {"app", "app", 2, client.callThroughProxyInTurn},
+	"load":        {"app", "jobs", 1, client.load},
+	"worker":      {"app", "jobs", 1, client.work},
+	"governor":    {"app", "", 1, client.govern},
+	"released":    {"early", "early", 3, client.callSQL},
+	"bulk":        {"rush", "rush", 1, client.sendInBulk},
+	"rush":        {"rush", "rush", 2, client.rush},
 }
 
 func runClient(encoded string) {
@@ -70,16 +91,13 @@ func runClient(encoded string) {
 	config.ConnConfig.RuntimeParams["application_name"] = spec.Kind
 	config.ConnConfig.RuntimeParams["pgslots.key"] = spec.Key
 	config.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
-		text, err := os.ReadFile(spec.PortFile)
-		must(err)
-		port, err := strconv.ParseUint(string(text), 10, 16)
-		conn.Port = uint16(port)
-		return err
+		conn.Port = spec.port()
+		return nil
 	}
 	pool, err := pgxpool.NewWithConfig(context.Background(), config)
 	must(err)
 
-	c := client{pool: pool, line: pgslots.NewLine(2)}
+	c := client{spec: spec, pool: pool, line: pgslots.NewLine(2), turnLine: pgslots.NewLineWith(pgslots.LineConfig{Turn: turnLength}), calls: new(calls)}
 	working, rest := context.WithCancel(context.Background())
 	var goroutines sync.WaitGroup
 	for i := range kinds[spec.Kind].goroutines {
@@ -122,7 +140,7 @@ func stay(ctx context.Context, db pgslots.Querier, random *mathrand.Rand, asked 
 	rows, _ := db.Query(context.WithoutCancel(ctx), "SELECT * FROM stay($1)", random.IntN(5))
 	stayed, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[span])
 	if err == nil {
-		report(event{Visit: &visit{span: stayed, Asked: asked, Weight: weight}})
+		report(event{Visits: []visit{{span: stayed, Asked: asked, Weight: weight}}})
 	}
 	return err
 }
@@ -141,7 +159,7 @@ func (c client) callSQL(ctx context.Context, random *mathrand.Rand) error {
 		return stay(ctx, tx, random, asked, weight)
 	})
 	if err == nil {
-		report(event{Sent: message})
+		report(event{Sent: []string{message}})
 	}
 	return err
 }
@@ -161,7 +179,10 @@ func (c client) callWrapper(ctx context.Context, random *mathrand.Rand) error {
 }
 
 func (c client) callThroughProxy(ctx context.Context, random *mathrand.Rand) error {
-	ctx, asked := context.WithoutCancel(ctx), time.Now()
+	return c.callPlainly(context.WithoutCancel(ctx), random, time.Now())
+}
+
+func (c client) callPlainly(ctx context.Context, random *mathrand.Rand, asked time.Time) error {
 	if random.IntN(2) == 0 {
 		return stay(ctx, c.pool, random, asked, 1)
 	}
@@ -194,7 +215,7 @@ func (c client) load(ctx context.Context, _ *mathrand.Rand) error {
 		return errTorn
 	}
 	for _, l := range lanes {
-		report(event{Visit: &visit{span: span{l.From, l.To}, Asked: asked, Weight: 1}})
+		report(event{Visits: []visit{{span: span{l.From, l.To}, Asked: asked, Weight: 1}}})
 	}
 	return nil
 }

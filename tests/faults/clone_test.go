@@ -11,8 +11,8 @@ func (w *world) cutOverToClone() {
 	blue := w.server
 	green := h.LogicalClone(w.t, blue)
 	w.awaitProgress()
-	w.admin.Exec("ALTER ROLE app NOLOGIN")
-	h.AwaitValue(w.admin, 0, "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename = 'app'")
+	w.admin.Exec("ALTER ROLE app NOLOGIN; ALTER ROLE early NOLOGIN; ALTER ROLE rush NOLOGIN")
+	h.AwaitValue(w.admin, 0, "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename <> 'postgres'")
 	h.EndSubscription(w.admin, h.Connect(w.t, green.DSN()))
 	h.Check(w.t, blue.Tool(w.t.Context(), "pg_ctl", "stop", "--pgdata", blue.Data, "--mode", "immediate"))
 	h.Check(w.t, os.RemoveAll(blue.Data))

@@ -24,6 +24,8 @@ var faults = []fault{
 	{"killed clients", 5, (*world).killClient, nil},
 	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }, disconnections},
 	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }, nil},
+	{"pauses", 1, (*world).pause, append([]string{cancelled}, disconnections...)},
+	{"governors started or killed", 2, (*world).switchGovernor, nil},
 	{"migrations", 2, (*world).migrate, nil},
 	{"crashes", 1, (*world).crash, disconnections},
 	{"promotions", 1, (*world).promote, disconnections},
@@ -44,7 +46,7 @@ func (w *world) inject(f fault) {
 func (w *world) signal(function string, times int) {
 	for range times {
 		w.admin.Exec("SELECT "+function+"(pids[1 + $1 % cardinality(pids)]) FROM "+
-			"(SELECT array_agg(pid ORDER BY application_name, pid) AS pids FROM pg_stat_activity WHERE usename = 'app') a", w.random.IntN(1000))
+			"(SELECT array_agg(pid ORDER BY application_name, pid) AS pids FROM pg_stat_activity WHERE usename <> 'postgres') a", w.random.IntN(1000))
 	}
 }
 
@@ -52,6 +54,25 @@ func (w *world) killClient() {
 	i := w.random.IntN(len(w.clients))
 	w.clients[i].kill()
 	w.clients[i] = w.start(w.clients[i].spec)
+}
+
+// pause makes every waiter under the parent wait long, and strikes while they do.
+func (w *world) pause() {
+	w.admin.Exec("SELECT pgslots.pause_queue('total')")
+	w.cut(0, func() {
+		h.AwaitValue(w.admin, true, "SELECT count(DISTINCT pid) >= 10 FROM pg_locks WHERE locktype = 'advisory' AND classid::bigint >> 12 = x'7073e'::bigint")
+		w.signal("pg_cancel_backend", 3)
+		w.signal("pg_terminate_backend", 1)
+		w.killClient()
+	})
+	w.admin.Exec("SELECT pgslots.resume_queue('total')")
+}
+
+// cut notes that the parent has a lower limit for as long as the steps take.
+func (w *world) cut(limit int, steps func()) {
+	from := time.Now()
+	steps()
+	w.history.update(func() { w.history.cuts = append(w.history.cuts, reign{span{from, time.Now()}, limit}) })
 }
 
 func (w *world) migrate() {

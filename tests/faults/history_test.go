@@ -2,9 +2,7 @@ package faults_test
 
 import (
 	"fmt"
-	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 )
@@ -31,7 +29,8 @@ type wait struct {
 
 // walks reports whether the visit had to go through that line.
 func (v visit) walks(line string) bool {
-	return line == "total" || line == queueOf(v.kind) || queueOf(v.kind) == "app" && line == "key "+v.Key
+	queue := kinds[v.kind].queue
+	return line == queue || line == "total" && (queue == "app" || queue == "jobs") || line == "key "+v.Key && queue == "app"
 }
 
 // reign is when a limit may have been in force. The last has no end.
@@ -45,16 +44,19 @@ type history struct {
 	mu     sync.Mutex
 	visits []visit
 	reigns []reign
+	// cuts are when a pause or a governor surely held the parent to less than its limit.
+	cuts []reign
 	// waits has, for each wait that was seen in a line, when it was surely there.
-	waits    map[wait]span
-	sent     []string
+	waits map[wait]span
+	// sent has the acknowledged messages, by the kind of their sender.
+	sent     map[string][]string
 	faults   map[string]int
 	failures []failure
 	excuses  []excuse
 }
 
 func newHistory() *history {
-	return &history{waits: map[wait]span{}, faults: map[string]int{}}
+	return &history{waits: map[wait]span{}, sent: map[string][]string{}, faults: map[string]int{}}
 }
 
 func (y *history) update(change func()) {
@@ -63,30 +65,22 @@ func (y *history) update(change func()) {
 	change()
 }
 
-// queueOf follows the conditional binding in setUp.
-func queueOf(kind string) string {
-	if kind == "load" || kind == "worker" {
-		return "jobs"
-	}
-	return "app"
-}
-
 // overLimit checks the parent, whose limit changes, and each queue and key, whose limits do not.
 func (y *history) overLimit() []string {
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	slices.SortFunc(y.visits, func(a, b visit) int { return a.From.Compare(b.From) })
-	violations := overLimit("total", y.visits, y.reigns)
-	byLine := map[string][]visit{}
-	for _, v := range y.visits {
-		line := queueOf(v.kind)
-		if line == "app" {
-			line = "key " + v.Key
-		}
-		byLine[line] = append(byLine[line], v)
+	walking := func(line string) []visit {
+		return slices.DeleteFunc(slices.Clone(y.visits), func(v visit) bool { return !v.walks(line) })
 	}
-	for line, visits := range byLine {
-		violations = append(violations, overLimit(line, visits, []reign{{limit: fixedLimit}})...)
+	total := walking("total")
+	violations := overLimit("total", total, y.reigns)
+	for _, cut := range y.cuts {
+		within := slices.DeleteFunc(slices.Clone(total), func(v visit) bool { return v.Asked.Before(cut.From) || v.From.After(cut.To) })
+		violations = append(violations, overLimit("total, while cut", within, []reign{{limit: cut.limit}})...)
+	}
+	for _, line := range []string{"jobs", "early", "rush", "key a", "key b", "key "} {
+		violations = append(violations, overLimit(line, walking(line), []reign{{limit: fixedLimit}})...)
 	}
 	return violations
 }
@@ -129,26 +123,4 @@ func (y *history) outOfOrder() (violations []string) {
 		}
 	}
 	return violations
-}
-
-func (y *history) summary() string {
-	y.mu.Lock()
-	defer y.mu.Unlock()
-	admissions, failures := map[string]int{}, map[string]int{}
-	for _, f := range y.failures {
-		failures[f.Kind]++
-	}
-	for _, v := range y.visits {
-		admissions[v.kind]++
-	}
-	list := func(counts map[string]int) string {
-		var parts []string
-		total := 0
-		for _, name := range slices.Sorted(maps.Keys(counts)) {
-			parts, total = append(parts, fmt.Sprintf("%s %d", name, counts[name])), total+counts[name]
-		}
-		return fmt.Sprintf("%d (%s)", total, strings.Join(parts, ", "))
-	}
-	return fmt.Sprintf("faults: %s\nadmissions: %s\nwaiters seen in line: %d\nmessages: %d\nerrors at clients: %s",
-		list(y.faults), list(admissions), len(y.waits), len(y.sent), list(failures))
 }

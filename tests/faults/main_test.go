@@ -8,13 +8,16 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 )
 
 var (
-	seed   = flag.Uint64("seed", 1, "fixes the order and the victims of the faults, and what each client asks for")
-	rounds = flag.Int("rounds", 1, "how often to go through the faults")
+	seed       = flag.Uint64("seed", 1, "fixes the order and the victims of the faults, and what each client asks for")
+	rounds     = flag.Int("rounds", 1, "how often each database goes through the faults")
+	admissions = flag.Int("admissions", 1, "go on with new databases until so many admissions have been checked")
+	messages   = flag.Int("messages", 1, "and so many messages")
 )
 
 func TestMain(m *testing.M) {
@@ -25,8 +28,20 @@ func TestMain(m *testing.M) {
 	h.Main(m)
 }
 
+// Each database has a history of its own, which bounds the memory, and repeats the upgrade.
 func TestTheHistoryHoldsUnderFaults(t *testing.T) {
-	w := newWorld(t)
+	checked, started := totals{}, time.Now()
+	for n := uint64(1); !t.Failed() && (checked.sum("admissions") < *admissions || checked.sum("messages") < *messages); n++ {
+		t.Run("database", func(t *testing.T) { liveThroughFaults(newWorld(t, n), checked) })
+		t.Logf("%d admissions and %d messages after %s", checked.sum("admissions"), checked.sum("messages"), time.Since(started).Round(time.Second))
+	}
+	t.Logf("seed %d\n%s", *seed, checked)
+}
+
+func liveThroughFaults(w *world, checked totals) {
+	w.startOnTheRelease()
+	w.inject(fault{name: "upgrades", strike: (*world).migrate})
+	w.startToday()
 	outbox := w.startOutbox()
 	for range *rounds {
 		var round []fault
@@ -38,12 +53,13 @@ func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 			w.inject(f)
 		}
 	}
-	outbox.finish()
+	checked.add("messages", "outbox", outbox.finish())
 	w.windDown()
-	for _, violation := range slices.Concat(w.history.overLimit(), w.history.outOfOrder(), w.history.wrongAnswers()) {
-		t.Error(violation)
+	violations := slices.Concat(w.history.overLimit(), w.history.outOfOrder(), w.history.wrongAnswers())
+	if len(violations) > 0 {
+		w.t.Errorf("%d violations, among them:\n%s", len(violations), strings.Join(violations[:min(len(violations), 20)], "\n"))
 	}
-	t.Logf("seed %d\n%s", *seed, w.history.summary())
+	w.history.addTo(checked)
 }
 
 func TestTheHistoryShowsBrokenCode(t *testing.T) {
@@ -57,7 +73,10 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 		"a head that gives up early": {"_look", "turn := turn + 1;", "IF random() < 0.05 THEN RAISE lock_not_available; END IF;", (*history).wrongAnswers},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t)
+			w := newWorld(t, 0)
+			w.startOnTheRelease()
+			w.migrate()
+			w.startToday()
 			source := h.Value[string](w.admin, "SELECT pg_get_functiondef($1::text::regproc)", "pgslots."+mutant.function)
 			h.Contains(t, source, mutant.old)
 			w.admin.Exec(strings.Replace(source, mutant.old, mutant.broken, 1))

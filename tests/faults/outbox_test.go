@@ -123,8 +123,8 @@ func takeHooks(ctx context.Context, tx pgx.Tx, b batch.Batch) error {
 	return batch.Results(results)
 }
 
-// finish checks that each message had its one fate, none came early, and the ordered ones came in order.
-func (o *outbox) finish() {
+// finish checks that each message had its one fate, none came early, and the ordered ones came in order. It returns their number.
+func (o *outbox) finish() int {
 	o.stopSending.Store(true)
 	h.Receive(o.w.t, "the last send", h.Go(func() bool { o.sending.Wait(); return true }))
 	s, sent := o.w.admin, int(o.sent.Load())
@@ -136,5 +136,5 @@ func (o *outbox) finish() {
 	h.Expect(s, 0, "SELECT count(*) AS early FROM hooked WHERE taken_at < not_before")
 	h.Expect(s, 0, `SELECT count(*) AS out_of_order FROM (
 		SELECT n < lag(n) OVER (ORDER BY taken_at) AS passed FROM hooked WHERE destination = 'hook.ordered') o WHERE passed`)
-	o.w.t.Logf("outbox messages: %d", 2*sent)
+	return 2 * sent
 }

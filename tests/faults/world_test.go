@@ -5,11 +5,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -20,32 +22,9 @@ import (
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/internal/localpg"
-	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
-// fixedLimit is that of each key, and of the queue jobs.
-const fixedLimit = 2
-
-// Waiters sit down so soon that many cancels and kills land on a bench.
-const setUp = `
-	CREATE ROLE app LOGIN PASSWORD 'app';
-	ALTER ROLE app SET pgslots._patience = 15;
-	SELECT pgslots.create_queue('total', 3), pgslots.create_queue('jobs', 2), pgslots.set_role_limit('app', 20, max_waiting => 100);
-	SELECT pgslots.configure_queue('app', '{"parent": "total", "key_limit": 2}'), pgslots.configure_queue('jobs', '{"parent": "total"}');
-	SELECT pgslots.bind_role_when('jobs', 'app', 'application_name', kind) FROM unnest('{load,worker}'::text[]) kind;
-	CREATE TABLE received (message text);
-	CREATE FUNCTION stay(ms integer, OUT "from" timestamptz, OUT "to" timestamptz) LANGUAGE plpgsql AS $$
-	BEGIN
-		"from" := clock_timestamp();
-		PERFORM pg_sleep(ms / 1000.0);
-		"to" := clock_timestamp();
-	END $$;
-	SELECT pgslots.batch_set_destination('events', max_count => 20, max_age => '20 ms', retry_delay => '10 ms');
-	GRANT EXECUTE ON FUNCTION pgslots.batch_enqueue, pgslots.batch_register, pgslots.batch_claim, pgslots.batch_heartbeat,
-		pgslots.batch_ack, pgslots.batch_fail, pgslots.batch_release, pgslots.batch_deregister TO app;
-	GRANT INSERT ON received TO app`
-
-// world is a server, two proxies and the clients of one role, which use keys and two queues under one parent.
+// world is a server, two proxies and their clients.
 type world struct {
 	t       *testing.T
 	random  *rand.Rand
@@ -55,6 +34,8 @@ type world struct {
 	admin   *h.Session
 	proxies [2]h.Proxy
 	clients []*process
+	// governor comes and goes.
+	governor *process
 	// serverDSN follows a promotion.
 	serverDSN atomic.Pointer[string]
 }
@@ -69,21 +50,11 @@ type process struct {
 	reading sync.WaitGroup
 }
 
-func newWorld(t *testing.T) *world {
-	w := &world{t: t, random: rand.New(rand.NewPCG(*seed, 0)), history: newHistory(), folder: t.TempDir()}
+// newWorld starts a server that has no pgslots yet. Each number gives other faults and requests.
+func newWorld(t *testing.T, number uint64) *world {
+	w := &world{t: t, random: rand.New(rand.NewPCG(*seed, number)), history: newHistory(), folder: t.TempDir()}
 	w.moveTo(h.Cluster(t))
-	_, err := schema.Migrate(t.Context(), h.Config(t, w.server.DSN()))
-	h.Check(t, err)
-	w.admin.Exec(setUp)
-	w.setLimit(3)
-	for _, c := range []struct{ kind, route, key string }{
-		{"sql", "server", "a"}, {"sql", "server", "b"}, {"wrapper", "server", "a"}, {"load", "server", ""},
-		{"worker", "server", ""}, {"proxy", "proxy0", "b"}, {"proxy", "proxy1", ""},
-	} {
-		w.clients = append(w.clients, w.start(clientSpec{
-			Kind: c.kind, Key: c.key, DSN: "host=127.0.0.1 dbname=postgres user=app password=app", PortFile: filepath.Join(w.folder, c.route),
-		}))
-	}
+	w.admin.Exec(setUpTables)
 	var watcher sync.WaitGroup
 	watcher.Go(func() { w.watchLine(t.Context()) })
 	t.Cleanup(watcher.Wait)
@@ -108,7 +79,7 @@ func (w *world) route(name, port string) {
 
 func (w *world) replaceProxy(i int) {
 	former := w.proxies[i]
-	w.proxies[i] = h.StartProxy(w.t, w.server.DSN())
+	w.proxies[i] = h.StartProxy(w.t, w.server.DSN(), "--turn", []time.Duration{0, turnLength}[i].String())
 	_, port, err := net.SplitHostPort(w.proxies[i].Address)
 	h.Check(w.t, err)
 	w.route(fmt.Sprint("proxy", i), port)
@@ -129,8 +100,14 @@ func (w *world) setLimit(limit int) {
 	})
 }
 
+// spec describes a client whose route is "server", "proxy0", or "proxy1", which gives turns.
+func (w *world) spec(kind, route, key string) clientSpec {
+	dsn := "host=127.0.0.1 dbname=postgres password=app user=" + kinds[kind].role
+	return clientSpec{Kind: kind, Key: key, DSN: dsn, PortFile: filepath.Join(w.folder, route)}
+}
+
 func (w *world) start(spec clientSpec) *process {
-	spec.Seed = w.random.Uint64()
+	spec.Seed, spec.Volume = w.random.Uint64(), volume()
 	encoded, err := json.Marshal(spec)
 	h.Check(w.t, err)
 	self, err := os.Executable()
@@ -151,12 +128,14 @@ func (p *process) record(events *json.Decoder, y *history) {
 	for e := (event{}); events.Decode(&e) == nil; e = (event{}) {
 		y.update(func() {
 			switch {
-			case e.Visit != nil:
-				e.Visit.kind, e.Visit.Key = p.spec.Kind, p.spec.Key
-				y.visits = append(y.visits, *e.Visit)
-				p.visits.Add(1)
-			case e.Sent != "":
-				y.sent = append(y.sent, e.Sent)
+			case e.Visits != nil:
+				for _, v := range e.Visits {
+					v.kind, v.Key = p.spec.Kind, p.spec.Key
+					y.visits = append(y.visits, v)
+				}
+				p.visits.Add(int64(len(e.Visits)))
+			case e.Sent != nil:
+				y.sent[p.spec.Kind] = append(y.sent[p.spec.Kind], e.Sent...)
 			case e.Resting:
 				p.resting.Store(true)
 			default:
@@ -176,12 +155,9 @@ func (p *process) kill() {
 const inLine = `
 	WITH locks AS MATERIALIZED (
 		SELECT pid, mode, (classid::bigint << 32) + objid::bigint - x'7073000000000000'::bigint AS key FROM pg_locks WHERE locktype = 'advisory'
-	), lines (id, name) AS (
-		SELECT id, name FROM pgslots._queue
-		UNION ALL SELECT pgslots._line_of_key(id, k), 'key ' || k FROM pgslots._queue, unnest('{a,b,""}'::text[]) k WHERE name = 'app'
 	)
 	SELECT l.pid, arrived.key, lines.name FROM locks l JOIN locks arrived ON arrived.pid = l.pid AND arrived.key >> 44 = 6
-	JOIN lines ON (l.key, l.mode) IN (((1::bigint << 44) + (id::bigint << 16), 'ExclusiveLock'), ((13::bigint << 44) + (id::bigint << 16), 'ShareLock'))`
+	JOIN lines() ON (l.key, l.mode) IN (((1::bigint << 44) + (id::bigint << 16), 'ExclusiveLock'), ((13::bigint << 44) + (id::bigint << 16), 'ShareLock'))`
 
 // watchLine notes who stands in which line.
 func (w *world) watchLine(ctx context.Context) {
@@ -223,21 +199,28 @@ func (w *world) awaitProgress() {
 
 // windDown checks, with every connection still open, that no call hangs, no lock is left and no message is lost.
 func (w *world) windDown() {
-	rest := func(workers bool) {
-		for _, p := range w.clients {
-			if (p.spec.Kind == "worker") == workers {
-				_, err := fmt.Fprintln(p.input)
-				h.Check(w.t, err)
-				h.Await(w.t, "the last call of a client of kind "+p.spec.Kind, true, p.resting.Load)
-			}
+	rest := func(p *process) {
+		_, err := fmt.Fprintln(p.input)
+		h.Check(w.t, err)
+		h.Await(w.t, "the last call of a client of kind "+p.spec.Kind, true, p.resting.Load)
+	}
+	if w.governor != nil {
+		rest(w.governor)
+	}
+	worker := slices.IndexFunc(w.clients, func(p *process) bool { return p.spec.Kind == "worker" })
+	for i, p := range w.clients {
+		if i != worker {
+			rest(p)
 		}
 	}
-	rest(false)
-	h.AwaitValue(w.admin, 0, "SELECT backlog + leased + dead_letters FROM pgslots.batch_status")
-	rest(true)
+	h.Await(w.t, "messages left", 0, func() int {
+		h.Check(w.t, consumeBulk(w.t.Context(), w.admin.Conn))
+		return h.Value[int](w.admin, "SELECT sum(backlog + leased + dead_letters) FROM pgslots.batch_status WHERE destination IN ('events', 'bulk')")
+	})
+	rest(w.clients[worker])
 	(&h.DB{T: w.t, Admin: w.admin}).AwaitNoLocks()
 	var sent []string
-	w.history.update(func() { sent = w.history.sent })
+	w.history.update(func() { sent = slices.Concat(slices.Collect(maps.Values(w.history.sent))...) })
 	h.Expect(w.admin, 0, "SELECT count(*) FROM (SELECT unnest($1::text[]) EXCEPT TABLE received) lost", sent)
 	h.Expect(w.admin, 0, "SELECT count(*) - count(DISTINCT message) AS doubled FROM received")
 }
