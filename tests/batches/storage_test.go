@@ -14,6 +14,8 @@ const megabytesStored = "SELECT (pg_table_size('pgslots._batch_message_0') + pg_
 func fillAndDrain(t *testing.T, s *h.Session) {
 	s.Exec("SELECT pgslots.batch_enqueue_many('d', array_fill(repeat('x', 200), '{10000}'))")
 	for range 10 {
+		// A sweep that fell among these claims would move the last messages, and might then keep their space for five minutes.
+		s.Exec("SELECT setval('pgslots._batch_swept_at', (extract(epoch FROM now()) * 1000)::bigint)")
 		h.Contains(t, take(s), "d count")
 	}
 	h.Equal(t, "stored", h.Value[int](s, megabytesStored) >= 2, true)
