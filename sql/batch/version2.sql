@@ -3,7 +3,7 @@
 
 -- Such a claim finds nothing, and such a sweep moves nothing. The next ones run today's code.
 CREATE OR REPLACE FUNCTION pgslots._batch_choose(accepted text[], OUT chosen integer, OUT why text, OUT is_urgent boolean)
-LANGUAGE sql RETURN (NULL::integer, NULL::text, false);
+LANGUAGE sql BEGIN ATOMIC SELECT NULL::integer, NULL::text, false; END;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_move_stragglers(old integer, forced boolean) RETURNS bigint LANGUAGE sql RETURN 0;
 
