@@ -2,7 +2,8 @@
 GOTESTFLAGS ?=
 # By default a program with the detector sleeps for a second as it exits.
 export GORACE ?= atexit_sleep_ms=0
-GOTEST = scripts/with-postgres binaries go test -count=1 $(GOTESTFLAGS)
+# The lint target vets everything once.
+GOTEST = scripts/with-postgres binaries go test -count=1 -vet=off $(GOTESTFLAGS)
 
 .PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model check-api baseline bench chart soak fuzz
 

@@ -31,6 +31,8 @@ func Connect(t T, dsn string) *Session {
 		s.running.Wait()
 		if s.Conn != nil {
 			_ = s.Conn.Close(context.Background())
+			// After an interrupted call, pgx keeps the socket for up to 15 seconds.
+			_ = s.Conn.PgConn().Conn().Close()
 		}
 	})
 	config := Config(t, dsn)

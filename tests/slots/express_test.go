@@ -16,7 +16,7 @@ const outcome = `SELECT concat_ws(' | ', a.role, a.asked, a.queue_id, a.key, car
 
 func TestTheExpressLaneDoesWhatTheGeneralPathDoesOrNothing(t *testing.T) {
 	t.Parallel()
-	taken := 0
+	taken, tries := 0, 0
 	rapid.Check(t, func(t *rapid.T) {
 		db := h.NewDB(t)
 		role, group := db.Role("app"), db.LimitedRole(1)
@@ -43,6 +43,7 @@ func TestTheExpressLaneDoesWhatTheGeneralPathDoesOrNothing(t *testing.T) {
 			"": func(t *rapid.T) {
 				untouched := h.Value[string](s.Exec("BEGIN"), outcome)
 				express := h.Value[bool](s, "SELECT pgslots._express()")
+				tries++
 				got := h.Value[string](s, outcome)
 				s.Exec("ROLLBACK; BEGIN; SELECT pgslots._admit(NULL, NULL, 1, 'try', false)")
 				if want := h.Value[string](s, outcome); express {
@@ -55,5 +56,5 @@ func TestTheExpressLaneDoesWhatTheGeneralPathDoesOrNothing(t *testing.T) {
 			},
 		})
 	})
-	h.Equal(t, "the lane was taken often", taken > 50, true)
+	h.Equal(t, "the lane was taken often", taken > tries/10, true)
 }
