@@ -16,6 +16,7 @@ import (
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
 func BenchmarkSlotsContended(b *testing.B) {
@@ -130,15 +131,56 @@ func processorSeconds(b *testing.B, pids []int) (seconds float64) {
 	return seconds
 }
 
-func BenchmarkSlotsWithAThousandWaiters(b *testing.B) {
-	db := accountsDB(b, "max_connections=1100")
-	role, bystander := db.LimitedRole(4), db.Connect(db.Role("web"))
+// crowd connects 1,000 callers of slot_acquire(). lineUp has them wait, and returns once their backends have come to rest.
+func crowd(b *testing.B, db *h.DB) (pids []int, lineUp func() (admit func())) {
+	role := db.LimitedRole(4)
 	var sessions []*h.Session
-	var pids []int
 	for range 1000 {
 		s := db.Connect(role).Exec("SELECT slot_acquire()")
 		sessions, pids = append(sessions, s), append(pids, s.PID)
 	}
+	holder := db.Connect(role)
+	return pids, func() func() {
+		holder.Exec("BEGIN; SELECT slot_acquire(weight => 4)")
+		var results []<-chan error
+		for _, s := range sessions {
+			results = append(results, s.Start("SELECT slot_acquire()"))
+		}
+		// Two seconds take in the move to the bench.
+		for before, now := -1.0, processorSeconds(b, pids); now-before > 0.4; before, now = now, processorSeconds(b, pids) {
+			time.Sleep(2 * time.Second)
+		}
+		db.AwaitCounts(4, 1000)
+		return func() {
+			holder.Exec("COMMIT")
+			for _, result := range results {
+				h.Check(b, h.Receive(b, "admission", result))
+			}
+		}
+	}
+}
+
+func BenchmarkSlotsAsAThousandArrive(b *testing.B) {
+	released := h.NewDBOn(b, h.OwnServer(b, "max_connections=1100"))
+	_, err := schema.Uninstall(b.Context(), h.Config(b, released.DSN), false)
+	h.Check(b, err)
+	released.Admin.Exec(h.ReleasedScripts(b)[2])
+	cost := func(db *h.DB) func() float64 {
+		pids, lineUp := crowd(b, db)
+		lineUp()()
+		return func() float64 {
+			used := processorSeconds(b, pids)
+			defer lineUp()()
+			return processorSeconds(b, pids) - used
+		}
+	}
+	compare("processor time to line 1,000 up, against the release", "s", 3, cost(h.NewDBOn(b, h.OwnServer(b, "max_connections=1100"))), cost(released))
+}
+
+func BenchmarkSlotsWithAThousandWaiters(b *testing.B) {
+	db := accountsDB(b, "max_connections=1100")
+	bystander := db.Connect(db.Role("web"))
+	pids, lineUp := crowd(b, db)
 	// Longer than deadlock_timeout, so that a stall from the detector would show.
 	p99 := func() float64 {
 		var times []float64
@@ -152,19 +194,10 @@ func BenchmarkSlotsWithAThousandWaiters(b *testing.B) {
 	}
 	var shares sample
 	compare("an unrelated client's p99 beside 1,000 waiters, against none", "ms", 5, func() float64 {
-		holder := db.Connect(role).Exec("BEGIN; SELECT slot_acquire(weight => 4)")
-		var results []<-chan error
-		for _, s := range sessions {
-			results = append(results, s.Start("SELECT slot_acquire()"))
-		}
-		h.AwaitValue(db.Admin, 1000, "SELECT waiting FROM pgslots.queues")
+		defer lineUp()()
 		used, started := processorSeconds(b, pids), time.Now()
 		latency := p99()
 		shares = append(shares, 100*(processorSeconds(b, pids)-used)/time.Since(started).Seconds())
-		holder.Exec("COMMIT")
-		for _, result := range results {
-			h.Check(b, h.Receive(b, "admission", result))
-		}
 		return latency
 	}, p99)
 	fmt.Printf("| the 1,000 waiters' share of a core | %v %% | |\n", shares)

@@ -4,7 +4,7 @@
 -- Reads the lock table, once for each new place. It returns the older places on that bench, and refuses a waiter that
 -- holds a lock which a holder could need.
 CREATE OR REPLACE FUNCTION pgslots._survey(waiter pgslots._waiter, route pgslots._route, for_session boolean) RETURNS bigint[]
-LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off SET enable_nestloop = off AS $$
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
     line_id integer := waiter.benches[cardinality(waiter.benches)];
     own     bigint := waiter.places[cardinality(waiter.places)];
@@ -14,23 +14,25 @@ DECLARE
     ahead   bigint[];
     hazard  text;
 BEGIN
-    WITH locks AS MATERIALIZED (
-        SELECT l.* FROM (SELECT l.pid, l.locktype, l.relation, l.mode, l.key FROM pgslots._locks() l WHERE l.granted OFFSET 0) l
-        WHERE l.pid = me OR l.key = bench OR l.key BETWEEN mark AND mark + 65535
-           OR l.key >= pgslots._key('place', 0, 0) AND l.key < pgslots._key('install', 0, 0) AND pgslots._seniority(l.key, own) > 0
-    ), sitters AS (
-        -- A place tells its line only by its depth, which is 1 if the sitter has marked this line as its queue.
-        SELECT l.pid, CASE WHEN pgslots._is_line_of_key(line_id) THEN 0 WHEN bool_or(l.key BETWEEN mark AND mark + 65535) THEN 1 ELSE 2 END AS depth
-        FROM locks l WHERE l.pid <> me GROUP BY l.pid HAVING bool_or(l.key = bench AND l.mode = 'ShareLock')
+    WITH locks AS (
+        -- OFFSET 0 has each key worked out once.
+        SELECT l.pid, l.locktype, l.relation, l.mode, l.key FROM pgslots._locks() l
+        WHERE l.granted AND (l.pid = me OR l.mode = 'ShareLock') OFFSET 0
+    ), sessions AS (
+        SELECT l.pid <> me AND bool_or(l.key = bench) AS sits,
+               -- A place tells its line only by its depth, which is 1 if the sitter has marked this line as its queue.
+               CASE WHEN pgslots._is_line_of_key(line_id) THEN max(l.key) FILTER (WHERE pgslots._is_place(l.key, 0))
+                    WHEN bool_or(l.key BETWEEN mark AND mark + 65535) THEN max(l.key) FILTER (WHERE pgslots._is_place(l.key, 1))
+                    ELSE max(l.key) FILTER (WHERE pgslots._is_place(l.key, 2)) END AS place,
+               max(pgslots._hazard(l.locktype, l.relation, l.mode, l.key, for_session))
+                   FILTER (WHERE l.pid = me AND (l.key = ANY (waiter.kept)) IS NOT TRUE) AS hazard
+        FROM locks l GROUP BY l.pid
     )
-    SELECT ARRAY(SELECT l.key FROM locks l JOIN sitters s USING (pid)
-                 WHERE l.key >= pgslots._key('place', 0, 0) AND l.mode = 'ShareLock' AND pgslots._depth_of(l.key) = s.depth
-                 ORDER BY pgslots._seniority(l.key, own)),
-           (SELECT max(pgslots._hazard(l.locktype, l.relation, l.mode, l.key, for_session)) FROM locks l
-            WHERE l.pid = me AND (l.key = ANY (waiter.kept)) IS NOT TRUE)
-    INTO ahead, hazard;
+    SELECT array_agg(s.place ORDER BY pgslots._seniority(s.place, own)) FILTER (WHERE s.sits AND pgslots._seniority(s.place, own) > 0),
+           max(s.hazard)
+    INTO ahead, hazard FROM sessions s;
     PERFORM pgslots._refuse_hazard(route, hazard);
-    RETURN ahead;
+    RETURN coalesce(ahead, '{}');
 END
 $$;
 

@@ -58,6 +58,10 @@ CREATE OR REPLACE FUNCTION pgslots._depth_of(place bigint) RETURNS integer
 LANGUAGE sql IMMUTABLE
 RETURN (place & 3)::integer;
 
+CREATE OR REPLACE FUNCTION pgslots._is_place(key bigint, depth integer) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN key >> 44 = pgslots._key('place', 0, 0) >> 44 AND pgslots._depth_of(key) = depth;
+
 -- Above zero if place is the older. The time wraps round, so the difference is read as a signed number of 44 bits.
 CREATE OR REPLACE FUNCTION pgslots._seniority(place bigint, other bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
