@@ -116,6 +116,8 @@ CREATE TYPE pgslots._waiter AS (
     -- The first lines of its route, on whose benches it sits, and its place on each.
     benches     integer[],
     places      bigint[],
+    -- When it became the first on the last of those benches.
+    first_since bigint,
     -- The place of the hundredth waiter ahead of it. While that is taken, it can doze until its deadline, or until the
     -- rules have another version.
     horizon     bigint,

@@ -219,6 +219,12 @@ func BenchmarkKeysAtScale(b *testing.B) {
 		h.Connect(b, dsn).Start(h.Acquire)
 	}
 	db.AwaitCounts(200, 200)
+	pids := h.Value[[]int](db.Admin, "SELECT array_agg(pid) FROM pg_stat_activity WHERE usename = $1 AND state = 'active'", used.Name)
+	for _, when := range []string{"first", "next"} {
+		before := processorSeconds(b, pids)
+		time.Sleep(3 * time.Second)
+		fmt.Printf("| 200 keys with a waiter each, in the %s 3 s | %.0f%% of a core | |\n", when, (processorSeconds(b, pids)-before)/3*100)
+	}
 	compare("an acquire with 200 keys waiting, against another queue of that server", "µs", 7, ours, peer)
 }
 

@@ -31,6 +31,19 @@ func TestALongWaitKeepsItsPlaceAmongAllCallers(t *testing.T) {
 	db.AwaitNoLocks()
 }
 
+// A slow machine only makes the looks fewer. At one every 10 ms there would be 400.
+func TestTheHeadLooksLessOftenTheLongerItWaits(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	db.Admin.Exec("ALTER ROLE " + role.Name + " SET track_functions = pl")
+	db.Hold(role)
+	s := db.Connect(role).Exec(`BEGIN; DO $$ BEGIN PERFORM slot_acquire(timeout => '4s'); EXCEPTION WHEN SQLSTATE '55Q01' THEN END $$`)
+	if looks := h.Value[int](s, "SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = '_gather'"); looks < 2 || looks > 250 {
+		t.Errorf("it looked for a slot %d times in 4 seconds", looks)
+	}
+}
+
 func TestAWaitInSlicesHoldsBackNeitherVacuumNorAnIndexBuild(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t).Impatient()

@@ -18,7 +18,7 @@ BEGIN
         END IF;
     END IF;
     RETURN ROW(asked, route.queue_id, route.key, weight, pgslots._now(), timeout,
-               NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL)::pgslots._waiter;
+               NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, false, NULL)::pgslots._waiter;
 END
 $$;
 
@@ -72,6 +72,7 @@ BEGIN
     END IF;
     PERFORM pgslots._dismiss(waiter.keeper::refcursor),
             set_config('pgslots._ahead', CASE WHEN seated.places <@ waiter.places THEN '' ELSE 'unknown' END, true);
+    seated.first_since := CASE WHEN seated.places = waiter.places THEN waiter.first_since END;
     RETURN seated;
 END
 $$;
@@ -146,6 +147,7 @@ BEGIN
             END IF;
             PERFORM pgslots._check_weight_fits(route, waiter.weight);
             waiter := pgslots._follow_route(waiter, route);
+            waiter.first_since := coalesce(waiter.first_since, pgslots._now());
         END IF;
 
         outcome := pgslots._walk(waiter, route, version,

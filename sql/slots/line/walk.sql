@@ -21,22 +21,25 @@ END
 $$;
 
 -- The head's loop. It returns the line's keys, or NULL once it is time to stop or the route has changed. Nothing waits for
--- "any of N locks", so it sleeps between looks. Unless it is first on the bench, those who sit there come before it.
-CREATE OR REPLACE FUNCTION pgslots._look(route pgslots._route, version text, line pgslots._line, weight integer, seated boolean,
+-- "any of N locks", so it sleeps between looks. Those who sit on the bench come before it, unless it is their first.
+CREATE OR REPLACE FUNCTION pgslots._look(route pgslots._route, version text, line pgslots._line, weight integer, first_since bigint,
                                          until double precision)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
-    keys  bigint[];
-    turn  integer := CASE WHEN seated THEN 20 ELSE 0 END;
-    slept boolean;
+    since  bigint := first_since;
+    moment bigint;
+    keys   bigint[];
+    slept  boolean;
 BEGIN
     LOOP
-        keys := CASE WHEN seated OR pgslots._nobody_sits(line.bench) THEN pgslots._gather(line, weight, '{}') END;
+        keys := CASE WHEN first_since IS NOT NULL OR pgslots._nobody_sits(line.bench) THEN pgslots._gather(line, weight, '{}') END;
         EXIT WHEN keys IS NOT NULL;
-        EXIT WHEN pgslots._now() >= until;
-        -- From 1 ms to 10 ms as the wait goes on, and longer where a look at every slot is itself costly.
-        turn := turn + 1;
-        slept := pg_sleep((least(turn, 200) / 20.0::float8 + line.capacity / 100) / 1000) IS NOT NULL;
+        moment := pgslots._now();
+        EXIT WHEN moment >= until;
+        -- A twentieth of its time as the head, from 1 ms to 100 ms, because every key and queue can have a head.
+        -- Longer where a look at every slot is itself costly. pg_sleep() rounds up to a millisecond.
+        since := coalesce(since, moment);
+        slept := pg_sleep((least((moment - since) / 20, 99, until - moment) + line.capacity / 100 + 0.5::float8) / 1000) IS NOT NULL;
         EXIT WHEN NOT slept OR NOT pgslots._still_stands(route, version);
     END LOOP;
     RETURN keys;
@@ -94,7 +97,8 @@ BEGIN
                 done := pgslots._await(line.gate);
             END IF;
             -- One that has lost its room here must not go on blocking a later line.
-            slots := pgslots._look(route, version, line, waiter.weight, has_place, CASE WHEN waiter.places[step + 1] IS NULL THEN until ELSE 0 END);
+            slots := pgslots._look(route, version, line, waiter.weight, CASE WHEN has_place THEN waiter.first_since END,
+                                   CASE WHEN waiter.places[step + 1] IS NULL THEN until ELSE 0 END);
             EXIT WHEN slots IS NULL;
             keys := array_cat(keys, slots);
         END LOOP;
