@@ -70,7 +70,7 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 		"a gate that newcomers pass": {"_nobody_waits", "ELSE false", "ELSE true", (*history).outOfOrder},
 		"a limit that is one high":   {"_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit},
 		"a bench that heads pass":    {"_is_only_probed", "RETURN NOT", "RETURN true OR NOT", (*history).outOfOrder},
-		"a head that gives up early": {"_look", "turn := turn + 1;", "IF random() < 0.05 THEN RAISE lock_not_available; END IF;", (*history).wrongAnswers},
+		"a head that gives up early": {"_look", "since := coalesce(since, moment);", "IF random() < 0.05 THEN RAISE lock_not_available; END IF;", (*history).wrongAnswers},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, 0)
