@@ -145,7 +145,10 @@ BEGIN
                 waiter.version := version;
                 RETURN pgslots._step_away(waiter, for_session);
             END IF;
-            PERFORM pgslots._check_weight_fits(route, waiter.weight);
+            -- Those ahead may have gone because the limit rose during the survey.
+            IF waiter.weight > 1 AND pgslots._still_stands(route, version) THEN
+                PERFORM pgslots._check_weight_fits(route, waiter.weight);
+            END IF;
             waiter := pgslots._follow_route(waiter, route);
             waiter.first_since := coalesce(waiter.first_since, pgslots._now());
         END IF;
