@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -32,8 +33,28 @@ func Read(file io.Reader, kind string, maxMebibytes int, tip string) (root *yaml
 			return nil, fmt.Errorf("line %d: a second %s; keep one to a file", document.Line, kind)
 		default:
 			root = document.Content[0]
+			if err := refuseNUL(root); err != nil {
+				return nil, err
+			}
 		}
 	}
+}
+
+// refuseNUL is needed because an escape can spell a NUL, and pgx drops one from a name that it quotes.
+func refuseNUL(node *yaml.Node) error {
+	text := node.Value
+	if node.Tag == "!!binary" {
+		Decode(node, &text)
+	}
+	if strings.Contains(text, "\x00") {
+		return fmt.Errorf("line %d: PostgreSQL's text cannot hold a NUL; remove it, or use single quotes to keep a backslash", node.Line)
+	}
+	for _, child := range node.Content {
+		if err := refuseNUL(child); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // IsNull reports whether a value was left empty.

@@ -8,7 +8,7 @@ import (
 	h "github.com/pgslots/pgslots/internal/harness"
 )
 
-func TestAHugeMappingGetsAShortError(t *testing.T) {
+func TestAnOddFileGetsAShortError(t *testing.T) {
 	t.Parallel()
 	repeated := "{" + strings.Repeat("a: 1, ", 2000) + "}"
 	var distinct strings.Builder
@@ -24,6 +24,10 @@ func TestAHugeMappingGetsAShortError(t *testing.T) {
 		{"apply", "roles: {? " + repeated + ": 1}", "must be plain text"},
 		{"apply", "{" + distinct.String() + "}", "unknown key"},
 		{"apply", "roles: {<<: [" + strings.Repeat("{}, ", 2000) + "]}", "at most 1000"},
+		{"apply", `roles: {a: {settings: {search_path: ["b\0c"]}}}`, "cannot hold a NUL"},
+		{"apply", `roles: {"a\0": {}}`, "cannot hold a NUL"},
+		{"apply", `roles: {a: {settings: {search_path: [!!binary YgBj]}}}`, "cannot hold a NUL"},
+		{"load", `query: "SELECT 1\0"`, "cannot hold a NUL"},
 		{"load", repeated, "already defined"},
 		{"load", "query: " + repeated, "must be text"},
 		{"load", "query: {" + distinct.String() + "}", "must be text"},

@@ -91,6 +91,9 @@ func FuzzCondition(f *testing.F) {
 func FuzzList(f *testing.F) {
 	f.Add(`$user, "Pu""b,lic" ,X`, "")
 	f.Fuzz(func(t *testing.T, text, other string) {
+		if strings.Contains(text+other, "\x00") {
+			return // Read refuses it.
+		}
 		for _, name := range quotedLists {
 			lists := [][]string{{text, other}}
 			if typed, err := splitList(name, text); err == nil {
