@@ -73,12 +73,13 @@ soak:
 	$(GOTEST) -v -timeout 0 -run HistoryHolds ./tests/faults -seed $(SEED) -rounds $(ROUNDS) -admissions $(ADMISSIONS) -messages $(MESSAGES)
 
 # FUZZTIME is for each target, and FUZZ picks targets by name. An input that fails is saved in its package's testdata.
+# Left alone, Go spends up to a minute on shortening each input that it finds of interest.
 FUZZTIME ?= 1m
 FUZZ ?= .
 fuzz:
 	@grep -rHo --include='*_test.go' '^func Fuzz[[:alnum:]_]*' . | sed 's|/[^/]*:func | |' | sort | grep -e '$(FUZZ)' | { \
 		while read -r package target; do \
 			echo "$$package $$target"; \
-			$(GOTEST) -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) $$package </dev/null || failed="$$failed $$target"; \
+			$(GOTEST) -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 200x $$package </dev/null || failed="$$failed $$target"; \
 		done; \
 		[ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }; }
