@@ -25,6 +25,8 @@ type wait struct {
 	PID, Arrived int64
 	// Line is "total", a queue, or "key " and a key.
 	Line string
+	// Keyed says that it came through a key's line. When a queue gets keys, its waiters leave for those, and then come anew.
+	Keyed bool
 }
 
 // walks reports whether the visit had to go through that line.

@@ -155,9 +155,12 @@ func (p *process) kill() {
 const inLine = `
 	WITH locks AS MATERIALIZED (
 		SELECT pid, mode, (classid::bigint << 32) + objid::bigint - x'7073000000000000'::bigint AS key FROM pg_locks WHERE locktype = 'advisory'
+	), standing AS (
+		SELECT pid, (key >> 16) & x'fffffff'::bigint AS id FROM locks
+		WHERE (key >> 44, key & 65535, mode) IN ((1, 0, 'ExclusiveLock'), (13, 0, 'ShareLock'))
 	)
-	SELECT l.pid, arrived.key, lines.name FROM locks l JOIN locks arrived ON arrived.pid = l.pid AND arrived.key >> 44 = 6
-	JOIN lines() ON (l.key, l.mode) IN (((1::bigint << 44) + (id::bigint << 16), 'ExclusiveLock'), ((13::bigint << 44) + (id::bigint << 16), 'ShareLock'))`
+	SELECT s.pid, arrived.key, lines.name, s.pid IN (SELECT pid FROM standing WHERE id >= x'8000000'::bigint)
+	FROM standing s JOIN lines() USING (id) JOIN locks arrived ON arrived.pid = s.pid AND arrived.key >> 44 = 6`
 
 // watchLine notes who stands in which line.
 func (w *world) watchLine(ctx context.Context) {
