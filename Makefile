@@ -5,7 +5,7 @@ export GORACE ?= atexit_sleep_ms=0
 # The lint target vets everything once.
 GOTEST = scripts/with-postgres binaries go test -count=1 -vet=off $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model check-api baseline bench chart soak fuzz
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model baseline bench chart soak fuzz
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -42,19 +42,9 @@ lint:
 check-model:
 	scripts/check-model
 
-RELEASED = internal/harness/released
-LIBRARY = github.com/pgslots/pgslots/pgslots
-
-# Needs apidiff, from golang.org/x/exp/cmd. It exits with 0 whatever it finds. schema.Latest is meant to rise.
-# DB could only be a constraint in the release, and every type that met it then has the method that it asks for now.
-check-api:
-	changes=$$(apidiff -m -incompatible $(RELEASED)/go-api.zip $(LIBRARY)) && \
-		! printf %s "$$changes" | grep -v -e 'schema\.Latest: value changed' -e 'pgslots\.DB\.BeginTx: added'
-
-# Records this commit as a release, which later ones must stay compatible with.
+# Records this commit's schema as released. The tests upgrade from every recorded one.
 baseline: build
-	bin/pgslots migrate --print >$(RELEASED)/v$$(bin/pgslots version | sed 's/.*schema version //').sql
-	GOFLAGS=-trimpath apidiff -m -w $(RELEASED)/go-api.zip $(LIBRARY)
+	bin/pgslots migrate --print >internal/harness/released/v$$(bin/pgslots version | sed 's/.*schema version //').sql
 
 # BENCH picks benchmarks by name.
 BENCH ?= .

@@ -15,7 +15,7 @@ import (
 )
 
 // Latest is the schema version that this release installs.
-const Latest = 3
+const Latest = 4
 
 // source is the embedded SQL with its templates filled in, in the order it runs.
 type source struct {

@@ -1,0 +1,3 @@
+{{ template "003/locks.sql" . }}
+{{ template "004/slots.sql" . }}
+{{ template "004/batches.sql" . }}
