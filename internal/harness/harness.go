@@ -40,6 +40,9 @@ type T interface {
 // Main runs a package's tests on a server, and then the checks. Without a server the tests fail.
 func Main(m *testing.M, checks ...func() error) {
 	localpg.Quick = !AsInProduction
+	if Awkward {
+		localpg.Settings = append(localpg.Settings, AwkwardSettings...)
+	}
 	err := watchRaces()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
@@ -187,7 +190,7 @@ func Pool(t T, dsn string, size int32, adjust ...func(*pgxpool.Config)) *pgxpool
 	t.Helper()
 	config, err := pgxpool.ParseConfig(dsn)
 	Check(t, err)
-	config.MaxConns = size
+	config.MaxConns, config.ConnConfig = size, Config(t, dsn)
 	for _, change := range adjust {
 		change(config)
 	}
@@ -198,11 +201,12 @@ func Pool(t T, dsn string, size int32, adjust ...func(*pgxpool.Config)) *pgxpool
 	return pool
 }
 
-// Config parses a connection string.
+// Config parses a connection string. Go's strings are UTF-8, whatever the server's default for clients.
 func Config(t T, dsn string) *pgx.ConnConfig {
 	t.Helper()
 	config, err := pgx.ParseConfig(dsn)
 	Check(t, err)
+	config.RuntimeParams["client_encoding"] = "UTF8"
 	return config
 }
 

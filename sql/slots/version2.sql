@@ -32,7 +32,7 @@ BEGIN
     RETURN (SELECT jsonb_build_object('bound', '{0}', 'roles', '{}'::jsonb, 'observed', '{}'::jsonb, 'rules', coalesce(jsonb_object_agg(r.queue_id,
                        jsonb_strip_nulls(jsonb_build_object('limit', (r.lines[1]).capacity, 'max_waiting', (r.lines[1]).max_waiting,
                            'queue_timeout_ms', coalesce(r.queue_timeout_ms, 0), 'idle_timeout_ms', r.idle_timeout_ms))), '{}'))
-            FROM (SELECT pgslots._entry_names() AS name) e, pgslots._queue_route(substring(e.name FROM '^route (\d+)$')::integer) r
+            FROM (SELECT pgslots._entry_names() AS name) e, pgslots._queue_route(substring(e.name FROM '^route ([0-9]+)$')::integer) r
             WHERE r.lines IS NOT NULL);
 END
 $$;

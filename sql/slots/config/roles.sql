@@ -123,7 +123,7 @@ DECLARE
     role_id   oid;
 BEGIN
     PERFORM pgslots._check_given('setting', setting), pgslots._check_given('pattern', pattern);
-    IF octet_length(pattern) NOT BETWEEN 1 AND 200 OR pattern ~ '^\s|\s$' THEN
+    IF octet_length(pattern) NOT BETWEEN 1 AND 200 OR pattern ~ '^[[:space:]]|[[:space:]]$' THEN
         RAISE EXCEPTION 'pattern must be 1 to 200 bytes long, with no space at either end'
             USING ERRCODE = '22023', HINT = 'Write * for any value. A caller with no value gets the role''s plain binding.';
     END IF;

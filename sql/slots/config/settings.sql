@@ -32,7 +32,7 @@ DECLARE
     setting_name text := lower(trim(typed) COLLATE "C");
 BEGIN
     IF length(setting_name) <= 200 AND (
-            setting_name ~ '^[a-z_][a-z0-9_$]*(\.[a-z_][a-z0-9_$]*)+$' OR setting_name IN ('session_authorization', 'role')
+            setting_name ~ '^[a-z_][a-z0-9_$]*([.][a-z_][a-z0-9_$]*)+$' OR setting_name IN ('session_authorization', 'role')
             OR EXISTS (SELECT FROM pg_settings s WHERE lower(s.name) = setting_name AND s.context IN ('user', 'backend'))) THEN
         RETURN setting_name;
     END IF;

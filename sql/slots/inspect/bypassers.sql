@@ -61,8 +61,8 @@ BEGIN
           AND earlier -> a.pid::text = to_jsonb(extract(epoch FROM a.query_start))
           AND NOT pgslots._only_watches(a.pid, a.application_name) AND a.pid <> ALL (ticketed)
           -- About to acquire, or letting go.
-          AND a.query !~* '^\s*((begin|start\s+transaction|set|commit|end|rollback)\M[^;]*(;\s*|$))*$'
-          AND NOT (a.query ~* '\mprepare_wait\M' OR a.state = 'active' AND a.query ~* '\mslot_[a-z_]+\s*\(')
+          AND a.query !~* E'^\\s*((begin|start\\s+transaction|set|commit|end|rollback)\\M[^;]*(;\\s*|$))*$'
+          AND NOT (a.query ~* E'\\mprepare_wait\\M' OR a.state = 'active' AND a.query ~* E'\\mslot_[a-z_]+\\s*[(]')
     ), kinds AS MATERIALIZED (
         SELECT s.usesysid, s.application_name, pgslots._presumed_queue(s.usesysid, s.application_name) AS queue_id
         FROM sessions s GROUP BY s.usesysid, s.application_name

@@ -84,7 +84,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._read_spelling(keys bigint[]) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$
 DECLARE
-    bytes bytea := (SELECT rtrim(string_agg(substr(int8send(k), 4), '' ORDER BY k), '\x00'::bytea) FROM (SELECT DISTINCT unnest(keys) k) s);
+    bytes bytea := (SELECT rtrim(string_agg(substr(int8send(k), 4), '' ORDER BY k), decode('00', 'hex')) FROM (SELECT DISTINCT unnest(keys) k) s);
 BEGIN
     -- The last character may be cut short.
     FOR whole IN REVERSE length(bytes) .. 1 LOOP
