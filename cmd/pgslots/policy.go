@@ -15,11 +15,11 @@ import (
 func applyCommand() *cli.Command {
 	return &cli.Command{
 		Name: "apply", ArgsUsage: "FILE", Usage: "make the database match a policy file, in one transaction",
-		Description: "FILE is YAML with roles, queues and destinations, or - for standard input. What it leaves out stays as it is.\n\n" +
+		Description: "FILE is YAML with roles, queues and destinations, or - for standard input. Without --prune, what it leaves out stays.\n\n" +
 			"Example:\n  pgslots apply policy.yaml --dry-run",
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "dry-run", Usage: "print the difference, and change nothing"},
-			&cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and its roles' other settings"},
+			&cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and return other settings to their defaults"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			want, err := readFile(ctx, argument(cmd, 0), policy.Read)

@@ -91,6 +91,36 @@ destinations:
 	h.Equal(t, "the export", succeed(db, "export").Stdout, whole)
 }
 
+func TestPruneReturnsWhatIsLeftOutToItsDefault(t *testing.T) {
+	db := ownRoles(t, "web", "unbound", "unlisted")
+	db.Admin.Exec("ALTER ROLE unlisted CONNECTION LIMIT 3; ALTER ROLE unlisted SET work_mem = '2MB'")
+	const bare = `
+queues: {total: {active_limit: 9}, shared: {active_limit: 2}}
+roles: {web: {active_limit: 2}, unbound: {active_limit: 2}}
+destinations: {events: }`
+	h.Equal(t, "errors", apply(t, db, bare).Code, 0)
+	defaults := succeed(db, "export").Stdout
+
+	out := apply(t, db, `
+queues:
+  shared: &all {active_limit: 2, queue_timeout: 1s, max_waiting: 3, idle_timeout: 2s, observe: true, key_from: app.tenant,
+                key_limit: 1, key_max_waiting: 2, parent: total, granted_to: web}
+roles:
+  web: {<<: *all, connection_limit: 7, when: {application_name=job: shared}, settings: {work_mem: 8MB}}
+  unbound: *all
+destinations:
+  events: {max_count: 7, max_bytes: 1kB, max_age: 7s, urgent_priority: 7, max_attempts: 7, max_backlog: 7, retry_delay: 7s,
+           ordered: true, max_in_flight: 7, rate: 7/min, dedup_window: 7s}`)
+	h.Equal(t, "errors", out.Stderr, "")
+	h.Equal(t, "without --prune", apply(t, db, bare).Stdout, "No changes.\n")
+	db.Admin.Exec("SELECT pgslots.unbind_role('unbound')")
+
+	h.Contains(t, apply(t, db, bare, "--prune").Stdout, "~ queue shared: observe true -> false", "~ role web: connection_limit 7 -> none",
+		"~ destination events: ordered true -> false")
+	h.Equal(t, "the export", succeed(db, "export").Stdout, defaults)
+	h.Equal(t, "a repeat", apply(t, db, bare, "--prune").Stdout, "No changes.\n")
+}
+
 func TestPruneLosesNoMessage(t *testing.T) {
 	db := ownRoles(t)
 	db.Admin.Exec("SELECT pgslots.create_queue('q', 1), pgslots.batch_set_destination('events'), pgslots.batch_enqueue('events', 'x')")

@@ -13,7 +13,8 @@ import (
 type Options struct {
 	// DryRun makes every change, so that the server judges it, and then rolls back.
 	DryRun bool
-	// Prune removes the queues, bindings, grants and destinations that the file lacks, and its roles' other settings.
+	// Prune removes the queues, bindings, grants and destinations that the file lacks, and returns the settings that it
+	// leaves out to their defaults.
 	Prune bool
 }
 

@@ -192,7 +192,7 @@ func (r *reader) set(it *item, key string, e *yamlfile.Entry) (err error) {
 func scalar(e *yamlfile.Entry) (value, error) {
 	v := value{line: e.Line}
 	if yamlfile.IsNull(&e.Value) || !yamlfile.Decode(&e.Value, &v.text) {
-		return v, atLine(e.Line, "%s needs one value; leave the key out to keep what is there", e.Key)
+		return v, atLine(e.Line, "%s needs one value; give it one, or leave the key out", e.Key)
 	}
 	return v, nil
 }

@@ -78,17 +78,21 @@ const (
 type field struct {
 	key  string
 	kind kind
+	// byDefault is what pruning returns it to, as an export writes it. It is empty if there is no default.
+	byDefault string
 }
 
 var (
-	connectionLimit = field{"connection_limit", count}
+	connectionLimit = field{"connection_limit", count, none}
 	roleFields      = append([]field{connectionLimit}, queueFields...)
 
 	releaseFields = []field{
-		{"max_count", count}, {"max_bytes", size}, {"max_age", duration}, {"urgent_priority", count},
-		{"max_attempts", count}, {"max_backlog", count}, {"retry_delay", duration},
+		{"max_count", count, "500"}, {"max_bytes", size, "4MiB"}, {"max_age", duration, "1s"}, {"urgent_priority", count, "1"},
+		{"max_attempts", count, "5"}, {"max_backlog", count, none}, {"retry_delay", duration, "500ms"},
 	}
-	deliveryFields    = []field{{"ordered", boolean}, {"max_in_flight", count}, {"rate", rate}, {"dedup_window", duration}}
+	deliveryFields = []field{
+		{"ordered", boolean, "false"}, {"max_in_flight", count, none}, {"rate", rate, none}, {"dedup_window", duration, "1h"},
+	}
 	destinationFields = slices.Concat(releaseFields, deliveryFields)
 )
 

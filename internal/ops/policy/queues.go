@@ -29,21 +29,21 @@ type QueueSetting struct {
 
 // QueueSettings are all of them.
 var QueueSettings = []QueueSetting{
-	{field{"active_limit", count}, "the `number` of slots; none lifts the limit",
+	{field{"active_limit", count, ""}, "the `number` of slots; none lifts the limit",
 		func(q pgslots.Queue) value { return countValue(q.ActiveLimit) }, false},
-	{field{"queue_timeout", timeout}, "end a wait after this `duration`, such as 30s or 5min; none waits for ever",
+	{field{"queue_timeout", timeout, none}, "end a wait after this `duration`, such as 30s or 5min; none waits for ever",
 		func(q pgslots.Queue) value { return timeoutValue(q.QueueTimeout) }, false},
-	{field{"max_waiting", count}, "refuse newcomers once this `number` wait; none sets no bound",
+	{field{"max_waiting", count, none}, "refuse newcomers once this `number` wait; none sets no bound",
 		func(q pgslots.Queue) value { return countValue(q.MaxWaiting) }, false},
-	{field{"idle_timeout", timeout}, "disconnect a holder idle in its transaction for this `duration`; none never does",
+	{field{"idle_timeout", timeout, none}, "disconnect a holder idle in its transaction for this `duration`; none never does",
 		func(q pgslots.Queue) value { return timeoutValue(q.IdleTimeout) }, false},
-	{field{"observe", boolean}, "let everyone through, and show who would have waited; --observe=false enforces the limit",
+	{field{"observe", boolean, "false"}, "let everyone through, and show who would have waited; --observe=false enforces the limit",
 		func(q pgslots.Queue) value { return value{text: strconv.FormatBool(q.Observe)} }, false},
-	{field{"key_from", setting}, "let the values of this `setting`, such as app.tenant, take turns; none is first come, first served",
+	{field{"key_from", setting, none}, "let the values of this `setting`, such as app.tenant, take turns; none is first come, first served",
 		func(q pgslots.Queue) value { return nameValue(q.KeyFrom) }, true},
-	{field{"key_limit", count}, "let one key hold at most this `number` of slots; none sets no limit",
+	{field{"key_limit", count, none}, "let one key hold at most this `number` of slots; none sets no limit",
 		func(q pgslots.Queue) value { return countValue(q.KeyLimit) }, true},
-	{field{"key_max_waiting", count}, "refuse a key's newcomers once this `number` of them wait; none sets no bound",
+	{field{"key_max_waiting", count, none}, "refuse a key's newcomers once this `number` of them wait; none sets no bound",
 		func(q pgslots.Queue) value { return countValue(q.KeyMaxWaiting) }, true},
 	{parent, "also take each slot in this `queue`, whose limit is a total for its children; none leaves it",
 		func(q pgslots.Queue) value { return nameValue(q.Parent) }, true},
@@ -54,7 +54,7 @@ const impliedKeyFrom = "pgslots.key"
 
 var keyBounds = []string{"key_limit", "key_max_waiting"}
 
-var parent = field{"parent", name}
+var parent = field{"parent", name, none}
 
 var queueFields = func() (fields []field) {
 	for _, s := range QueueSettings {

@@ -73,6 +73,7 @@ func (p *planner) plan(ctx context.Context, want *Policy) error {
 	}
 	existing := byName(p.have.destinations)
 	for _, d := range want.destinations {
+		d = p.withDefaults(destinationFields, d, existing[d.name])
 		if err := p.configure(ctx, "destination", "batch_set_destination", releaseFields, d, existing[d.name]); err != nil {
 			return err
 		}
@@ -92,6 +93,7 @@ func (p *planner) role(ctx context.Context, want *item) error {
 		return atLine(want.line, "role %q does not exist; CREATE ROLE first, or correct the name: the nearest is %q",
 			want.name, nearest(want.name, slices.Sorted(maps.Keys(p.roles))))
 	}
+	want = p.withDefaults([]field{connectionLimit}, want, have)
 	alter := "ALTER ROLE " + pgx.Identifier{want.name}.Sanitize()
 	if given, ok := want.values[connectionLimit.key]; ok {
 		v, err := connectionLimit.read(ctx, p.conn, connectionLimit.key, given.text)
@@ -160,7 +162,8 @@ func (p *planner) queue(ctx context.Context, function string, want, have *item) 
 	if _, given := want.values["active_limit"]; have == nil && !given {
 		return atLine(want.line, "queue %q is new, and needs an active_limit; none sets no limit", want.name)
 	}
-	want = p.withOptionalSettings(want, have)
+	want = p.withDefaults(queueFields, want, p.queues[want.name])
+	keepImpliedKeyFrom(want, have)
 	if err := p.configure(ctx, "queue", function, slices.DeleteFunc(slices.Clone(queueFields), func(f field) bool { return f == parent }), want, have); err != nil {
 		return err
 	}
@@ -180,23 +183,26 @@ func (p *planner) queue(ctx context.Context, function string, want, have *item) 
 	return nil
 }
 
-// withOptionalSettings spells out what the file means by leaving settings out.
-func (p *planner) withOptionalSettings(want, have *item) *item {
+// withDefaults spells out what a pruning file means by leaving fields out.
+func (p *planner) withDefaults(fields []field, want, have *item) *item {
 	full := *want
 	full.values = maps.Clone(want.values)
-	for _, f := range queueFields {
-		if _, given := full.values[f.key]; !given && f.isOptional() && p.prune && have != nil {
-			full.values[f.key] = value{text: none, line: want.line}
+	for _, f := range fields {
+		if _, given := full.values[f.key]; !given && p.prune && have != nil && f.byDefault != "" && have.values[f.key].text != f.byDefault {
+			full.values[f.key] = value{text: f.byDefault, line: want.line}
 		}
 	}
-	bounded := slices.ContainsFunc(keyBounds, func(key string) bool {
-		v, given := full.values[key]
-		return given && !quantity.IsNone(v.text) || !given && have != nil && have.values[key].text != none
-	})
-	if bounded && quantity.IsNone(full.values["key_from"].text) && have != nil && have.values["key_from"].text == impliedKeyFrom {
-		delete(full.values, "key_from")
-	}
 	return &full
+}
+
+// keepImpliedKeyFrom sees no change from the implied key_from to none, while a key bound goes on implying it.
+func keepImpliedKeyFrom(want, have *item) {
+	if have == nil || have.values["key_from"].text != impliedKeyFrom || !quantity.IsNone(want.values["key_from"].text) {
+		return
+	}
+	if slices.ContainsFunc(keyBounds, func(key string) bool { return !quantity.IsNone(cmp.Or(want.values[key].text, have.values[key].text)) }) {
+		delete(want.values, "key_from")
+	}
 }
 
 // adopt takes a queue from its old parent at once and gives it the new one last, so that parents can swap places.
