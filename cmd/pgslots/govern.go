@@ -28,7 +28,7 @@ func governCommand() *cli.Command {
 			&cli.StringFlag{Name: "replica-lag", Usage: "keep the worst standby's replay lag below this `duration`"},
 			&cli.StringSliceFlag{Name: "signal", Usage: "`SQL` that gives one number; each needs its --below"},
 			&cli.StringSliceFlag{Name: "below", Usage: "keep the --signal below this `number`"},
-			&cli.StringFlag{Name: "max-hold", Usage: "while anyone waits, cancel a holder older than this `duration`, and disconnect it if it stays"},
+			&cli.StringFlag{Name: "max-hold", Usage: "cancel a holder older than this `duration` when a waiter needs its slot, and disconnect it if it stays"},
 			&cli.StringFlag{Name: "metrics-listen", Usage: "serve the signals and the limit to Prometheus at `HOST:PORT`"},
 		},
 		Action: runGovernor,

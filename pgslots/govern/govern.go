@@ -39,7 +39,7 @@ type Config struct {
 	ReplicaLag time.Duration
 	Signals    []Signal
 
-	// MaxHold cancels a holder that is older than this while anyone waits, and disconnects it if it stays.
+	// MaxHold cancels a holder that is older than this when a waiter needs its slot, and disconnects it if it stays.
 	// It needs pg_signal_backend, unless the holders are of the governor's own role.
 	MaxHold time.Duration
 

@@ -148,7 +148,7 @@ func TestASlowProbeCutsTheLimitEvenAsTheQueuesOwnRole(t *testing.T) {
 	h.Expect(db.Admin, 0, "SELECT count(*) FROM pgslots.bypassers")
 }
 
-func TestRunawaysAreCancelledAndThenDisconnectedWhileAnyoneWaits(t *testing.T) {
+func TestRunawaysAreCancelledAndThenDisconnectedOnceSomeoneWaits(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	role := db.LimitedRole(2)

@@ -98,7 +98,7 @@ func (g *governor) takeOffice(ctx context.Context, conn *pgx.Conn) (*office, err
 		return nil, nil
 	}
 	g.report(slog.LevelInfo, "governing", "floor", g.rule.Floor, "configured_limit", q.Limit)
-	return &office{conn: conn, queueID: q.ID, allowed: -1}, nil
+	return &office{conn: conn, queueID: q.ID, allowed: -1, runaways: map[census.Identity]runaway{}}, nil
 }
 
 // govern returns nil when it has left office, because the queue can no longer be governed.
@@ -133,7 +133,7 @@ func (g *governor) turn(ctx context.Context, o *office) (inOffice bool, err erro
 		return false, o.leave(ctx)
 	}
 
-	decision, former := g.decide(q, now.Time), o.allowed
+	decision, former := g.decide(now, q), o.allowed
 	if err := o.allow(ctx, q.Limit, decision.Limit); err != nil {
 		return false, err
 	}
@@ -145,21 +145,18 @@ func (g *governor) turn(ctx context.Context, o *office) (inOffice bool, err erro
 	}
 	g.metrics.noteLimit(former, decision.Limit)
 	if g.MaxHold > 0 {
-		g.endRunaways(ctx, o, q, now.Time)
+		q.EffectiveLimit = decision.Limit
+		g.endRunaways(ctx, o, q, now.Prospects(), now.Time)
 	}
 	return true, o.withholdUntil(ctx, next)
 }
 
-func (g *governor) decide(q *census.Queue, serverTime time.Time) rule.Decision {
-	load := rule.Load{Ceiling: q.Limit, Active: q.Active}
-	for _, w := range q.Waiters {
-		// A parent has a head in each child. Those who wait out a pause want no higher limit.
-		if w.Position == 1 && !q.Paused {
-			load.HeadWeight = max(load.HeadWeight, w.Weight)
-		}
-	}
+func (g *governor) decide(now census.Census, q *census.Queue) rule.Decision {
+	// Not the announced limit, which may have been lifted for the very waiter who is to be judged.
+	q.EffectiveLimit = min(g.rule.Limit, q.Limit)
+	load := rule.Load{Ceiling: q.Limit, Active: q.Active, HeadWeight: headWeight(q, now.Prospects())}
 	if len(q.Holders) > 0 {
-		load.HolderAge = serverTime.Sub(q.Holders[len(q.Holders)/2].Since)
+		load.HolderAge = now.Time.Sub(q.Holders[len(q.Holders)/2].Since)
 	}
 	g.readings.Lock()
 	defer g.readings.Unlock()
@@ -167,4 +164,16 @@ func (g *governor) decide(q *census.Queue, serverTime time.Time) rule.Decision {
 		g.metrics.noteSignal(s)
 	}
 	return g.rule.Step(time.Now(), load)
+}
+
+// headWeight is the most that a first in line asks for; a parent has one in each child. A waiter counts only if this queue's
+// limit is what it waits for.
+func headWeight(q *census.Queue, prospects map[*census.Ticket]census.Prospect) (weight int) {
+	counted := map[string]bool{}
+	for _, w := range q.Waiters {
+		if p := prospects[w]; !p.Stopped && (p.Line == nil || p.Line.Queue == q) && !counted[w.Queue] {
+			weight, counted[w.Queue] = max(weight, w.Weight), true
+		}
+	}
+	return weight
 }

@@ -18,11 +18,9 @@ type office struct {
 	// allowed is the announced limit, or -1 before there is one.
 	capacity, allowed int
 	// held has a flag for each slot. settled says that they are the right number, and that no holder shares any.
-	held    []bool
-	settled bool
-	// cancelled is when each runaway was first cancelled. refused are those that the role may not end.
-	cancelled map[census.Identity]time.Time
-	refused   map[census.Identity]bool
+	held     []bool
+	settled  bool
+	runaways map[census.Identity]runaway
 }
 
 // allow takes or frees what slots it can at once, and then announces the limit.

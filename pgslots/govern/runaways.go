@@ -2,6 +2,7 @@ package govern
 
 import (
 	"context"
+	"maps"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/ops/census"
@@ -9,38 +10,59 @@ import (
 	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
-// cancelGrace is how long a cancelled holder gets to go by itself.
+// cancelGrace is how long a holder gets to go, after a cancel and again after a disconnection.
 const cancelGrace = 2 * time.Second
 
-// endRunaways ends the holders that are older than MaxHold while anyone waits. In a pause that would help nobody.
-func (g *governor) endRunaways(ctx context.Context, o *office, q *census.Queue, now time.Time) {
-	cancelled, refused := map[census.Identity]time.Time{}, map[census.Identity]bool{}
-	defer func() { o.cancelled, o.refused = cancelled, refused }()
-	if len(q.Waiters) == 0 || q.Paused {
-		return
-	}
+// runaway is what has been done about a holder.
+type runaway struct {
+	cancelled, disconnected time.Time
+	// refused says that the role may not end it.
+	refused bool
+}
+
+// isBeyondReach says that a waiter must get another holder's slots.
+func (r runaway) isBeyondReach(now time.Time) bool {
+	return r.refused || !r.disconnected.IsZero() && now.Sub(r.disconnected) > cancelGrace
+}
+
+// endRunaways ends those of the queue's holders who are older than MaxHold, and whose slots the head of some line needs.
+func (g *governor) endRunaways(ctx context.Context, o *office, q *census.Queue, prospects map[*census.Ticket]census.Prospect, now time.Time) {
+	old := map[census.Identity]bool{}
 	for _, t := range q.Holders {
-		id, age := t.Identity(), now.Sub(t.Since).Round(time.Millisecond)
-		if age < g.MaxHold || t.PID == 0 {
+		// A prepared transaction has no session to end.
+		old[t.Identity()] = now.Sub(t.Since) >= g.MaxHold && t.PID != 0
+	}
+	maps.DeleteFunc(o.runaways, func(id census.Identity, _ runaway) bool { return !old[id] })
+	mayGo := func(t *census.Ticket) bool { return old[t.Identity()] && !o.runaways[t.Identity()].isBeyondReach(now) }
+	for w, prospect := range prospects {
+		if prospect.Line == nil || prospect.Line.Head != w {
 			continue
 		}
-		manner, message := evict.Cancel, "cancelled a holder that is too old"
-		first, again := o.cancelled[id]
-		if again {
-			cancelled[id], manner, message = first, evict.Disconnect, "disconnected a holder that stayed after a cancel"
-		}
-		if refused[id] = o.refused[id]; refused[id] || again && now.Sub(first) < cancelGrace {
-			continue
-		}
-		found, err := evict.End(ctx, o.conn, t, manner)
-		if err != nil {
-			refused[id] = pgcall.SQLState(err) == "42501"
-			g.log.Warn("cannot end a holder that is too old", "pid", t.PID, "role", t.Role, "error", err)
-		} else if found {
-			cancelled[id] = now
-			// Not its statement, which the log's readers may have no right to see.
-			g.log.Warn(message, "pid", t.PID, "role", t.Role, "application", t.Application, "held", age, "waiting", len(q.Waiters))
-			g.metrics.noteEviction(manner)
+		for _, t := range prospect.Line.InTheWay(mayGo) {
+			o.runaways[t.Identity()] = g.endRunaway(ctx, o, t, w, now)
 		}
 	}
+}
+
+// endRunaway takes the next step against a holder, if one is due.
+func (g *governor) endRunaway(ctx context.Context, o *office, t, waiter *census.Ticket, now time.Time) runaway {
+	r := o.runaways[t.Identity()]
+	manner, message, done := evict.Cancel, "cancelled a holder that is too old", &r.cancelled
+	if !r.cancelled.IsZero() {
+		manner, message, done = evict.Disconnect, "disconnected a holder that stayed after a cancel", &r.disconnected
+	}
+	if now.Sub(r.cancelled) < cancelGrace || !r.disconnected.IsZero() {
+		return r
+	}
+	found, err := evict.End(ctx, o.conn, t, manner)
+	if err != nil {
+		r.refused = pgcall.SQLState(err) == "42501"
+		g.log.Warn("cannot end a holder that is too old", "pid", t.PID, "role", t.Role, "error", err)
+	} else if found {
+		*done = now
+		// Not its statement, which the log's readers may have no right to see.
+		g.log.Warn(message, "pid", t.PID, "role", t.Role, "application", t.Application, "held", now.Sub(t.Since).Round(time.Millisecond), "waiter", waiter.PID)
+		g.metrics.noteEviction(manner)
+	}
+	return r
 }

@@ -51,6 +51,11 @@ type Ticket struct {
 	Since     time.Time
 	IdleSince time.Time
 	Hidden    bool
+
+	// keyID tells apart keys whose first bytes are the same. It is 0 for a ticket that is in no key's line.
+	keyID int
+	// observedIn has the ids of the queues that were only observed when they admitted it, and where it so holds no slot.
+	observedIn []int
 }
 
 // Identity is the same for a ticket in every census, and differs once its session has moved on.
@@ -86,7 +91,7 @@ func Read(ctx context.Context, db pgcall.Querier) (Census, error) {
 	occupants, err := pgcall.Collect(ctx, db, scanOccupant, `
 		SELECT queue_id, coalesce(parent_id, 0), state, would_wait, coalesce(pid, 0), coalesce(role, ''), coalesce(application_name, ''),
 		       coalesce(key, ''), coalesce(left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
-		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL
+		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL, coalesce(key_line, 0), observed
 		FROM pgslots._occupants() ORDER BY position, stamp, pid`)
 	if err != nil {
 		return Census{}, pgslots.Classify(err)
@@ -148,7 +153,7 @@ func scanOccupant(row pgx.CollectableRow) (occupant, error) {
 	var stamp int64
 	var idleSince *int64
 	err := row.Scan(&o.queueID, &o.parentID, &o.state, &o.wouldWait, &o.PID, &o.Role, &o.Application, &o.Key, &o.Query, &o.Position,
-		&o.Weight, &stamp, &idleSince, &o.Hidden)
+		&o.Weight, &stamp, &idleSince, &o.Hidden, &o.keyID, &o.observedIn)
 	o.Since, o.Waiting = time.UnixMilli(stamp), o.state == "waiting"
 	if idleSince != nil {
 		o.IdleSince = time.UnixMicro(*idleSince)

@@ -165,26 +165,9 @@ func (t *ticket) noteQuery(query string) {
 
 // noteBlockers gives each wait the holds that it has been behind for longest.
 func (r *Recorder) noteBlockers(c census.Census) {
-	for _, q := range c.Queues {
-		if len(q.Waiters) == 0 {
-			continue
-		}
-		parent, _ := c.Queue(q.Parent)
-		byKey, keyWeights := map[string][]*census.Ticket{}, map[string]int{}
-		for _, holder := range q.Holders {
-			byKey[holder.Key], keyWeights[holder.Key] = append(byKey[holder.Key], holder), keyWeights[holder.Key]+holder.Weight
-		}
-		for _, w := range q.Waiters {
-			holders := q.Holders
-			switch {
-			case w.Queue != q.Name:
-				continue
-			case q.KeyLimit >= 0 && keyWeights[w.Key]+w.Weight > q.KeyLimit:
-				holders = byKey[w.Key]
-			case parent != nil && (q.Limit < 0 || q.Active+w.Weight <= q.EffectiveLimit):
-				holders = parent.Holders
-			}
-			r.standBehind(r.present[w.Identity()], holders[:min(len(holders), mostHolders)])
+	for w, prospect := range c.Prospects() {
+		if line := prospect.Line; line != nil {
+			r.standBehind(r.present[w.Identity()], line.Holders[:min(len(line.Holders), mostHolders)])
 		}
 	}
 }

@@ -22,7 +22,7 @@ type Load struct {
 	Ceiling int
 	// Active is the weight held.
 	Active int
-	// HeadWeight is what the first in line asks for, or 0 if nobody waits.
+	// HeadWeight is what the first in line asks for, or 0 if nobody waits for this limit.
 	HeadWeight int
 	// HolderAge is the median age of the holders.
 	HolderAge time.Duration
