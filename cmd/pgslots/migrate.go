@@ -24,13 +24,17 @@ func migrateCommand() *cli.Command {
 			"Example:\n  pgslots migrate --dsn postgres://owner@localhost/app\n  pgslots migrate --print > V7__pgslots.sql",
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "print", Usage: "print the SQL, for psql or Flyway, and do not connect"},
-			&cli.BoolFlag{Name: "yes", Usage: "do not ask on a terminal before adding tables to a publication"},
+			&cli.BoolFlag{Name: "yes", Usage: "go on although a publication carries pgslots' tables; migrate its subscribers first"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
+			script, migrate := schema.Script, schema.Migrate
+			if cmd.Bool("yes") {
+				script, migrate = schema.PublisherScript, schema.MigratePublisher
+			}
 			if cmd.Bool("print") {
-				script, err := schema.Script()
+				text, err := script()
 				if err == nil {
-					_, err = fmt.Print(script)
+					_, err = fmt.Print(text)
 				}
 				return err
 			}
@@ -38,19 +42,22 @@ func migrateCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			hazards, err := schema.Preflight(ctx, config)
-			if err != nil {
-				return err
+			var hazards []string
+			if !cmd.Bool("yes") && attended() {
+				if hazards, err = schema.Preflight(ctx, config); err != nil {
+					return err
+				}
 			}
 			for _, hazard := range hazards {
 				warn(hazard)
 			}
-			if len(hazards) > 0 && !cmd.Bool("yes") {
+			if len(hazards) > 0 {
 				if err := confirmOnTerminal(ctx); err != nil {
 					return err
 				}
+				migrate = schema.MigratePublisher
 			}
-			result, err := schema.Migrate(ctx, config)
+			result, err := migrate(ctx, config)
 			if err != nil {
 				return err
 			}
@@ -72,9 +79,14 @@ func migrateCommand() *cli.Command {
 	}
 }
 
-// confirmOnTerminal asks only where someone can see the question and answer it, so that scripts go on.
+// attended says that someone can see a question and answer it.
+func attended() bool {
+	return term.IsTerminal(int(os.Stdin.Fd())) && term.IsTerminal(int(os.Stderr.Fd()))
+}
+
+// confirmOnTerminal lets scripts go on.
 func confirmOnTerminal(ctx context.Context) error {
-	if !term.IsTerminal(int(os.Stdin.Fd())) || !term.IsTerminal(int(os.Stderr.Fd())) {
+	if !attended() {
 		return nil
 	}
 	fmt.Fprint(os.Stderr, "Go on? [y/N] ")

@@ -23,6 +23,10 @@ var ErrNewer = errors.New("pgslots: the installed schema is newer than this rele
 // ErrInUse means that transactions hold slots or wait for them, or that the batch queue has messages.
 var ErrInUse = errors.New("pgslots: still in use")
 
+// ErrPublished means that a publication would carry what an install or an upgrade adds, which stops the subscribers that
+// lack it. Migrate those first, and then call MigratePublisher.
+var ErrPublished = errors.New("pgslots: nothing was changed")
+
 const versionTable = "pgslots.schema_version"
 
 // Result says what Migrate did. From is 0 after a first install, and equals To when there was nothing to upgrade.
@@ -34,15 +38,25 @@ type Result struct {
 }
 
 // Migrate installs pgslots or brings it up to date, in one transaction: an error or a cancelled context changes
-// nothing. It is safe to repeat and to run from several processes at once, and keeps limits and grants.
+// nothing. It is safe to repeat and to run from several processes at once, and keeps limits and grants. It gives
+// ErrPublished rather than change tables that a publication carries.
 func Migrate(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
+	return install(ctx, config, false)
+}
+
+// MigratePublisher is Migrate for a database whose subscribers have all been migrated. It only warns of publications.
+func MigratePublisher(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
+	return install(ctx, config, true)
+}
+
+func install(ctx context.Context, config *pgx.ConnConfig, subscribersReady bool) (Result, error) {
 	src, err := loadSource()
 	if err != nil {
 		return Result{}, err
 	}
 	result := Result{To: len(src.migrations)}
 	err = inTransaction(ctx, collectingWarnings(config, &result.Warnings), func(conn *pgx.Conn) error {
-		if _, err := conn.Exec(ctx, src.begin); err != nil {
+		if _, err := conn.Exec(ctx, src.opening(subscribersReady)); err != nil {
 			return err
 		}
 		if err := conn.QueryRow(ctx, "SELECT version FROM "+versionTable).Scan(&result.From); err != nil {
@@ -63,15 +77,15 @@ func Migrate(ctx context.Context, config *pgx.ConnConfig) (Result, error) {
 	return result, nil
 }
 
-// Preflight changes nothing, and returns those of Migrate's warnings that are worth acting on first: each names a
-// publication whose subscribers would stop, and the cure.
+// Preflight changes nothing, and returns a warning where Migrate would give ErrPublished. It names the publications and
+// the cure.
 func Preflight(ctx context.Context, config *pgx.ConnConfig) (warnings []string, err error) {
 	src, err := loadSource()
 	if err != nil {
 		return nil, err
 	}
 	err = inTransaction(ctx, collectingWarnings(config, &warnings), func(conn *pgx.Conn) error {
-		_, err := conn.Exec(ctx, src.preflight)
+		_, err := conn.Exec(ctx, src.warnIfPublished)
 		return err
 	})
 	return warnings, err
@@ -171,6 +185,8 @@ func inTransaction(ctx context.Context, config *pgx.ConnConfig, work func(*pgx.C
 		switch pgErr.Code {
 		case "55Q90":
 			return fmt.Errorf("%w: %w", ErrNewer, pgErr)
+		case "55Q91":
+			return fmt.Errorf("%w: %w", ErrPublished, pgErr)
 		case "55P03":
 			return fmt.Errorf("an open transaction is using pgslots' tables or views; try again when it has ended: %w", pgErr)
 		}

@@ -19,10 +19,11 @@ const Latest = 4
 
 // source is the embedded SQL with its templates filled in, in the order it runs.
 type source struct {
-	preflight  string
-	begin      string
-	migrations []*migrate.Migration
-	code       string
+	begin string
+	// One of these looks for publications that would carry the migrations' changes.
+	warnIfPublished, refuseIfPublished string
+	migrations                         []*migrate.Migration
+	code                               string
 }
 
 var loadSource = sync.OnceValues(func() (source, error) {
@@ -47,14 +48,35 @@ var loadSource = sync.OnceValues(func() (source, error) {
 	if err != nil {
 		return source{}, err
 	}
-	var preflight, begin strings.Builder
-	err = errors.Join(steps.ExecuteTemplate(&preflight, "publications.sql", loader.Data), steps.ExecuteTemplate(&begin, "start.sql", loader.Data))
-	return source{preflight: preflight.String(), begin: begin.String(), migrations: loader.Migrations, code: code}, err
+	step := func(name, level string) string {
+		var text strings.Builder
+		loader.Data["level"] = level
+		err = errors.Join(err, steps.ExecuteTemplate(&text, name, loader.Data))
+		return text.String()
+	}
+	src := source{
+		begin: step("start.sql", ""), migrations: loader.Migrations, code: code,
+		warnIfPublished: step("publications.sql", "WARNING"), refuseIfPublished: step("publications.sql", "EXCEPTION"),
+	}
+	return src, err
 })
 
+// opening is all that runs before the migrations.
+func (s source) opening(subscribersReady bool) string {
+	if subscribersReady {
+		return s.begin + s.warnIfPublished
+	}
+	return s.begin + s.refuseIfPublished
+}
+
 // Script returns what Migrate does as one SQL statement, for psql, Flyway and the like. Like Migrate it installs,
-// upgrades from any earlier version, can be repeated and refuses a newer schema.
-func Script() (string, error) {
+// upgrades from any earlier version, can be repeated, and refuses a newer schema or to stop a publication's subscribers.
+func Script() (string, error) { return script(false) }
+
+// PublisherScript is to MigratePublisher what Script is to Migrate.
+func PublisherScript() (string, error) { return script(true) }
+
+func script(subscribersReady bool) (string, error) {
 	src, err := loadSource()
 	if err != nil {
 		return "", err
@@ -74,7 +96,7 @@ BEGIN
         set_config('search_path', caller[3], true);
 END
 $pgslots$;
-`, len(src.migrations), execute(src.begin), steps.String(), execute(src.code)), nil
+`, len(src.migrations), execute(src.opening(subscribersReady)), steps.String(), execute(src.code)), nil
 }
 
 func execute(statements string) string {

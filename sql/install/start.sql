@@ -32,7 +32,7 @@ BEGIN
     IF to_regclass('pgslots.schema_version') IS NULL THEN
         IF EXISTS (SELECT FROM pg_depend
                    WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'pgslots'::regnamespace
-                     AND classid <> 'pg_default_acl'::regclass) THEN
+                     AND classid <> 'pg_default_acl'::regclass AND classid IS DISTINCT FROM to_regclass('pg_publication_namespace')) THEN
             RAISE EXCEPTION 'schema pgslots holds objects that pgslots did not create'
                 USING ERRCODE = '42P06', HINT = 'Rename that schema, then install again.';
         END IF;
@@ -49,8 +49,11 @@ BEGIN
         RAISE EXCEPTION 'the database has pgslots schema version %, newer than version {{ .version }} of this release', installed
             USING ERRCODE = '55Q90', HINT = 'Use the pgslots release that upgraded it, or a later one.';
     END IF;
-    DELETE FROM pgslots.schema_version;
-    INSERT INTO pgslots.schema_version VALUES (installed);
+    -- Only if need be, since a write stops any subscriber that lacks the table.
+    IF ARRAY(SELECT version FROM pgslots.schema_version) <> ARRAY[installed] THEN
+        DELETE FROM pgslots.schema_version;
+        INSERT INTO pgslots.schema_version VALUES (installed);
+    END IF;
 
     PERFORM set_config('pgslots.installed_version', installed::text, true);
     PERFORM set_config('pgslots.lost_privileges', (
@@ -82,5 +85,3 @@ EXCEPTION WHEN undefined_table OR undefined_function THEN
                 FROM pg_catalog.pg_event_trigger);
 END
 $$;
-
-{{ template "publications.sql" . }}
