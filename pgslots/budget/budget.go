@@ -88,6 +88,14 @@ func (b *Budget) TryReserve(bytes int64) (*Permit, error) {
 	return b.take(bytes)
 }
 
+// Borrow takes as many of the bytes as are free, at once and ahead of any waiter. It is for work that holds bytes already,
+// and gives them back only once it has finished.
+func (b *Budget) Borrow(bytes int64) *Permit {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.grant(min(max(bytes, 0), b.capacity-b.used))
+}
+
 // Stats returns the current state.
 func (b *Budget) Stats() Stats {
 	b.mu.Lock()

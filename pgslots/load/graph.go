@@ -248,6 +248,14 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 	if opts, err = source.check(opts); err != nil {
 		return nil, Entities{}, err
 	}
+	err = withinBudget(ctx, source, opts, func(c *claim) (err error) {
+		roots, all, err = graph(ctx, source, kind, plan, opts, c)
+		return err
+	})
+	return roots, all, err
+}
+
+func graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T], opts Options, c *claim) (roots []*T, all Entities, err error) {
 	w := &walk{states: map[any]any{}, maxEntities: opts.MaxEntities}
 	isRoot := map[*T]bool{}
 	root := kind.query(w, plan, RootPath, nil, func(row *T) error {
@@ -259,7 +267,7 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 	})
 	root.then = func() ([]*query, error) { return kind.follow(w), nil }
 	err = using(ctx, source, opts, demand{width: 1, held: true, shape: plan.shape}, func(r runner) error {
-		return w.loadWhole(ctx, r, root, opts.MaxTotalBytes, false)
+		return w.loadWhole(ctx, r, root, opts.MaxTotalBytes, c, false)
 	})
 	if err != nil {
 		return nil, Entities{}, err

@@ -94,6 +94,9 @@ type meter struct {
 	room atomic.Int64
 	// final says that running out ends the load.
 	final bool
+	// claim, if set, must cover what has gone of the room that there was at first.
+	claim *claim
+	first int64
 	// overflow is the first query that found no room.
 	overflow atomic.Pointer[query]
 }
@@ -110,7 +113,7 @@ func (m *meter) bound(q *query) {
 			return err
 		}
 		q.bytes += sized.bytes
-		if m.room.Add(-sized.bytes) < 0 || sized.withheld {
+		if room := m.room.Add(-sized.bytes); room < 0 || sized.withheld || !m.claim.cover(m.first-room) {
 			m.overflow.CompareAndSwap(nil, q)
 			return nil
 		}

@@ -28,7 +28,8 @@ type Options struct {
 	Timeout time.Duration
 	OnWait  func(context.Context, pgslots.Wait)
 	// LockTimeout bounds a lane's wait for a table lock. DDL that waits for one lane can block another, a deadlock that
-	// PostgreSQL cannot see. Zero means 5 seconds; a shorter lock_timeout of the session's is kept.
+	// PostgreSQL cannot see. Zero means 5 seconds; a shorter lock_timeout of the session's is kept. It also bounds a wait
+	// for the Budget that the caller's own transaction or stream may be holding up.
 	LockTimeout time.Duration
 	// Setup, if set, runs in the transaction of every lane before any query, on several lanes at once. It is the place for
 	// SET LOCAL and set_config, as row-level security needs them. What it sets lasts until that transaction ends.
@@ -38,10 +39,11 @@ type Options struct {
 	// free there, and more for as long as a large root needs it. All and Graph ignore it.
 	MaxBytes int64
 	// MaxTotalBytes ends All or Graph with ErrTooLarge when their rows come to more, counted as Stream counts them. The
-	// queries must then be able to stand as subqueries. Zero sets no bound. Stream ignores it.
+	// queries must then be able to stand as subqueries. Zero leaves the bound to Budget, if there is one. Stream ignores it.
 	MaxTotalBytes int64
 	// Budget, if set, is where a load reserves its MaxBytes or MaxTotalBytes, before it takes a slot or a connection and
-	// until it ends. Without MaxTotalBytes, All and Graph reserve nothing.
+	// until it ends. Without MaxTotalBytes, All and Graph reserve bytes as their rows arrive. If too few are free they give
+	// back all that they hold, wait for more, and start again.
 	Budget *budget.Budget
 	// MaxStall ends a Stream on a pool, and frees its snapshot and slots, when the consumer takes longer than this over
 	// one root. Zero sets no bound.
@@ -76,8 +78,8 @@ var (
 	ErrSeveralRows = errors.New("several rows for one key")
 	// ErrStrayRow means that a relation's query returned a row whose key was not among those passed to it.
 	ErrStrayRow = errors.New("a row's key is not one that was asked for")
-	// ErrTooLarge means that one root with its descendants does not fit MaxBytes, or that a load outgrew MaxTotalBytes or
-	// MaxEntities.
+	// ErrTooLarge means that one root with its descendants does not fit MaxBytes, or that a load outgrew MaxTotalBytes,
+	// its Budget or MaxEntities.
 	ErrTooLarge = errors.New("too large")
 	// ErrTableChanged means that a table which the load read was truncated, rewritten or replaced after the snapshot was
 	// taken, so that rows may be missing. Run the load again, in a new transaction.

@@ -2,6 +2,9 @@ package load
 
 import (
 	"context"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/pgslots/pgslots/pgslots/budget"
 )
@@ -12,6 +15,30 @@ type share struct {
 	bytes, most int64
 	from        *budget.Budget
 	base, extra *budget.Permit
+	// yielded is when the stream's loop got the root that it is working on, or nil between roots.
+	yielded atomic.Pointer[time.Time]
+}
+
+// openShares has each *share that holds bytes of a Budget as a key.
+var openShares sync.Map
+
+// hasLoopStuck reports whether the loop of a stream on the budget has been at one root for at least that long.
+func hasLoopStuck(b *budget.Budget, atLeast time.Duration) bool {
+	for key := range openShares.Range {
+		s := key.(*share)
+		if since := s.yielded.Load(); s.from == b && since != nil && time.Since(*since) >= atLeast {
+			return true
+		}
+	}
+	return false
+}
+
+func watchLoop[T any](s *share, yield func(T) bool) func(T) bool {
+	return func(root T) bool {
+		s.yielded.Store(new(time.Now()))
+		defer s.yielded.Store(nil)
+		return yield(root)
+	}
 }
 
 // reserveShare takes MaxBytes. A flexible share takes less, and leaves room for whatever the stream's loop reserves.
@@ -21,21 +48,19 @@ func reserveShare(ctx context.Context, opts Options, flexible bool) (s *share, e
 		return s, nil
 	}
 	if flexible {
-		s.bytes = min(max(s.free()/2, s.most/16, leastBytes/2), s.most)
+		stats := s.from.Stats()
+		s.bytes = min(max((stats.Capacity-stats.Used)/2, s.most/16, leastBytes/2), s.most)
 	}
-	s.base, err = s.from.Reserve(ctx, s.bytes)
+	if s.base, err = s.from.Reserve(ctx, s.bytes); err == nil {
+		openShares.Store(s, nil)
+	}
 	return s, err
-}
-
-func (s *share) free() int64 {
-	stats := s.from.Stats()
-	return stats.Capacity - stats.Used
 }
 
 // above returns the next allowance to try, or the same one if there is no larger. It never waits, since the stream holds a slot.
 func (s *share) above(allowance int64) int64 {
 	if allowance == s.bytes && s.bytes < s.most {
-		s.extra, _ = s.from.TryReserve(min(s.free(), s.most-s.bytes))
+		s.extra = s.from.Borrow(s.most - s.bytes)
 	}
 	return s.bytes + s.extra.Bytes()
 }
@@ -44,6 +69,7 @@ func (s *share) above(allowance int64) int64 {
 func (s *share) shrinkTo(bytes int64) { s.extra.Shrink(bytes - s.bytes) }
 
 func (s *share) release() {
+	openShares.Delete(s)
 	s.extra.Release()
 	s.base.Release()
 }

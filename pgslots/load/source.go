@@ -90,16 +90,7 @@ func ReadCommitted(pool *pgxpool.Pool) Source {
 }
 
 func using(ctx context.Context, source Source, opts Options, d demand, work func(runner) error) (err error) {
-	if opts, err = source.check(opts); err != nil {
-		return err
-	}
-	if d.measured = opts.MaxTotalBytes > 0; d.measured && opts.Budget != nil {
-		permit, err := opts.Budget.Reserve(ctx, opts.MaxTotalBytes)
-		if err != nil {
-			return err
-		}
-		defer permit.Release()
-	}
+	d.measured = opts.MaxTotalBytes > 0 || opts.Budget != nil
 	r, err := source.open(ctx, opts, d)
 	if err != nil {
 		return err

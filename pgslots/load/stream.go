@@ -92,6 +92,9 @@ func stream[T any](callers context.Context, source Source, plan Plan[T], opts Op
 	if opts.MaxStall > 0 {
 		yield = watchForStalls(opts.MaxStall, cancel, yield)
 	}
+	if opts.Budget != nil {
+		yield = watchLoop(share, yield)
+	}
 	return deliver(ctx, pages, p, share, source.pooled, yield)
 }
 

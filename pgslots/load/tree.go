@@ -12,22 +12,27 @@ import (
 // All loads every root of the plan with everything beneath it, in the root query's order. The context governs the whole
 // load. The first error cancels the other queries and gives no rows; every connection and slot is back on return.
 //
-// It holds the whole result at once: bound that with Options.MaxTotalBytes, or use Stream. A plan whose parallel queries keep
-// taking under 2 ms runs on one lane of a snapshot pool, until they take longer. A quick load that meets DDL may be run a
-// second time.
-func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) ([]T, error) {
-	pace := paceOf(plan.shape)
-	roots, err := all(ctx, source, plan, opts, pace, pace.mayEndEarly())
-	if errors.Is(err, errEndedEarly) {
-		pace.becomeWary()
-		return all(ctx, source, plan, opts, pace, false)
+// It holds the whole result at once: bound that with Options.MaxTotalBytes or Budget, or use Stream. A plan whose parallel
+// queries keep taking under 2 ms runs on one lane of a snapshot pool, until they take longer. A load may start again if it is
+// quick and meets DDL, or if it has to wait for its Budget.
+func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) (roots []T, err error) {
+	if opts, err = source.check(opts); err != nil {
+		return nil, err
 	}
+	pace := paceOf(plan.shape)
+	err = withinBudget(ctx, source, opts, func(c *claim) (err error) {
+		if roots, err = all(ctx, source, plan, opts, c, pace, pace.mayEndEarly()); errors.Is(err, errEndedEarly) {
+			pace.becomeWary()
+			roots, err = all(ctx, source, plan, opts, c, pace, false)
+		}
+		return err
+	})
 	return roots, err
 }
 
 var errEndedEarly = errors.New("the transaction ended before its tables were checked")
 
-func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, pace *pace, endEarly bool) ([]T, error) {
+func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, c *claim, pace *pace, endEarly bool) ([]T, error) {
 	roots := []T{}
 	var t tree
 	found := plan.origins(nil)
@@ -39,7 +44,7 @@ func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, 
 	}
 	err := using(ctx, source, opts, demand{width: width, shape: plan.shape}, func(r runner) error {
 		defer func(started time.Time) { pace.record(time.Since(started), t.wideTime) }(time.Now())
-		return t.loadWhole(ctx, r, root, opts.MaxTotalBytes, endEarly)
+		return t.loadWhole(ctx, r, root, opts.MaxTotalBytes, c, endEarly)
 	})
 	if err != nil {
 		return nil, err
@@ -48,10 +53,14 @@ func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, 
 	return roots, nil
 }
 
-// loadWhole loads a tree within maxBytes, unless that is zero, and checks its tables.
-func (t *tree) loadWhole(ctx context.Context, r runner, root *query, maxBytes int64, endEarly bool) error {
-	if maxBytes > 0 {
-		t.meter = &meter{final: true}
+// loadWhole loads a tree within maxBytes or a claim, if it has either, and checks its tables.
+func (t *tree) loadWhole(ctx context.Context, r runner, root *query, maxBytes int64, c *claim, endEarly bool) error {
+	bound := "MaxTotalBytes"
+	if c != nil {
+		bound, maxBytes = "the whole Budget", c.from.Stats().Capacity
+	}
+	if maxBytes > 0 || c != nil {
+		t.meter = &meter{final: true, claim: c, first: maxBytes}
 		t.meter.room.Store(maxBytes)
 	}
 	doubt := true
@@ -62,9 +71,11 @@ func (t *tree) loadWhole(ctx context.Context, r runner, root *query, maxBytes in
 		}
 	}
 	switch err := t.load(ctx, r, []*query{root}); {
+	case errors.Is(err, errNoRoom) && c != nil && t.meter.room.Load() >= 0:
+		return errClaimShort
 	case errors.Is(err, errNoRoom):
 		return &Error{Path: t.meter.overflow.Load().path, Err: fmt.Errorf(
-			"%w: the result is above MaxTotalBytes, %d; raise that, select less, or use Stream", ErrTooLarge, maxBytes)}
+			"%w: the result is above %s, %d; raise that, select less, or use Stream", ErrTooLarge, bound, maxBytes)}
 	case err != nil || !doubt:
 		return err
 	case own && g.lanes[0].conn.PgConn().TxStatus() == 'I':
