@@ -35,7 +35,8 @@ type Config struct {
 	// Probe is run up to 50 times a second, and must not take a slot. Each statement is a round trip, and they are timed
 	// together. The default is SELECT 1.
 	Probe []string
-	// ReplicaLag is the goal for the replay lag of the worst connected standby. It needs pg_read_all_stats.
+	// ReplicaLag is the goal for the replay lag of the worst standby. It is not met while a standby is missing, or while
+	// there is none. It needs pg_read_all_stats.
 	ReplicaLag time.Duration
 	Signals    []Signal
 

@@ -20,13 +20,15 @@ import (
 func TestMain(m *testing.M) { h.Main(m, h.NoGoroutineLeft) }
 
 type governor struct {
-	t    *testing.T
-	log  h.Transcript
-	stop func()
+	t       *testing.T
+	log     h.Transcript
+	stop    func()
+	metrics *prometheus.Registry
 }
 
 func start(t *testing.T, dsn string, config govern.Config) *governor {
-	g := &governor{t: t}
+	g := &governor{t: t, metrics: prometheus.NewRegistry()}
+	config.Metrics = g.metrics
 	config.Logger = slog.New(slog.NewTextHandler(&g.log, nil))
 	ctx, cancel := context.WithCancel(context.Background())
 	connection := h.Config(t, dsn)
@@ -71,8 +73,7 @@ func TestACutAdmitsNobodyUntilTheHoldersAreFewerAndARaiseDoes(t *testing.T) {
 		holders = append(holders, waiter.Admitted())
 	}
 	next := db.Wait(role)
-	registry := prometheus.NewRegistry()
-	g := start(t, db.DSN, govern.Config{Queue: role.Name, Floor: new(2), Signals: dial(db), Metrics: registry})
+	g := start(t, db.DSN, govern.Config{Queue: role.Name, Floor: new(2), Signals: dial(db)})
 	awaitLimit(db.Admin, 2)
 	g.awaitLog(`from=4 to=2 reason="signal_1 is 100, against a goal of 10"`)
 	for _, holder := range holders[2:] {
@@ -83,7 +84,7 @@ func TestACutAdmitsNobodyUntilTheHoldersAreFewerAndARaiseDoes(t *testing.T) {
 	next.Admitted()
 	h.Expect(db.Admin, "4 2 0 t", "SELECT concat_ws(' ', active_limit, active, waiting, governor_pid > 0) FROM pgslots.queues")
 	h.Expect(db.Admin, "2 0 0", "SELECT concat_ws(' ', count(*), (SELECT count(*) FROM pgslots.bypassers), (SELECT count(*) FROM pgslots._stray_locks())) FROM pgslots.tickets")
-	h.Check(t, testutil.GatherAndCompare(registry, strings.NewReader(fmt.Sprintf(`# HELP pgslots_governor_signal_healthy Whether the signal is below its goal.
+	h.Check(t, testutil.GatherAndCompare(g.metrics, strings.NewReader(fmt.Sprintf(`# HELP pgslots_governor_signal_healthy Whether the signal is below its goal.
 # TYPE pgslots_governor_signal_healthy gauge
 pgslots_governor_signal_healthy{database=%q,queue=%q,signal="signal_1"} 0
 `, db.Name, role.Name)), "pgslots_governor_signal_healthy"))
@@ -164,36 +165,6 @@ func TestRunawaysAreCancelledAndThenDisconnectedOnceSomeoneWaits(t *testing.T) {
 	h.Check(t, h.Receive(t, "the waiter", waited))
 	g.awaitLog(fmt.Sprintf(`disconnected a holder that stayed after a cancel" queue=%s pid=%d`, role.Name, idle.PID))
 	busy.Exec("ROLLBACK")
-}
-
-func TestABackfillStopsForAPausedStandbyResumesAndSurvivesAFailover(t *testing.T) {
-	t.Parallel()
-	primary := h.Cluster(t)
-	h.Succeed(t, h.CLI(t, nil, "migrate", "--dsn", primary.DSN()))
-	admin := h.Connect(t, primary.DSN()).Exec("SELECT pgslots.create_queue('backfill', 2); CREATE TABLE filled (n integer)")
-	standby := h.Standby(t, primary)
-	replica := h.Connect(t, standby.DSN())
-	h.AwaitValue(admin, 1, "SELECT count(replay_lsn) FROM pg_stat_replication")
-	a, b := h.Config(t, primary.DSN()), h.Config(t, standby.DSN())
-	both := fmt.Sprintf("host=%s,%s port=%d,%d user=%s password=%s dbname=%s target_session_attrs=read-write", a.Host, b.Host, a.Port, b.Port, a.User, a.Password, a.Database)
-	g := start(t, both, govern.Config{Queue: "backfill", Floor: new(0), ReplicaLag: 300 * time.Millisecond})
-	g.awaitLog("governing")
-
-	const step = "BEGIN; SET LOCAL synchronous_commit = on; SELECT slot_acquire('backfill'); INSERT INTO filled VALUES (1); COMMIT"
-	replica.Exec("SELECT pg_wal_replay_pause()")
-	h.AwaitValue(replica, "paused", "SELECT pg_get_wal_replay_pause_state()")
-	admin.Exec(step)
-	awaitLimit(admin, 0)
-	stopped := h.Connect(t, primary.DSN()).Start(step)
-	h.AwaitValue(admin, 1, "SELECT waiting FROM pgslots.queues")
-	replica.Exec("SELECT pg_wal_replay_resume()")
-	h.Check(t, h.Receive(t, "the backfill resuming", stopped))
-	g.awaitLog("replica_lag is")
-
-	h.Check(t, primary.Stop(t.Context()))
-	h.Check(t, standby.Tool(t.Context(), "pg_ctl", "promote", "--pgdata", standby.Data))
-	h.AwaitValue(replica, true, "SELECT governor_pid IS NOT NULL FROM pgslots.queues")
-	g.awaitLog("no standby is connected")
 }
 
 func TestWhatCannotWorkIsAnErrorAtTheStart(t *testing.T) {

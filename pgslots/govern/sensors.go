@@ -35,7 +35,7 @@ func (c Config) sensors() (sensors []*sensor) {
 	if c.ReplicaLag > 0 {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "replica_lag", Goal: c.ReplicaLag.Seconds(), Seconds: true}, title: "the replica lag",
-			pause: pause, timeout: timeout, read: (&lagMeter{log: c.logger()}).read,
+			pause: pause, timeout: timeout, read: (&lagMeter{roll: roll{log: c.logger()}}).read,
 		})
 	}
 	for i, s := range c.Signals {
@@ -60,7 +60,9 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 			disconnect(ctx, conn)
 		}
 	}()
-	quickest, failing := s.timeout, false
+	quickest := s.timeout
+	// complained is when the failure that still lasts was last logged.
+	var complained time.Time
 	for {
 		var value float64
 		var err error
@@ -78,12 +80,13 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 		if ctx.Err() != nil {
 			return
 		}
-		if err != nil && !failing {
+		if err != nil && time.Since(complained) > time.Minute {
+			complained = time.Now()
 			g.log.Warn("a signal fails, and counts as unhealthy", "signal", s.signal.Name, "error", err)
-		} else if err == nil && failing {
+		} else if err == nil && !complained.IsZero() {
+			complained = time.Time{}
 			g.log.Info("a signal works again", "signal", s.signal.Name)
 		}
-		failing = err != nil
 		g.readings.Lock()
 		s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
 		g.readings.Unlock()
