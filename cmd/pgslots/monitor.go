@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"os"
@@ -23,8 +24,8 @@ const passwordVariable = "PGSLOTS_MONITOR_PASSWORD" //nolint:gosec // the name o
 func monitorCommand() *cli.Command {
 	return &cli.Command{
 		Name: "monitor", Usage: "record who waits, and serve a live page and the metrics",
-		Description: "Connect it as pgslots' owner, with pg_read_all_stats. The page shows statements, so an address other than\n" +
-			"loopback needs a password in " + passwordVariable + ". \"pgslots history\" reads the record too.\n\n" +
+		Description: "Connect it as pgslots' owner, with pg_read_all_stats. The page shows statements, so it has a password: the one\n" +
+			"in " + passwordVariable + ", or else a new one, in a link that is printed. \"pgslots history\" reads the record too.\n\n" +
 			"Example:\n  pgslots monitor --listen 127.0.0.1:9774",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:9774", Usage: "`HOST:PORT` to listen on"},
@@ -71,15 +72,27 @@ func runMonitor(ctx context.Context, cmd *cli.Command) error {
 	}
 	defer func() { _ = listener.Close() }()
 	site := &page.Site{Monitor: m, Database: collector.Database, Password: os.Getenv(passwordVariable), Metrics: metricsHandler(registry)}
-	if address, ok := listener.Addr().(*net.TCPAddr); site.Password == "" && (!ok || !address.IP.IsLoopback()) {
-		return usagef(cmd, "the page shows statements, so an address other than loopback needs a password; set %s", passwordVariable)
-	}
+	handler, link := site.Handler()
 	m.Sample(ctx)
-	logger.Info("serving the page and the metrics", "page", "http://"+listener.Addr().String()+"/", "url", "http://"+listener.Addr().String()+"/metrics")
+	if link != "" {
+		// Not in the log, which others may read.
+		fmt.Printf("Open the page at %s%s\n", originOf(listener), link)
+		logger.Info("serving the metrics, and the page at the link on standard output", "url", originOf(listener)+"/metrics")
+	} else {
+		logger.Info("serving the page and the metrics", "page", originOf(listener)+"/", "url", originOf(listener)+"/metrics")
+	}
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return serveHTTP(ctx, listener, site.Handler()) })
+	group.Go(func() error { return serveHTTP(ctx, listener, handler) })
 	m.Run(ctx)
 	return group.Wait()
+}
+
+// originOf names this machine where the listener has all addresses, since browsers refuse to open those.
+func originOf(listener net.Listener) string {
+	if address, ok := listener.Addr().(*net.TCPAddr); ok && address.IP.IsUnspecified() {
+		return fmt.Sprint("http://localhost:", address.Port)
+	}
+	return "http://" + listener.Addr().String()
 }
 
 // openMonitorPool gives the sessions the name by which the views know that they are no part of the workload.

@@ -63,11 +63,12 @@ func BenchmarkMonitorWeek(b *testing.B) {
 		SELECT format('%s MB on disk, %s waits kept', (pg_total_relation_size('pgslots._history_ticket') + pg_total_relation_size('pgslots._history_level')) / 1000000,
 		              (SELECT count(*) FROM pgslots._history_ticket WHERE state <> 'active'))`), pruning.Round(time.Millisecond))
 
-	page := h.Start(b, h.CLI(b, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).AwaitOutput(`page=(\S+)`)
+	page := h.Start(b, h.CLI(b, []string{"PGSLOTS_MONITOR_PASSWORD=sesame"}, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).AwaitOutput(`page=(\S+)`)
 	for _, view := range []string{"?range=week", fmt.Sprint("?range=week&peak=", time.Now().Add(-72*time.Hour).Unix()), "?range=week&at=yesterday"} {
 		fmt.Printf("| its page, %s | %s ms | |\n", view, figure(milliseconds(3, func() {
 			request, err := http.NewRequestWithContext(b.Context(), http.MethodGet, page+view, nil)
 			h.Check(b, err)
+			request.SetBasicAuth("", "sesame")
 			response, err := http.DefaultClient.Do(request)
 			h.Check(b, err)
 			body, err := io.ReadAll(response.Body)

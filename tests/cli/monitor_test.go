@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/cookiejar"
+	"net/url"
 	"strings"
 	"syscall"
 	"testing"
@@ -15,9 +17,9 @@ import (
 )
 
 // get returns the status code and then the body.
-func get(t *testing.T, url string, adjust ...func(*http.Request)) string {
+func get(t *testing.T, address string, adjust ...func(*http.Request)) string {
 	t.Helper()
-	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, address, nil)
 	h.Check(t, err)
 	for _, change := range adjust {
 		change(request)
@@ -29,6 +31,58 @@ func get(t *testing.T, url string, adjust ...func(*http.Request)) string {
 	return fmt.Sprintf("status %d\n%s", response.StatusCode, body)
 }
 
+// logIn follows the link as a browser does. It returns where that ends, and what adds the cookies for an address to a request.
+func logIn(t *testing.T, link string) (page string, loggedIn func(*http.Request)) {
+	t.Helper()
+	jar, err := cookiejar.New(nil)
+	h.Check(t, err)
+	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, link, nil)
+	h.Check(t, err)
+	response, err := (&http.Client{Jar: jar}).Do(request)
+	h.Check(t, err)
+	h.Check(t, response.Body.Close())
+	h.Equal(t, "the link's status", response.StatusCode, http.StatusOK)
+	return response.Request.URL.String(), func(r *http.Request) {
+		for _, cookie := range jar.Cookies(r.URL) {
+			r.AddCookie(cookie)
+		}
+	}
+}
+
+func TestWithNoPasswordSetOnlyTheLinkOpensThePageAndTheMetricsTellNoSecret(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant"}')`, role.Name)
+	db.Connect(role).Exec("SET app.tenant = 'secret tenant'; SET application_name = 'secret program'").Exec(h.Acquire).Exec("SELECT 'secret statement'")
+	serve := func(command string) *h.Daemon {
+		return h.Start(t, h.CLI(t, nil, command, "--listen", "127.0.0.1:0", "--older-than", "1ms", "--dsn", db.DSN))
+	}
+	monitor := serve("monitor")
+	link, err := url.Parse(monitor.AwaitOutput(`Open the page at (\S+)\n`))
+	h.Check(t, err)
+	root, password := "http://"+link.Host+"/", link.Query().Get("password")
+
+	page, loggedIn := logIn(t, link.String())
+	shown := get(t, page, loggedIn)
+	h.Contains(t, shown, "status 200", "secret statement", "secret tenant")
+	h.Equal(t, "the password in the address or the page", strings.Contains(page+shown, password), false)
+	h.Contains(t, get(t, root, func(r *http.Request) { r.SetBasicAuth("anyone", password) }), "secret statement")
+	for _, address := range []string{root, root + "?part=live", root + "metrics/../", page, page + "?part=past", page + "?password=", page + "?password=guess"} {
+		h.Contains(t, get(t, address), "status 401", "Open the link")
+	}
+	elsewhere := &http.Request{URL: &url.URL{Scheme: "http", Host: "127.0.0.1:8080", Path: "/"}, Header: http.Header{}}
+	loggedIn(elsewhere)
+	h.Equal(t, "cookies for another user's server on this machine", len(elsewhere.Cookies()), 0)
+
+	for _, metrics := range []string{monitor.Scrape(), serve("metrics").Scrape()} {
+		h.Contains(t, metrics, "pgslots_queue_active{", "old_holders")
+		h.Equal(t, "a statement, a key or a program among the metrics", strings.Contains(metrics, "secret"), false)
+	}
+	h.Contains(t, get(t, root+"metrics", func(r *http.Request) { r.Host = "localhost.example" }), "status 401")
+	h.Equal(t, "times that the password was printed", strings.Count(monitor.Output.String(), password), 1)
+}
+
 func TestTheMonitorRecordsWhatHistoryLists(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
@@ -37,7 +91,7 @@ func TestTheMonitorRecordsWhatHistoryLists(t *testing.T) {
 	holder := db.Hold(role).Exec("SELECT '\x1b[2J<b>'")
 	waiter := db.Wait(role)
 	monitor := h.Start(t, h.CLI(t, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN))
-	page := monitor.AwaitOutput(`page=(\S+)`)
+	link := monitor.AwaitOutput(`Open the page at (\S+)\n`)
 	holder.Exec("COMMIT")
 	waiter.Admitted()
 	h.AwaitValue(db.Admin, 1, "SELECT count(*) FROM pgslots.history_tickets WHERE state = 'admitted'")
@@ -68,10 +122,10 @@ func TestTheMonitorRecordsWhatHistoryLists(t *testing.T) {
 	h.Equal(t, "exit code for a bad time", run(db, "history", "--at", "3").Code, 2)
 
 	h.Contains(t, monitor.Scrape(), "pgslots_queue_active{", fmt.Sprintf("pgslots_monitor_recording{database=%q} 1", db.Name))
-	h.Contains(t, get(t, page+"?range=week&at=today"), "status 200", role.Name, `\x1b[2J&lt;b&gt;`)
-	h.Contains(t, get(t, page+"?at=%00%ff&queue=%00%ff&peak=-1&range=year"), "status 200", role.Name)
-	h.Contains(t, get(t, page, func(r *http.Request) { r.Host = "localhost.example" }), "status 403")
-	h.Contains(t, get(t, page, func(r *http.Request) { r.Method = http.MethodPost }), "status 405")
+	page, loggedIn := logIn(t, link)
+	h.Contains(t, get(t, page+"?range=week&at=today", loggedIn), "status 200", role.Name, `\x1b[2J&lt;b&gt;`)
+	h.Contains(t, get(t, page+"?at=%00%ff&queue=%00%ff&peak=-1&range=year", loggedIn), "status 200", role.Name)
+	h.Contains(t, get(t, page, loggedIn, func(r *http.Request) { r.Method = http.MethodPost }), "status 405")
 	h.Check(t, monitor.Signal(syscall.SIGTERM))
 	h.Equal(t, "exit code", monitor.ExitCode(), 0)
 }
@@ -81,7 +135,6 @@ func TestTheMonitorAsksForItsPasswordAndSaysWhatItsRoleLacks(t *testing.T) {
 	db := h.NewDB(t)
 	role, watcher := db.LimitedRole(1), db.Role("watcher")
 	db.Hold(role).Exec("SELECT 'secret'")
-	h.Contains(t, run(db, "monitor", "--listen", "0.0.0.0:0").Stderr, "PGSLOTS_MONITOR_PASSWORD")
 
 	monitor := h.Start(t, h.CLI(t, []string{"PGSLOTS_MONITOR_PASSWORD=sesame"}, "monitor", "--listen", "127.0.0.1:0", "--dsn", watcher.DSN))
 	page := monitor.AwaitOutput(`page=(\S+)`)
@@ -97,4 +150,5 @@ func TestTheMonitorAsksForItsPasswordAndSaysWhatItsRoleLacks(t *testing.T) {
 	db.Admin.Exec("GRANT EXECUTE ON FUNCTION pgslots.history_record, pgslots.history_prune TO " + watcher.Name)
 	monitor.AwaitOutput("recording the history again")
 	h.Expect(db.Admin, 1, "SELECT max(active) FROM pgslots.history_levels")
+	h.Equal(t, "the password printed", strings.Contains(monitor.Output.String(), "sesame"), false)
 }

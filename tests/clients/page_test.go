@@ -22,7 +22,7 @@ func TestThePageInABrowser(t *testing.T) {
 	monitor := h.Start(t, h.CLI(t, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", watcher.DSN))
 	const name = `"><img src=x onerror=alert(1)> & <script>alert(2)</script>`
 	browser := h.Start(t, h.Command(t, []string{"CHROMIUM=" + chromium}, "node", absolute(t, "testdata/page.js"),
-		monitor.AwaitOutput(`page=(\S+)`), name, os.Getenv("PGSLOTS_SCREENSHOTS")))
+		monitor.AwaitOutput(`Open the page at (\S+)\n`), name, os.Getenv("PGSLOTS_SCREENSHOTS")))
 
 	browser.AwaitOutput("step fill")
 	db.Admin.Exec(`INSERT INTO pgslots._history_level VALUES (date_bin('5 min', now() - interval '6 hours', 'epoch'), 1, 90000, 300, 1, 1, 1, 40, $1)`, name)

@@ -1,10 +1,11 @@
 // Drives the monitor's page in Chromium. It prints "step NAME" when the test must change something, and then waits for the
-// page to show it. Arguments: the page's address, a name that would be markup if it were not escaped, and a folder for
+// page to show it. Arguments: the monitor's link, a name that would be markup if it were not escaped, and a folder for
 // screenshots.
 const assert = require("node:assert/strict");
 const { chromium } = require("playwright-core");
 
-const [address, name, folder] = process.argv.slice(2);
+const [link, name, folder] = process.argv.slice(2);
+const [address, password] = link.split("?password=");
 
 async function check(browser) {
   const page = await browser.newPage({ viewport: { width: 1200, height: 900 }, timezoneId: "Asia/Tokyo" });
@@ -13,10 +14,19 @@ async function check(browser) {
   page.on("dialog", (dialog) => problems.push(`a script ran: ${dialog.message()}`) && dialog.dismiss());
   page.on("console", (message) => message.text().includes("Content Security Policy") && problems.push(message.text()));
   page.on("request", (request) => request.url().startsWith(address) || problems.push(`fetched ${request.url()}`));
+  page.on("request", async (request) => {
+    const sent = JSON.stringify([request.url(), await request.allHeaders().catch(() => request.headers())]);
+    if (request.url() !== link && sent.includes(password)) problems.push(`sent the password to ${request.url()}`);
+  });
   const sees = (selector, text) => page.locator(selector, { hasText: text }).first().waitFor();
   const shoot = (file) => folder && page.screenshot({ path: `${folder}/${file}.png`, fullPage: true });
 
-  await page.goto(address);
+  assert.equal((await page.goto(address)).status(), 401);
+  // As from a chat or a web terminal, which is another site.
+  await page.goto(`data:text/html,<a href="${link}">link</a>`);
+  await page.click("a");
+  await page.waitForURL(address);
+  assert.equal(await page.evaluate(() => document.referrer), "");
   await sees("#queues", "pgslots limit ROLE");
   await sees("#clock", "Asia/Tokyo");
   await shoot("empty");
@@ -58,7 +68,7 @@ async function check(browser) {
   console.log("step open the database");
   await page.locator("#queues [role=alert]").waitFor({ state: "detached" });
   console.log("step stop the monitor");
-  await sees("#lost", "stale");
+  await sees("#lost", "open the new link");
   assert.deepEqual(problems, []);
 }
 
