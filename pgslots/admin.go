@@ -25,7 +25,7 @@ type Settings struct {
 	ActiveLimit *int
 	// QueueTimeout ends a wait with ErrTimeout. Zero waits for ever.
 	QueueTimeout *time.Duration
-	// MaxWaiting is how many may wait before newcomers get ErrQueueFull.
+	// MaxWaiting is how many may wait before newcomers get ErrQueueFull. Queues with none share half of max_connections.
 	MaxWaiting *int
 	// IdleTimeout ends the session of a holder that stays idle in its transaction. Zero never does.
 	IdleTimeout *time.Duration

@@ -63,17 +63,10 @@ func connected(action func(context.Context, *cli.Command, *pgx.Conn) error) cli.
 		if err != nil {
 			return err
 		}
-		// Each of a queue's settings can be a call of its own, and each call warns.
-		warned := map[string]bool{}
 		config.OnNotice = func(_ *pgconn.PgConn, n *pgconn.Notice) {
-			switch {
-			case warned[n.Message]:
-			case n.Code == unboundedWaiters:
-				warned[n.Message] = true
-				warn(n.Message + ". Set --max-waiting on the queue, or a CONNECTION LIMIT on each role that logs in to use it.")
-			case n.SeverityUnlocalized == "WARNING":
+			if n.SeverityUnlocalized == "WARNING" {
 				warn(n.Message)
-			default:
+			} else {
 				fmt.Fprintln(os.Stderr, "note:", display.Text(n.Message))
 			}
 		}
@@ -85,8 +78,6 @@ func connected(action func(context.Context, *cli.Command, *pgx.Conn) error) cli.
 		return action(ctx, cmd, conn)
 	}
 }
-
-const unboundedWaiters = "01Q01"
 
 func warn(message string) {
 	fmt.Fprintln(os.Stderr, "warning:", display.Text(message))

@@ -35,8 +35,7 @@ func TestFromNothingToALimitAndBack(t *testing.T) {
 	h.Contains(t, succeed(db, "migrate").Stdout, "Installed")
 	h.Contains(t, succeed(db, "migrate").Stdout, "up to date")
 
-	h.Contains(t, succeed(db, "limit", role.Name, "1").Stderr, "nothing bounds the waiters", "--max-waiting")
-	h.Equal(t, "warnings with a bound", succeed(db, "limit", role.Name, "1", "--max-waiting", "5").Stderr, "")
+	h.Equal(t, "warnings", succeed(db, "limit", role.Name, "1").Stderr, "")
 	holder, waiter := db.Hold(role), db.Wait(role)
 	h.Contains(t, succeed(db, "status").Stdout, role.Name, "waiting #1", strconv.Itoa(holder.PID), strconv.Itoa(waiter.PID))
 	h.Contains(t, run(db, "uninstall").Stderr, "--force")

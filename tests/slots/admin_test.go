@@ -64,6 +64,7 @@ func TestBadInputIsRefusedAndChangesNothing(t *testing.T) {
 func TestNullLeavesASettingAsItIs(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
+	db.Admin.Exec("SET IntervalStyle = postgres")
 	const settings = "SELECT concat_ws(' ', active_limit, queue_timeout, max_waiting, idle_timeout) FROM pgslots.queues"
 	h.Expect(db.Admin.Exec("SELECT pgslots.create_queue('q', 10000)"), "10000 00:00:00 -1 00:00:00", settings)
 	h.Expect(db.Admin.Exec("SELECT pgslots.alter_queue('q', NULL, '5 min', 7, '1 s')"), "10000 00:05:00 7 00:00:01", settings)
@@ -104,22 +105,4 @@ func TestConcurrentChangesAllTakeEffect(t *testing.T) {
 	}
 	stale.Fails("40001", "SELECT pgslots.create_queue('from an old snapshot', 1)")
 	h.Expect(db.Admin, 8, "SELECT count(*) FROM pgslots.queues")
-}
-
-func TestUnboundedWaitersDrawAWarning(t *testing.T) {
-	t.Parallel()
-	db := h.NewDB(t)
-	group, member := db.Role("group"), db.Role("member")
-	warns := func(want bool, before, arguments string) {
-		t.Helper()
-		db.Admin.Exec(before).Notices = nil
-		db.Admin.Exec("SELECT pgslots.set_role_limit($1, "+arguments+")", group.Name)
-		h.Equal(t, "warned after "+before+" with "+arguments, len(db.Admin.Notices) == 1 && db.Admin.Notices[0].Code == "01Q01", want)
-	}
-	warns(true, "", "4")
-	warns(false, "", "-1")
-	warns(false, "ALTER ROLE "+group.Name+" CONNECTION LIMIT 10", "4")
-	warns(true, "GRANT "+group.Name+" TO "+member.Name, "4")
-	warns(false, "", "4, max_waiting => 10")
-	warns(false, "ALTER ROLE "+member.Name+" CONNECTION LIMIT 10", "4, max_waiting => -1")
 }

@@ -14,40 +14,43 @@ import (
 // safeWaiters is how many waiters' deadlock checks a server takes without a stall.
 const safeWaiters = 256
 
-// worstCase is how many connections the queues can occupy, and which of them have no bound of their own.
-func (e *exam) worstCase() (holders, waiters int, unbounded []string) {
+// worstCase is how many connections the queues can occupy.
+func (e *exam) worstCase() (holders, waiters int) {
 	connections := map[string]int{}
 	for _, l := range e.logins {
 		if connections[l.queue] += l.connections; l.connections < 0 {
 			connections[l.queue] += e.server.maxConnections + 1
 		}
 	}
-	// A parent's bounds hold for its children together.
-	type load struct{ holding, waiting int }
-	families, open := map[string]load{}, map[string][]string{}
+	// A parent's bounds hold for its children together. Waiters under no max_waiting share one bound.
+	type load struct{ holding, waiting, sharing int }
+	families := map[string]load{}
 	limiting := e.limiting()
 	for _, q := range limiting {
 		sessions := min(connections[q.Name], e.server.maxConnections)
-		own := load{holding: within(sessions, q.ActiveLimit), waiting: within(sessions-min(max(q.ActiveLimit, 0), sessions), q.MaxWaiting)}
-		family := cmp.Or(q.Parent, q.Name)
-		if q.MaxWaiting == pgslots.Unlimited && sessions == e.server.maxConnections {
-			open[family] = append(open[family], q.Name)
+		holding, rest := within(sessions, q.ActiveLimit), sessions-min(max(q.ActiveLimit, 0), sessions)
+		total := families[cmp.Or(q.Parent, q.Name)]
+		if total.holding += holding; q.MaxWaiting == pgslots.Unlimited {
+			total.sharing += rest
+		} else {
+			total.waiting += min(rest, q.MaxWaiting)
 		}
-		families[family] = load{families[family].holding + own.holding, families[family].waiting + own.waiting}
+		families[cmp.Or(q.Parent, q.Name)] = total
 	}
 	for _, q := range limiting {
-		if total, isParent := families[q.Name]; isParent {
-			families[q.Name] = load{within(total.holding, q.ActiveLimit), within(total.waiting, q.MaxWaiting)}
-			if q.MaxWaiting != pgslots.Unlimited {
-				delete(open, q.Name)
+		if total, isHead := families[q.Name]; isHead {
+			if total.holding = within(total.holding, q.ActiveLimit); q.MaxWaiting != pgslots.Unlimited {
+				total.waiting, total.sharing = min(total.waiting+total.sharing, q.MaxWaiting), 0
 			}
+			families[q.Name] = total
 		}
 	}
-	for family, total := range families {
-		holders, waiters, unbounded = holders+total.holding, waiters+total.waiting, append(unbounded, open[family]...)
+	sharing := 0
+	for _, total := range families {
+		holders, waiters, sharing = holders+total.holding, waiters+total.waiting, sharing+total.sharing
 	}
-	slices.Sort(unbounded)
-	return min(holders, e.server.maxConnections), min(waiters, e.server.maxConnections), unbounded
+	waiters += min(sharing, e.server.maxConnections/2)
+	return min(holders, e.server.maxConnections), min(waiters, e.server.maxConnections)
 }
 
 func within(count, bound int) int {
@@ -58,19 +61,16 @@ func within(count, bound int) int {
 }
 
 func (e *exam) connections(context.Context) error {
-	holders, waiters, unbounded := e.worstCase()
-	const cure = "Set or lower --max-waiting on the queues, or a CONNECTION LIMIT on each role that logs in to use them."
-	switch usable := e.server.maxConnections - e.server.reservedConnections; {
-	case unbounded != nil:
-		e.report(Fault, cure, "nothing bounds the waiters of %s, so they can use all %d connections", some(unbounded), usable)
-	case holders+waiters >= usable && waiters > 0:
-		e.report(Fault, cure, "%d holders and %d waiters are allowed, and would use all %d connections", holders, waiters, usable)
+	holders, waiters := e.worstCase()
+	if usable := e.server.maxConnections - e.server.reservedConnections; holders+waiters >= usable && waiters > 0 {
+		e.report(Fault, "Set or lower --max-waiting on the queues, or a CONNECTION LIMIT on each role that logs in to use them.",
+			"%d holders and %d waiters are allowed, and would use all %d connections", holders, waiters, usable)
 	}
 	return nil
 }
 
 func (e *exam) lockTable(context.Context) error {
-	holders, waiters, _ := e.worstCase()
+	holders, waiters := e.worstCase()
 	entries := 3*holders + 4*waiters
 	if slices.ContainsFunc(e.limiting(), func(q pgslots.Queue) bool { return q.KeyFrom != "" || q.Parent != "" }) {
 		entries += 8 * (holders + waiters) // The other lines, and the key's spelling.
@@ -95,7 +95,7 @@ func (e *exam) deadlockTimeout(context.Context) error {
 	if e.server.version >= 15 {
 		cure = "As a superuser: GRANT SET ON PARAMETER deadlock_timeout TO " + pgx.Identifier{e.server.owner}.Sanitize() + "."
 	}
-	_, waiters, _ := e.worstCase()
+	_, waiters := e.worstCase()
 	if waiters > safeWaiters {
 		e.report(Fault, fmt.Sprintf("%s Or allow at most %d waiters.", cure, safeWaiters),
 			"role %q may not raise deadlock_timeout, so the deadlock checks of up to %d waiters can stall the server", e.server.owner, waiters)

@@ -33,7 +33,7 @@ var QueueSettings = []QueueSetting{
 		func(q pgslots.Queue) value { return countValue(q.ActiveLimit) }, false},
 	{field{"queue_timeout", timeout, none}, "end a wait after this `duration`, such as 30s or 5min; none waits for ever",
 		func(q pgslots.Queue) value { return timeoutValue(q.QueueTimeout) }, false},
-	{field{"max_waiting", count, none}, "refuse newcomers once this `number` wait; none sets no bound",
+	{field{"max_waiting", count, none}, "refuse newcomers once this `number` wait; none shares half of max_connections",
 		func(q pgslots.Queue) value { return countValue(q.MaxWaiting) }, false},
 	{field{"idle_timeout", timeout, none}, "disconnect a holder idle in its transaction for this `duration`; none never does",
 		func(q pgslots.Queue) value { return timeoutValue(q.IdleTimeout) }, false},

@@ -101,29 +101,3 @@ BEGIN
     RETURN queue_id;
 END
 $$;
-
--- A waiter occupies a connection, so an unbounded line can lock every other role out of the server.
-CREATE OR REPLACE FUNCTION pgslots._warn_if_unbounded(target_id integer) RETURNS void
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    queue pgslots._queue;
-BEGIN
-    SELECT * INTO queue FROM pgslots._queue q WHERE q.id = target_id;
-    IF coalesce(queue.paused = 'wait', greatest(queue.active_limit, queue.key_limit) >= 0 AND NOT queue.observe) AND queue.max_waiting < 0 AND (
-        WITH RECURSIVE users AS (
-            SELECT m.role_oid AS id FROM pgslots._queue_role m WHERE m.queue_id = target_id AND m.role_oid IS NOT NULL
-            UNION
-            SELECT m.member FROM pg_auth_members m JOIN users u ON u.id = m.roleid
-            WHERE pgslots._is_membership(to_jsonb(m))
-        )
-        -- A group with no login yet counts as unbounded, and so does PUBLIC.
-        SELECT count(*) > 0 AND coalesce(
-            bool_or(u.id = 0 OR r.rolconnlimit < 0 OR r.rolsuper) FILTER (WHERE u.id = 0 OR r.rolcanlogin), true)
-        FROM users u LEFT JOIN LATERAL (SELECT * FROM pg_roles r WHERE r.oid = u.id OFFSET 0) r ON true
-    ) THEN
-        RAISE WARNING 'nothing bounds the waiters of queue "%", and each occupies one of the server''s % connections',
-                queue.name, current_setting('max_connections')
-            USING ERRCODE = '01Q01', HINT = 'Set max_waiting on the queue, or a CONNECTION LIMIT on each role that logs in to use it.';
-    END IF;
-END
-$$;

@@ -78,7 +78,7 @@ BEGIN
     CASE setting
         WHEN 'active_limit' THEN queue.active_limit := pgslots._stored_count(setting, value, '-1 means no limit; 0 holds everyone back.');
         WHEN 'queue_timeout' THEN queue.queue_timeout_ms := pgslots._stored_timeout(setting, value::interval);
-        WHEN 'max_waiting' THEN queue.max_waiting := pgslots._stored_count(setting, value, '-1 means no bound; 0 lets nobody wait.');
+        WHEN 'max_waiting' THEN queue.max_waiting := pgslots._stored_count(setting, value, '-1 shares half of max_connections; 0 lets nobody wait.');
         WHEN 'idle_timeout' THEN queue.idle_timeout_ms := pgslots._stored_timeout(setting, value::interval);
         WHEN 'observe' THEN queue.observe := coalesce(value::boolean, false);
         WHEN 'key_from' THEN queue.key_from := pgslots._setting_name(setting, nullif(value, ''));
@@ -126,7 +126,6 @@ BEGIN
                                AND q.revision > 0 THEN pgslots._now() ELSE q.bounded_at END
     WHERE q.id = queue_id AND settings <> '{}';
     PERFORM pgslots._publish();
-    PERFORM pgslots._warn_if_unbounded(queue_id);
     RETURN queue.name;
 END
 $$;

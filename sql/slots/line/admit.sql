@@ -85,6 +85,10 @@ BEGIN
             IF route.key_from IS NOT NULL THEN
                 route := pgslots._with_key(route, NULL);
             END IF;
+            IF route.lines IS NOT NULL AND NOT for_session AND pgslots._is_bare_call() THEN
+                RAISE WARNING 'a slot can only be held in a transaction block' USING ERRCODE = '25P01',
+                    DETAIL = 'Under autocommit the slot ends with this statement, and limits nothing.', HINT = 'Send BEGIN first.';
+            END IF;
             keys := CASE WHEN route.lines IS NULL THEN pgslots._pass_freely(route, version, weight)
                          ELSE pgslots._take(route, version, weight, NULL) END;
             -- A waiter looks at the rules again anyway.

@@ -2,6 +2,13 @@
 -- the moves of _take() and _admit() with the same probes, and at any doubt leaves the call to them. A differential test
 -- compares the two. It saves most by not pinning search_path, so it must leave no unqualified name to resolve.
 
+-- Whether the call is all that its transaction does. The two times are equal in a transaction's first message, but only in
+-- the simple protocol: nothing cheap tells the same of a prepared statement.
+CREATE OR REPLACE FUNCTION pgslots._is_bare_call() RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN statement_timestamp() = transaction_timestamp() AND coalesce(left(current_query(), 300) COLLATE "C" ~*
+       E'^\\s*select\\s+([*]\\s*from\\s+)?(\\w+[.])?slot_(acquire|try_acquire|wait)\\s*[(][^()]*[)](\\s*(as\\s+)?\\w+)?[\\s;]*$', false);
+
 -- Also takes in others' changes.
 CREATE OR REPLACE FUNCTION pgslots._nothing_is_set() RETURNS boolean
 LANGUAGE sql VOLATILE
@@ -45,7 +52,7 @@ BEGIN
         RETURN false;
     ELSIF plan.gate IS NULL THEN
         RETURN pgslots._record(NULL, plan.queue_id, '{}', NULL);
-    ELSIF NOT pgslots._is_empty(plan.gate, plan.bench) THEN
+    ELSIF pgslots._is_bare_call() OR NOT pgslots._is_empty(plan.gate, plan.bench) THEN
         RETURN false;
     END IF;
     BEGIN

@@ -49,7 +49,7 @@ BEGIN
     END LOOP;
     waiter.key := route.key;
     IF count < cardinality(waiter.benches) THEN
-        waiter.seats := ARRAY(SELECT s FROM unnest(waiter.seats) s, unnest(route.lines) l WHERE l.id = pgslots._line_of(s));
+        waiter.seats := ARRAY(SELECT s FROM unnest(waiter.seats) s WHERE pgslots._line_of(s) IN (SELECT 0 UNION ALL SELECT l.id FROM unnest(route.lines) l));
         waiter := pgslots._sit(waiter, route, count);
         waiter.keeper := pgslots._new_keeper()::text;
         PERFORM pgslots._keep(waiter.keeper::refcursor, waiter.kept), pgslots._dismiss(former);

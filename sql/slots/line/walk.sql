@@ -84,7 +84,7 @@ DECLARE
 BEGIN
     BEGIN
         IF waiter.kept IS NULL THEN
-            waiter.seats := CASE WHEN route.bounded_at IS NOT NULL THEN pgslots._take_seats(route) END;
+            waiter.seats := pgslots._take_seats(route);
             done := pgslots._lock_shared(pgslots._waiting_keys(waiter, route));
         END IF;
         FOREACH line IN ARRAY route.lines LOOP
