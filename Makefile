@@ -23,6 +23,7 @@ test-sql:
 # Needs pgbouncer.
 test-pgbouncer:
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load ./pgslots/batch
+	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) -run BehindAPooler ./tests/cli
 
 # Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, asyncpg, SQLAlchemy 1.4 and Django; pgbouncer; java with
 # postgresql.jar, HikariCP.jar and slf4j in /usr/share/java or on $CLASSPATH; node with pg, knex and playwright-core on $NODE_PATH;

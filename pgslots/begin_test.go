@@ -88,23 +88,52 @@ func TestTheSnapshotDatesFromAfterTheWait(t *testing.T) {
 func TestALimitOfOneServesAsAMutexUnderRepeatableRead(t *testing.T) {
 	forBothDrivers(t, func(t *testing.T, f fixture) {
 		f.Admin.Exec("CREATE TABLE counter AS SELECT 0 AS n; GRANT ALL ON counter TO PUBLIC")
-		c := f.connect(3)
+		f.Admin.Exec("ALTER ROLE " + f.role.Name + " SET default_transaction_isolation = 'repeatable read'")
+		c := f.connect(4)
 		var workers sync.WaitGroup
-		for range 3 {
-			workers.Go(func() {
-				for range 60 {
-					tx, err := c.begin(t.Context(), at(pgx.RepeatableRead))
-					if err == nil {
-						err = errors.Join(tx.exec("UPDATE counter SET n = n + 1"), tx.commit())
+		for _, begin := range []beginFunc{c.begin, c.tryBegin} {
+			for _, level := range bothForms {
+				workers.Go(func() {
+					for done := 0; done < 40; {
+						tx, err := begin(t.Context(), at(level))
+						if errors.Is(err, pgslots.ErrBusy) {
+							continue
+						}
+						if done++; err == nil {
+							err = errors.Join(tx.exec("UPDATE counter SET n = n + 1"), tx.commit())
+						}
+						if err != nil {
+							t.Error(err)
+						}
 					}
-					if err != nil {
-						t.Error(err)
-					}
-				}
-			})
+				})
+			}
 		}
 		workers.Wait()
-		h.Expect(f.Admin, 180, "SELECT n FROM counter")
+		h.Expect(f.Admin, 160, "SELECT n FROM counter")
+	})
+}
+
+// The try is held up between its snapshot and its look at the slots, and the holder commits meanwhile.
+func TestASlotThatIsFreeAtOnceStillShowsTheLastHoldersCommit(t *testing.T) {
+	forBothDrivers(t, func(t *testing.T, f fixture) {
+		f.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
+		f.Admin.Exec("ALTER ROLE " + f.role.Name + " SET default_transaction_isolation = 'repeatable read'")
+		c, rows := f.connect(1), 0
+		for _, begin := range []beginFunc{c.begin, c.tryBegin} {
+			for _, level := range bothForms {
+				holder := f.Hold(f.role).Exec("INSERT INTO ledger VALUES (1)")
+				delay := h.Connect(t, f.DSN).Exec("BEGIN; ALTER TYPE pgslots._refresh_target ADD ATTRIBUTE a integer")
+				pending := start(t.Context(), begin, at(level))
+				h.AwaitValue(f.Admin, true, "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE $1 = ANY (pg_blocking_pids(pid)))", delay.PID)
+				holder.Exec("COMMIT")
+				delay.Exec("ROLLBACK")
+				tx := admitted(t, pending)
+				rows++
+				h.Equal(t, "rows seen", tx.value("SELECT count(*)::text FROM ledger"), fmt.Sprint(rows))
+				h.Check(t, tx.commit())
+			}
+		}
 	})
 }
 

@@ -37,13 +37,7 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 			return err
 		}
 		release = giveBack
-		take := admit.HoldInTransaction
-		if direct, err := admit.IsDirect(ctx, conn.PgConn()); err != nil {
-			return err
-		} else if direct {
-			take = admit.HoldInSession
-		}
-		if hold, err = take(ctx, conn.PgConn(), r.call(true)); err == nil && r.NameQueue {
+		if hold, err = admit.NewHold(ctx, conn.PgConn(), r.call(true)); err == nil && r.NameQueue {
 			r.queueName, err = hold.Queue(ctx)
 		}
 		return err

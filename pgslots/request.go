@@ -111,7 +111,7 @@ func (r *request) admit(ctx context.Context, a *admit.Attempt) error {
 	if r.mayWait {
 		return a.Begin(ctx, r.TxOptions.IsoLevel)
 	}
-	admitted, err := a.Try(ctx)
+	admitted, err := a.TryBegin(ctx, r.TxOptions.IsoLevel)
 	if err == nil && !admitted {
 		return ErrBusy
 	}

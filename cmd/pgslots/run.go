@@ -27,7 +27,7 @@ func runCommand() *cli.Command {
 	return &cli.Command{
 		Name: "run", ArgsUsage: "COMMAND...", Usage: "hold a slot while a command runs",
 		Description: "Signals go to the command, and its exit code comes back. 125 means that there was no slot, or that it was lost\n" +
-			"and the command was stopped. It needs a connection of its own: not one through a transaction pooler or the proxy.\n\n" +
+			"and the command was stopped.\n\n" +
 			"Example:\n  pgslots run --queue nightly --timeout 1h -- ./rebuild-reports.sh",
 		StopOnNthArg: new(1),
 		Flags: []cli.Flag{
@@ -74,8 +74,10 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 	defer hold.Release(ctx)
 
 	if !cmd.IsSet("queue") {
-		if err := warnIfUnlimited(ctx, conn); err != nil {
+		if limited, err := hold.Limited(ctx); err != nil {
 			return err
+		} else if !limited {
+			warn("no limit is in force for this role, so the command holds no slot; name a queue with --queue")
 		}
 	}
 
@@ -93,19 +95,6 @@ func runHoldingSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error
 	return nil
 }
 
-func warnIfUnlimited(ctx context.Context, conn *pgx.Conn) error {
-	var held bool
-	// At read committed, since a DEFERRABLE default would make the query wait.
-	err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0"},
-		func(tx pgx.Tx) error {
-			return tx.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = pg_catalog.pg_backend_pid())").Scan(&held)
-		})
-	if err == nil && !held {
-		warn("no limit is in force for this role, so the command holds no slot; name a queue with --queue")
-	}
-	return err
-}
-
 // holdSlot leaves the timeout to the server alone, so that the shortest one still gets a slot that is free.
 func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (hold *admit.Hold, err error) {
 	call := admit.Call{Queue: cmd.String("queue"), Key: cmd.String("key"), Weight: cmd.Int("weight")}
@@ -114,7 +103,7 @@ func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (hold *admi
 			return nil, err
 		}
 	}
-	switch hold, err = admit.HoldInSession(ctx, conn.PgConn(), call); {
+	switch hold, err = admit.NewHold(ctx, conn.PgConn(), call); {
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
 	case pgcall.SQLState(err) == "3F000":

@@ -103,19 +103,29 @@ func Abandon(ctx context.Context, conn *pgconn.PgConn, mayHoldLocks bool) {
 	}
 }
 
-// Try takes the slot if there is no need to wait.
-func (a *Attempt) Try(ctx context.Context) (admitted bool, err error) {
-	isolation, err := a.try(ctx)
+// TryBegin admits a transaction that has only begun, if there is no need to wait.
+func (a *Attempt) TryBegin(ctx context.Context, asked pgx.TxIsoLevel) (admitted bool, err error) {
+	isolation, err := a.tryBegin(ctx, string(asked))
 	return isolation == "" && err == nil, err
 }
 
-func (a *Attempt) try(ctx context.Context) (isolation string, err error) {
-	return a.Ask(ctx, "", "SELECT CASE WHEN "+a.Call(false).TryExpr()+" THEN '' ELSE "+refusedExpr+" END")
+// tryBegin returns nothing if the transaction is admitted, and otherwise its isolation level.
+func (a *Attempt) tryBegin(ctx context.Context, asked string) (string, error) {
+	if keepsSnapshot(asked) {
+		return a.tryBeforeSnapshot(ctx, "", asked)
+	}
+	// The server's default may have set a level that keeps this statement's snapshot.
+	isolation, err := a.Ask(ctx, "", "SELECT CASE WHEN "+refusedExpr+" IN ('repeatable read', 'serializable') THEN "+refusedExpr+
+		" WHEN "+a.Call(false).TryExpr()+" THEN '' ELSE "+refusedExpr+" END")
+	if keepsSnapshot(isolation) {
+		return a.tryBeforeSnapshot(ctx, "ROLLBACK AND CHAIN; ", isolation)
+	}
+	return isolation, err
 }
 
 // Acquire waits in a transaction that is the caller's, and so must go on. Each of its statements is short.
 func (a *Attempt) Acquire(ctx context.Context) error {
-	if admitted, err := a.Try(ctx); admitted || err != nil {
+	if admitted, err := a.Ask(ctx, "", "SELECT ("+a.Call(false).TryExpr()+")::text"); admitted == "true" || err != nil {
 		return err
 	}
 	call := a.Call(true)
@@ -128,13 +138,8 @@ func (a *Attempt) Acquire(ctx context.Context) error {
 
 // Begin admits a transaction that has only begun, with a snapshot from after the wait. Only a caller who has to wait pays
 // for a second message.
-func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) (err error) {
-	var isolation string
-	if keepsSnapshot(string(asked)) {
-		isolation, err = a.tryBeforeSnapshot(ctx, string(asked))
-	} else {
-		isolation, err = a.try(ctx)
-	}
+func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) error {
+	isolation, err := a.tryBegin(ctx, string(asked))
 	if isolation == "" || err != nil {
 		return err
 	}
@@ -162,14 +167,16 @@ func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) (err error) {
 }
 
 // tryBeforeSnapshot tries in a transaction of its own. A plain try would take its snapshot just before the last holder's commit.
-func (a *Attempt) tryBeforeSnapshot(ctx context.Context, isolation string) (string, error) {
+func (a *Attempt) tryBeforeSnapshot(ctx context.Context, restart, isolation string) (string, error) {
 	const outcome = "'pgslots._tried'"
 	call := a.Call(false)
 	a.reserved = true
-	return a.Ask(ctx, isolationSQL(string(pgx.ReadCommitted))+
+	refused, err := a.Ask(ctx, restart+isolationSQL(string(pgx.ReadCommitted))+
 		"SELECT pg_catalog.set_config("+outcome+", CASE WHEN "+call.TryExpr()+" THEN "+call.expr("slot_reserve")+"::text ELSE '' END, false); "+
 		"COMMIT AND CHAIN; "+isolationSQL(isolation),
 		"SELECT CASE WHEN pg_catalog.current_setting("+outcome+") = '' THEN "+refusedExpr+" WHEN pgslots.slot_adopt() THEN '' END")
+	a.reserved = refused == ""
+	return refused, err
 }
 
 func keepsSnapshot(isolation string) bool {

@@ -33,7 +33,7 @@ const (
 // ErrLost is pgslots.ErrSlotLost.
 var ErrLost = errors.New("pgslots: the slot was lost")
 
-var errSharedSession = errors.New("the session is not ours alone; connect to the server itself, not through a transaction pooler or the proxy")
+var errSharedSession = errors.New("the connection now leads to another session")
 
 // Hold is a slot that a connection keeps for work that runs elsewhere.
 type Hold struct {
@@ -47,8 +47,20 @@ type Hold struct {
 	idleSessionTimeout string
 }
 
-// HoldInSession waits for a slot, and keeps it with no transaction open. After an error nothing is held.
-func HoldInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
+// NewHold waits for a slot, and keeps it in the way that the connection allows. After an error nothing is held.
+func NewHold(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
+	direct, err := IsDirect(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	if direct {
+		return holdInSession(ctx, conn, call)
+	}
+	return holdInTransaction(ctx, conn, call)
+}
+
+// holdInSession keeps no transaction open.
+func holdInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn, inSession: true}
 	err := h.waitInSession(ctx, call, "SHOW idle_session_timeout; ", "SET idle_session_timeout = 0; ")
 	if err == nil {
@@ -59,15 +71,10 @@ func HoldInSession(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, 
 	if err != nil {
 		return nil, err
 	}
-	// A pooler or the proxy takes the session, or its slot, away as soon as the message is over.
-	if err := h.check(ctx); err != nil {
-		h.Release(ctx)
-		return nil, err
-	}
 	return h, nil
 }
 
-// HoldForTurn is HoldInSession for a direct connection that will run transactions itself, and so needs no watch.
+// HoldForTurn is holdInSession for a direct connection that will run transactions itself, and so needs no watch.
 func HoldForTurn(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn, inSession: true}
 	if err := h.waitInSession(ctx, call, "", ""); err != nil {
@@ -97,20 +104,27 @@ func (h *Hold) waitInSession(ctx context.Context, call Call, show, set string) e
 }
 
 // Queue asks for the name of the queue, which is empty if the caller has none.
-func (h *Hold) Queue(ctx context.Context) (name string, err error) {
+func (h *Hold) Queue(ctx context.Context) (string, error) { return h.value(ctx, queueExpr) }
+
+// Limited asks whether any limit counts this hold.
+func (h *Hold) Limited(ctx context.Context) (bool, error) {
+	weight, err := h.value(ctx, "CASE WHEN pg_catalog.current_setting('pgslots.admission', true) <> '' THEN "+WidenExpr(1)+" END")
+	return weight != "", err
+}
+
+func (h *Hold) value(ctx context.Context, expr string) (value string, err error) {
 	err = interrupt.Gently(ctx, h.conn.CancelRequest, func(ctx context.Context) error {
-		results, err := h.conn.Exec(ctx, h.alone("SELECT "+queueExpr)).ReadAll()
+		results, err := h.conn.Exec(ctx, h.alone("SELECT "+expr)).ReadAll()
 		if err == nil {
-			name = string(results[len(results)-1].Rows[0][0])
+			value = string(results[len(results)-1].Rows[0][0])
 		}
 		return err
 	})
-	return name, err
+	return value, err
 }
 
-// HoldInTransaction waits for a slot, and keeps it in a transaction with no snapshot, which ties a pooler's server
-// connection to ours. After an error nothing is held.
-func HoldInTransaction(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
+// holdInTransaction keeps a transaction open, with no snapshot, which ties a pooler's server connection to ours.
+func holdInTransaction(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn}
 	var results []*pgconn.Result
 	first := beginSQL

@@ -70,11 +70,24 @@ func TestRunStopsItsCommandWhenTheSlotIsLost(t *testing.T) {
 	db.AwaitNoLocks()
 }
 
-func TestRunRefusesTheProxyWhichWouldTakeItsSlotBack(t *testing.T) {
+func TestRunKeepsTheLimitBehindAPoolerAndTheProxy(t *testing.T) {
 	db := cronDB(t)
-	out := h.Run(t, h.CLI(t, nil, "run", "--dsn", h.Via(t, h.StartProxy(t, db.DSN).Address, db.LimitedRole(1).DSN), "--", "echo", "ran"))
-	h.Contains(t, out.Stderr, "connect to the server itself")
-	h.Equal(t, "output", out.Stdout, "")
+	role := db.LimitedRole(1)
+	routes := []string{h.Via(t, h.StartProxy(t, db.DSN).Address, role.DSN)}
+	if pooled := h.Route(t, role.DSN); pooled != role.DSN {
+		routes = append(routes, pooled)
+	}
+	for _, dsn := range routes {
+		first := h.Start(t, h.CLI(t, nil, "run", "--dsn", dsn, "--", "sh", "-c", "echo started; exec sleep 600"))
+		first.AwaitOutput("started")
+		second := h.Start(t, h.CLI(t, nil, "run", "--dsn", dsn, "--", "echo", "second"))
+		db.AwaitCounts(1, 1)
+		h.Equal(t, "the second's output so far", second.Output.String(), "")
+		h.Check(t, first.Signal(syscall.SIGTERM))
+		h.Equal(t, "the second's exit code", second.ExitCode(), 0)
+		h.Equal(t, "its output", second.Output.String(), "second\n")
+		db.AwaitNoLocks()
+	}
 }
 
 func TestRunUnderNohupOutlastsAHangup(t *testing.T) {
