@@ -47,6 +47,10 @@ func NewReleasedDB(t T, version int) *DB {
 		t.Fatalf("no release has schema version %d", version)
 	}
 	db := NewEmptyDB(t)
+	// The releases themselves fail under other values.
+	for _, setting := range []string{"standard_conforming_strings", "array_nulls"} {
+		db.Admin.Exec("SET " + setting + " = on; ALTER DATABASE " + db.Name + " SET " + setting + " = on")
+	}
 	db.Admin.Exec(script)
 	return db
 }
@@ -54,7 +58,11 @@ func NewReleasedDB(t T, version int) *DB {
 // Upgrade does what "pgslots migrate" does.
 func (db *DB) Upgrade() schema.Result {
 	db.T.Helper()
-	result, err := schema.Migrate(context.Background(), Config(db.T, db.DSN))
+	config := Config(db.T, db.DSN)
+	if Awkward {
+		config.RuntimeParams["standard_conforming_strings"], config.RuntimeParams["array_nulls"] = "off", "off"
+	}
+	result, err := schema.Migrate(context.Background(), config)
 	Check(db.T, err)
 	return result
 }

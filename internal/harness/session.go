@@ -56,7 +56,7 @@ func (s *Session) Try(sql string, args ...any) error {
 func (s *Session) Exec(sql string, args ...any) *Session {
 	s.t.Helper()
 	if err := s.Try(sql, args...); err != nil {
-		s.t.Fatalf("%s: %v", sql, err)
+		s.t.Fatalf("%.2000s: %v", sql, err)
 	}
 	return s
 }

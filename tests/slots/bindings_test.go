@@ -37,7 +37,7 @@ func TestAConditionalBindingComesFirstAndIsInherited(t *testing.T) {
 			for setting, want := range map[string]string{
 				"application_name = web": otherwise, "application_name = 'worker'": "workers", "application_name = 'worker-mail-1'": "mail",
 				"application_name = 'a worker'": otherwise, "pgslots.tag.job = 'Export'": "jobs", "pgslots.tag.job = ''": otherwise,
-				`app.x = '1%_\.'`: "odd", `app.x = '1ab\.'`: otherwise,
+				`app.x = $$1%_\.$$`: "odd", `app.x = $$1ab\.$$`: otherwise,
 			} {
 				h.Equal(t, setting, queueOf(s.Exec("RESET ALL; SET "+setting)), want)
 			}

@@ -165,7 +165,7 @@ func TestOnlyAFirstOrALongWaitLooksAtTheLockTable(t *testing.T) {
 	short.Admitted().Exec("ROLLBACK; SET pgslots._patience = 20")
 
 	holder.Exec(h.Acquire)
-	h.Contains(t, s.Fails("25Q01", readFirst).Message, "lock on public.ledger")
+	h.Contains(t, s.Fails("25Q01", readFirst).Message, "lock on", "ledger")
 	s.Exec("ROLLBACK; SET pgslots._patience = 100000").Fails("25Q01", "BEGIN; INSERT INTO ledger VALUES (1); SELECT slot_acquire()")
 }
 

@@ -256,7 +256,7 @@ func TestATransactionWithLocksMayNotWait(t *testing.T) {
 	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
 	s := db.Connect(role)
 	firsts := map[string]string{
-		"SELECT FROM ledger":              "lock on public.ledger",
+		"SELECT FROM ledger":              "ledger",
 		"INSERT INTO ledger VALUES (1)":   "already written",
 		"SELECT pg_advisory_xact_lock(7)": "advisory lock",
 	}

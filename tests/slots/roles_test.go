@@ -113,5 +113,5 @@ func TestTheCallersSearchPathCannotRedirectAnAcquire(t *testing.T) {
 	s := db.Connect(role).Exec("SET search_path = decoy, pg_catalog")
 	h.Expect(s, false, "SELECT pgslots.slot_try_acquire()")
 	h.Expect(db.Admin, "", `SELECT coalesce(string_agg(proname, ' '), '') FROM pg_proc
-		WHERE pronamespace = 'pgslots'::regnamespace AND prosecdef AND NOT coalesce('search_path=pg_catalog, pg_temp' = ANY (proconfig), false)`)
+		WHERE pronamespace = 'pgslots'::regnamespace AND prosecdef AND NOT coalesce(replace(array_to_string(proconfig, ';'), '"', '') ~ '(^|;)search_path=pg_catalog, pg_temp(;|$)', false)`)
 }

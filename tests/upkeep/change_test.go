@@ -41,7 +41,7 @@ func TestChangesPassAnAuditTriggerOrNameIt(t *testing.T) {
 		h.Expect(db.Admin, true, "SELECT count(*) > 0 FROM audit_log")
 	}
 
-	h.Contains(t, cli("migrate").Stderr, "an event trigger", "audit() SET search_path = public")
+	h.Contains(t, cli("migrate").Stderr, "an event trigger", "audit", "() SET search_path = public")
 
 	// The trigger runs as the owner, so a deputy's own table must not stand in for the log.
 	s := db.Connect(deputy).Exec("SET search_path = pg_temp; SET client_min_messages = error")

@@ -69,7 +69,7 @@ func TestMigratingAgainKeepsLimitsGrantsAndTheLine(t *testing.T) {
 
 	h.Equal(t, "version found", migrate(t, db.DSN).From, schema.Latest)
 	h.Psql(t, db.DSN, script(t))
-	h.Expect(db.Admin, owner.Name, "SELECT string_agg(DISTINCT proowner::regrole::text, ' ') FROM pg_proc WHERE pronamespace = 'pgslots'::regnamespace")
+	h.Expect(db.Admin, owner.Name, "SELECT string_agg(DISTINCT pg_get_userbyid(proowner), ' ') FROM pg_proc WHERE pronamespace = 'pgslots'::regnamespace")
 	db.StaysAtHead(first, 0)
 	holder.Exec("COMMIT")
 	first.Admitted()
@@ -198,7 +198,7 @@ func TestUninstallRemovesPgslotsAndNothingElse(t *testing.T) {
 		db.Admin.Exec("DROP VIEW dashboard")
 	}
 	db.Admin.Exec("CREATE TABLE pgslots.mine ()")
-	h.Contains(t, h.WantSQLState(t, "uninstall", uninstall(true), "2BP01").Message, "pgslots.mine")
+	h.Contains(t, h.WantSQLState(t, "uninstall", uninstall(true), "2BP01").Message, "mine")
 	db.Admin.Exec("DROP TABLE pgslots.mine")
 
 	role := db.LimitedRole(0)

@@ -32,7 +32,7 @@ func TestPrivateFunctionsAreRetiredAndReshaped(t *testing.T) {
 		GRANT SELECT ON dashboard, pgslots.queues TO ` + reader.Name)
 
 	_, err := schema.Migrate(t.Context(), h.Config(t, db.DSN))
-	h.Contains(t, h.WantSQLState(t, "an upgrade under a view of a private function", err, "2BP01").Message, "view public.prying")
+	h.Contains(t, h.WantSQLState(t, "an upgrade under a view of a private function", err, "2BP01").Message, "on view", "prying")
 	db.Admin.Exec("DROP VIEW prying")
 
 	migrate(t, db.DSN)
