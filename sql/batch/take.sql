@@ -30,13 +30,17 @@ DECLARE
     destination integer := (look.rules).id;
     moment      timestamptz := clock_timestamp();
     failed      bigint;
+    outside     bigint;
 BEGIN
     IF (look.rules).ordered THEN
+        -- A producer whose snapshot is older than the rule writes to a segment, and may have committed since the survey.
+        SELECT min(m.id) INTO outside FROM pgslots._batch_tracks(destination) t, pgslots._batch_unread(t, NULL, NULL) m;
         ids := ARRAY(SELECT r.id FROM (
-            SELECT r.id, bool_and(r.due_at <= moment OR r.fresh) OVER earlier
+            SELECT r.id, r.fresh, bool_and(r.due_at <= moment OR r.fresh) OVER earlier
                          AND count(*) FILTER (WHERE (r.fresh, r.cohort) IS DISTINCT FROM (head.fresh, head.cohort)) OVER earlier = 0 AS joins
             FROM (SELECT * FROM pgslots._batch_line(destination) LIMIT 1) head, (SELECT * FROM pgslots._batch_line(destination) LIMIT most) r
-            WINDOW earlier AS (ORDER BY r.fresh, r.id)) r WHERE r.joins);
+            WINDOW earlier AS (ORDER BY r.fresh, r.id)) r
+            WHERE r.joins AND (r.fresh AND r.id > outside) IS NOT TRUE);
         closed := true;
         RETURN;
     END IF;
