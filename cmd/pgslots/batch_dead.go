@@ -28,8 +28,10 @@ type deadLetterJSON struct {
 }
 
 func batchDeadCommand() *cli.Command {
+	discard := deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.DiscardIDs, batch.DiscardAll)
+	discard.Flags = append(discard.Flags, deleteWithoutAskingFlag())
 	return &cli.Command{
-		Name: "dead", Usage: "list, replay or discard the messages that have used up their attempts",
+		Name: "dead", Usage: "list, replay or discard the messages that have failed for good",
 		Description: "Example:\n  pgslots batch dead list events\n  pgslots batch dead replay events",
 		Commands: []*cli.Command{
 			{
@@ -39,7 +41,7 @@ func batchDeadCommand() *cli.Command {
 				Action:      connected(listDeadLetters),
 			},
 			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.ReplayIDs, batch.ReplayAll),
-			deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.DiscardIDs, batch.DiscardAll),
+			discard,
 		},
 	}
 }
@@ -82,6 +84,11 @@ func deadLetterChange(name, usage, done string,
 		Description: "Example:\n  pgslots batch dead " + name + " events --id 17,18",
 		Flags:       []cli.Flag{&cli.Int64SliceFlag{Name: "id", Usage: "only the messages with these `ids`, instead of all"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			if name == "discard" && !cmd.IsSet("id") {
+				if err := confirmDeleting(ctx, cmd, "every dead letter of"); err != nil {
+					return err
+				}
+			}
 			var count int64
 			var err error
 			if cmd.IsSet("id") {

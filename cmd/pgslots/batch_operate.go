@@ -64,17 +64,26 @@ func batchPeekCommand() *cli.Command {
 	}
 }
 
+func deleteWithoutAskingFlag() cli.Flag {
+	return &cli.BoolFlag{Name: "yes", Usage: "do not ask on a terminal"}
+}
+
+func confirmDeleting(ctx context.Context, cmd *cli.Command, what string) error {
+	if cmd.Bool("yes") {
+		return nil
+	}
+	fmt.Fprintf(os.Stderr, "This deletes %s %s.\n", what, display.Text(argument(cmd, 0)))
+	return confirmOnTerminal(ctx)
+}
+
 func batchPurgeCommand() *cli.Command {
 	return &cli.Command{
 		Name: "purge", ArgsUsage: "DESTINATION", Usage: "delete a destination's backlog for good",
 		Description: "It deletes new, retrying and delayed messages. Those with a worker, and dead letters, stay.\n\nExample:\n  pgslots batch purge events",
-		Flags:       []cli.Flag{&cli.BoolFlag{Name: "yes", Usage: "do not ask on a terminal"}},
+		Flags:       []cli.Flag{deleteWithoutAskingFlag()},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			if !cmd.Bool("yes") {
-				fmt.Fprintf(os.Stderr, "This deletes every message that waits for %s.\n", display.Text(argument(cmd, 0)))
-				if err := confirmOnTerminal(ctx); err != nil {
-					return err
-				}
+			if err := confirmDeleting(ctx, cmd, "every message that waits for"); err != nil {
+				return err
 			}
 			var count int64
 			err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
