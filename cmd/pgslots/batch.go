@@ -53,9 +53,10 @@ func batchSetCommand() *cli.Command {
 			&cli.StringFlag{Name: "max-bytes", Usage: "release at this `size` of payload (default 4MiB)"},
 			&cli.StringFlag{Name: "max-age", Usage: "release when a message has waited this `duration` (default 1s)"},
 			&cli.StringFlag{Name: "urgent-priority", Usage: "release at once for this `priority` or a higher one (default 1)"},
-			&cli.StringFlag{Name: "max-attempts", Usage: "make a dead letter after this `number` of failures alone (default 5)"},
+			&cli.StringFlag{Name: "max-attempts", Usage: "make a dead letter after this `number` of failures that are the message's fault (default 5)"},
 			&cli.StringFlag{Name: "max-backlog", Usage: "refuse messages beyond this `number` (default none)"},
 			&cli.StringFlag{Name: "retry-delay", Usage: "wait this `duration` after a first failure (default 500ms)"},
+			&cli.StringFlag{Name: "retry-for", Usage: "retry other failures for this `duration`, and then make a dead letter (default 24h)"},
 			&cli.BoolFlag{Name: "ordered", Usage: "send one batch at a time, and let nothing pass a retry; --ordered=false ends that"},
 			&cli.StringFlag{Name: "max-in-flight", Usage: "let this `number` of batches be out at once, across all workers (default none)"},
 			&cli.StringFlag{Name: "rate", Usage: "send messages at this `rate` at most, such as 10/s or 600/min (default none)"},
@@ -63,7 +64,7 @@ func batchSetCommand() *cli.Command {
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			var rules batch.Rules
-			var errs [12]error
+			var errs [14]error
 			rules.MaxCount, errs[0] = quantity.Count("--max-count", flagValue(cmd, "max-count"))
 			rules.MaxBytes, errs[1] = quantity.Size("--max-bytes", flagValue(cmd, "max-bytes"))
 			rules.MaxAge, errs[2] = quantity.Duration(ctx, conn, "--max-age", flagValue(cmd, "max-age"))
@@ -79,6 +80,10 @@ func batchSetCommand() *cli.Command {
 			rules.DedupWindow, errs[10] = quantity.Duration(ctx, conn, "--dedup-window", flagValue(cmd, "dedup-window"))
 			if quantity.IsNone(cmd.String("dedup-window")) {
 				errs[11] = errors.New("--dedup-window cannot be none: send messages without a key, or give a duration")
+			}
+			rules.RetryFor, errs[12] = quantity.Duration(ctx, conn, "--retry-for", flagValue(cmd, "retry-for"))
+			if quantity.IsNone(cmd.String("retry-for")) {
+				errs[13] = errors.New("--retry-for cannot be none: give a duration, of up to 100 years")
 			}
 			if cmd.IsSet("ordered") {
 				rules.Ordered = new(cmd.Bool("ordered"))
@@ -100,12 +105,12 @@ func printDestinations(ctx context.Context, conn *pgx.Conn, only string) error {
 		return err
 	}
 	table := display.NewTable("DESTINATION", "MAX COUNT", "MAX BYTES", "MAX AGE", "URGENT PRIORITY", "MAX ATTEMPTS", "MAX BACKLOG", "RETRY DELAY",
-		"ORDERED", "MAX IN FLIGHT", "RATE", "DEDUP WINDOW")
+		"ORDERED", "MAX IN FLIGHT", "RATE", "DEDUP WINDOW", "RETRY FOR")
 	for _, d := range destinations {
 		if only == "" || d.Name == only {
 			table.Add(d.Name, strconv.Itoa(d.MaxCount), display.Bytes(d.MaxBytes), d.MaxAge.String(), strconv.Itoa(d.UrgentPriority),
 				strconv.Itoa(d.MaxAttempts), display.Count(d.MaxBacklog), d.RetryDelay.String(),
-				strconv.FormatBool(d.Ordered), display.Count(d.MaxInFlight), display.Rate(d.Rate), display.Timeout(d.DedupWindow))
+				strconv.FormatBool(d.Ordered), display.Count(d.MaxInFlight), display.Rate(d.Rate), display.Timeout(d.DedupWindow), display.Timeout(d.RetryFor))
 		}
 	}
 	fmt.Print(table)

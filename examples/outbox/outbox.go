@@ -27,8 +27,7 @@ func subscribe(ctx context.Context, pool *pgxpool.Pool, customer, url string) er
 			return err
 		}
 		return batch.SetDestination(ctx, tx, "hook."+customer, batch.Rules{
-			Ordered: new(true), MaxCount: new(20), MaxAge: new(time.Duration(0)), Rate: new(100.0),
-			MaxAttempts: new(20), RetryDelay: new(100 * time.Millisecond),
+			Ordered: new(true), MaxCount: new(20), MaxAge: new(time.Duration(0)), Rate: new(100.0), RetryDelay: new(100 * time.Millisecond),
 		})
 	})
 }

@@ -19,11 +19,11 @@ type Rules struct {
 	MaxBytes       *int64
 	MaxAge         *time.Duration
 	UrgentPriority *int
-	// MaxAttempts is how often a message may fail alone, or by name, before it becomes a dead letter.
+	// MaxAttempts is how often a message may fail through its own fault before it becomes a dead letter.
 	MaxAttempts *int
 	// MaxBacklog is how many messages may wait, or pgslots.Unlimited.
 	MaxBacklog *int
-	// RetryDelay is the wait after a message's first failure. It doubles with each further one.
+	// RetryDelay is the wait after a message's first failure. Later waits are longer.
 	RetryDelay *time.Duration
 	// Ordered sends one batch at a time, in the order of the messages' ids, and lets nothing pass a retry.
 	Ordered *bool
@@ -33,15 +33,20 @@ type Rules struct {
 	Rate        *float64
 	// DedupWindow is how long a DedupKey stays used.
 	DedupWindow *time.Duration
+	// RetryFor is how long a message is retried after failures that spend no attempt, before it becomes a dead letter.
+	RetryFor *time.Duration
 }
 
 // SetDestination creates a destination or changes its rules, also for the messages already waiting.
 func SetDestination(ctx context.Context, db pgslots.Querier, name string, r Rules) error {
-	call := "pgslots.batch_set_destination($1, $2, $3, $4, $5, $6, $7, $8)"
-	args := []any{name, r.MaxCount, r.MaxBytes, pgcall.Interval(r.MaxAge), r.UrgentPriority, r.MaxAttempts, r.MaxBacklog, pgcall.Interval(r.RetryDelay)}
+	call := "pgslots.batch_set_destination($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+	args := []any{
+		name, r.MaxCount, r.MaxBytes, pgcall.Interval(r.MaxAge), r.UrgentPriority, r.MaxAttempts, r.MaxBacklog,
+		pgcall.Interval(r.RetryDelay), pgcall.Interval(r.RetryFor),
+	}
 	// Only then, since it has a grant of its own.
 	if r.Ordered != nil || r.MaxInFlight != nil || r.Rate != nil || r.DedupWindow != nil {
-		call = "pgslots.batch_set_delivery(" + call + ", $9, $10, $11, $12)"
+		call = "pgslots.batch_set_delivery(" + call + ", $10, $11, $12, $13)"
 		args = append(args, r.Ordered, r.MaxInFlight, r.Rate, pgcall.Interval(r.DedupWindow))
 	}
 	_, err := one[string](ctx, db, "SELECT "+call, args...)
@@ -68,17 +73,19 @@ type Destination struct {
 	MaxInFlight    int
 	Rate           float64
 	DedupWindow    time.Duration
+	RetryFor       time.Duration
 }
 
 // Destinations lists the destinations by name.
 func Destinations(ctx context.Context, db pgslots.Querier) ([]Destination, error) {
 	return collect(ctx, db, func(row pgx.CollectableRow) (d Destination, err error) {
 		err = row.Scan(&d.Name, &d.MaxCount, &d.MaxBytes, (*int64)(&d.MaxAge), &d.UrgentPriority, &d.MaxAttempts, &d.MaxBacklog, (*int64)(&d.RetryDelay),
-			&d.Ordered, &d.MaxInFlight, &d.Rate, (*int64)(&d.DedupWindow))
+			&d.Ordered, &d.MaxInFlight, &d.Rate, (*int64)(&d.DedupWindow), (*int64)(&d.RetryFor))
 		return d, err
 	}, `SELECT destination, max_count, max_bytes, (extract(epoch FROM max_age) * 1e9)::bigint, urgent_priority, max_attempts,
 	           max_backlog, (extract(epoch FROM retry_delay) * 1e9)::bigint,
-	           ordered, max_in_flight, rate, (extract(epoch FROM dedup_window) * 1e9)::bigint FROM pgslots.batch_destinations`)
+	           ordered, max_in_flight, rate::numeric, (extract(epoch FROM dedup_window) * 1e9)::bigint,
+	           (extract(epoch FROM retry_for) * 1e9)::bigint FROM pgslots.batch_destinations`)
 }
 
 // Status is a row of the view pgslots.batch_status.
@@ -121,7 +128,8 @@ func ReadStatus(ctx context.Context, db pgslots.Querier) ([]Status, error) {
 		return s, err
 	}, `SELECT destination, backlog, backlog_bytes, retrying, coalesce(extract(epoch FROM oldest_age) * 1e9, 0)::bigint,
 	           coalesce(highest_priority, 0), leased, dead_letters, consumers_registered, consumers_alive, recent_batches,
-	           coalesce(recent_mean_count, 0), coalesce(recent_mean_bytes, 0), max_count, max_bytes, recent_reasons, delayed, in_flight, paused,
+	           coalesce(recent_mean_count, 0)::numeric, coalesce(recent_mean_bytes, 0)::numeric,
+	           max_count, max_bytes, recent_reasons, delayed, in_flight, paused,
 	           (extract(epoch FROM next_attempt_at) * 1e6)::bigint, coalesce(last_error, ''), (extract(epoch FROM last_error_at) * 1e6)::bigint
 	    FROM pgslots.batch_status`)
 }

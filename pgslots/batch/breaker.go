@@ -3,18 +3,11 @@ package batch
 import (
 	"errors"
 	"log/slog"
-	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/sony/gobreaker/v2"
-)
-
-const (
-	failuresToOpen = 3
-	// mostRemembered bounds the ids that a breaker keeps.
-	mostRemembered = 100_000
 )
 
 var errOldNews = errors.New("these messages have failed before")
@@ -28,21 +21,50 @@ type breakers struct {
 	byDestination map[string]*breaker
 }
 
-func (all *breakers) record(batch Batch, v verdict) {
+// record learns from what a handler returned, and gives the messages that this shows to be at fault.
+func (all *breakers) record(batch Batch, began time.Time, handlerErr error) (blamed map[int64]bool) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	if all.byDestination[batch.Destination] == nil && v.error != nil {
-		all.byDestination[batch.Destination] = newBreaker(all.pause, all.log.With("destination", batch.Destination))
+	byID, hasResults := errors.AsType[resultsByID](handlerErr)
+	b := all.byDestination[batch.Destination]
+	if b == nil && (handlerErr == nil || hasResults && len(byID.failed()) == 0) {
+		return nil
+	} else if b == nil {
+		b = newBreaker(all.pause, all.log.With("destination", batch.Destination))
+		all.byDestination[batch.Destination] = b
 	}
-	if b := all.byDestination[batch.Destination]; b != nil {
-		b.record(batch, v)
+
+	var signs []error
+	if !hasResults {
+		signs = append(signs, b.observe(batch.ID, began, handlerErr, batch.ids()...))
 	}
+	for _, m := range batch.Messages {
+		if err, given := byID[m.ID]; given {
+			signs = append(signs, b.observe(batch.ID, began, err, m.ID))
+		}
+	}
+	if done, err := b.Allow(); err == nil {
+		done(summary(signs))
+	}
+	// Nothing passes a failing message in an ordered destination, so nothing there can show whose fault it is.
+	if batch.Ordered || !hasResults && len(batch.Messages) > 1 {
+		return nil
+	}
+	blamed = map[int64]bool{}
+	for _, r := range resultsOf(batch, handlerErr) {
+		blamed[r.MessageID] = r.Err != nil && judge(r.Err).fault == unknownFault && b.blames(r.MessageID)
+	}
+	return blamed
 }
 
-func (all *breakers) setsAside(batch Batch) bool {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	return all.byDestination[batch.Destination].setsAside(batch)
+// summary makes one sign of a batch's. A sink that answered for any message is working.
+func summary(signs []error) error {
+	if slices.Contains(signs, nil) {
+		return nil
+	} else if i := slices.IndexFunc(signs, func(sign error) bool { return !errors.Is(sign, errOldNews) }); i >= 0 {
+		return signs[i]
+	}
+	return errOldNews
 }
 
 // tripped lists the destinations whose sinks seem to be down, and those of them that are due for a probe.
@@ -67,20 +89,15 @@ func (all *breakers) tripped() (down, toProbe []string) {
 // it comes from messages that have not just failed; otherwise one bad message would look like an outage.
 type breaker struct {
 	*gobreaker.TwoStepCircuitBreaker[struct{}]
-	// failing are the messages that have failed since the sink last worked, and whether alone.
-	failing map[int64]bool
-	// suspects failed alone, and then the sink worked for others.
-	suspects map[int64]bool
-	// asideOnce were handed back at their last failure.
-	asideOnce map[int64]bool
+	evidence
 }
 
 func newBreaker(pause time.Duration, log *slog.Logger) *breaker {
 	return &breaker{
-		failing: map[int64]bool{}, suspects: map[int64]bool{}, asideOnce: map[int64]bool{},
+		evidence: newEvidence(),
 		TwoStepCircuitBreaker: gobreaker.NewTwoStepCircuitBreaker[struct{}](gobreaker.Settings{
 			Timeout:     pause,
-			ReadyToTrip: func(counts gobreaker.Counts) bool { return counts.ConsecutiveFailures >= failuresToOpen },
+			ReadyToTrip: func(counts gobreaker.Counts) bool { return counts.ConsecutiveFailures >= outageAfter },
 			IsExcluded:  func(err error) bool { return errors.Is(err, errOldNews) },
 			OnStateChange: func(_ string, from, to gobreaker.State) {
 				if from == gobreaker.StateClosed {
@@ -93,52 +110,19 @@ func newBreaker(pause time.Duration, log *slog.Logger) *breaker {
 	}
 }
 
-func (b *breaker) record(batch Batch, v verdict) {
-	done, err := b.Allow()
-	if err != nil {
-		return
+// observe notes what became of some messages, and returns what it says against the sink.
+func (b *breaker) observe(batch int64, began time.Time, err error, ids ...int64) error {
+	if err == nil {
+		b.succeeded(batch, began, ids...)
+		return nil
 	}
-	switch {
-	case v.error == nil || v.fault == messagesFault:
-		if len(b.suspects) > mostRemembered {
-			clear(b.suspects)
-		}
-		maps.DeleteFunc(b.failing, func(_ int64, alone bool) bool { return !alone })
-		maps.Copy(b.suspects, b.failing)
-		clear(b.failing)
-		clear(b.asideOnce)
-		done(nil)
-	case v.fault == unknownFault && !b.isNews(batch):
-		done(errOldNews)
-	default:
-		done(v.error)
+	switch fault := judge(err).fault; {
+	case fault == sinkFault:
+		b.inARow = outageAfter
+	case fault != unknownFault:
+		return nil
+	case !b.failed(batch, ids...):
+		return errOldNews
 	}
-}
-
-// isNews reports whether a failed batch shows more than the failures before it did. The two halves of a batch that has
-// just failed are news when both fail, which one bad message cannot explain.
-func (b *breaker) isNews(batch Batch) bool {
-	news := false
-	alone := len(batch.Messages) == 1
-	for _, m := range batch.Messages {
-		_, failed := b.failing[m.ID]
-		news = news || !failed && !b.suspects[m.ID]
-	}
-	// Only the latest group counts as having failed, so that its sibling is news.
-	maps.DeleteFunc(b.failing, func(_ int64, alone bool) bool { return !alone })
-	for _, m := range batch.Messages {
-		b.failing[m.ID] = alone
-	}
-	return news
-}
-
-// setsAside reports whether a lone message that has failed again should make way, instead of spending an attempt. Retries go
-// first, so a sink that fails slowly would be tried on the same message until that died, and never on enough to open.
-func (b *breaker) setsAside(batch Batch) bool {
-	m := batch.Messages[0]
-	if len(batch.Messages) > 1 || m.Attempt == 1 || b.suspects[m.ID] {
-		return false
-	}
-	b.asideOnce[m.ID] = !b.asideOnce[m.ID]
-	return b.asideOnce[m.ID]
+	return err
 }

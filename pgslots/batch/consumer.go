@@ -2,6 +2,7 @@ package batch
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -78,45 +79,48 @@ func (c *consumer) heartbeat(ctx context.Context, b Batch) error {
 	return c.call(ctx, newStatement("SELECT pgslots.batch_heartbeat($1)", b.ID))
 }
 
-// settlement is the statement that records a batch's results. With none, it acknowledges.
-func settlement(b Batch, results []Result) statement {
-	var ids []int64
-	var outcomes []string
-	var causes, delays []*string
-	allDone := true
-	for _, r := range results {
-		var cause, delay *string
-		if r.Err != nil {
-			cause = new(errorText(r.Err))
-		}
-		if r.Delay > 0 {
-			delay = pgcall.Interval(&r.Delay)
-		}
-		ids, outcomes, causes, delays = append(ids, r.MessageID), append(outcomes, string(r.Outcome)), append(causes, cause), append(delays, delay)
-		allDone = allDone && r.Outcome == OutcomeDone
-	}
-	if allDone {
+// settlement is the statement that records a batch's results. With none, it acknowledges. The blamed are messages whose
+// errors do not say whose fault they are, and which other messages have shown to be at fault.
+func settlement(b Batch, results []Result, blamed map[int64]bool) statement {
+	if !slices.ContainsFunc(results, func(r Result) bool { return r.Outcome != OutcomeDone }) {
 		return newStatement(ackSQL, b.ID)
 	}
-	return newStatement("SELECT pgslots.batch_settle($1, $2, $3, $4, $5::text[]::interval[])", b.ID, ids, outcomes, causes, delays)
-}
-
-func (c *consumer) settle(ctx context.Context, b Batch, results []Result) error {
-	return c.call(ctx, settlement(b, results))
+	ids := make([]int64, len(results))
+	outcomes, causes, delays := make([]string, len(results)), make([]string, len(results)), make([]string, len(results))
+	for i, r := range results {
+		ids[i], outcomes[i] = r.MessageID, string(r.Outcome)
+		if r.Delay > 0 {
+			delays[i] = *pgcall.Interval(&r.Delay)
+		}
+		if r.Err == nil {
+			continue
+		}
+		causes[i] = errorText(r.Err)
+		switch fault := judge(r.Err).fault; {
+		case fault == sinkFault:
+			outcomes[i] = "unavailable"
+		case fault == unknownFault && !blamed[r.MessageID]:
+			outcomes[i] = "unknown"
+		}
+	}
+	// An array's text has no way to say NULL under array_nulls = off.
+	return newStatement("SELECT pgslots.batch_settle($1, $2, $3, array_replace($4::text[], '', NULL), array_replace($5::text[], '', NULL)::interval[])",
+		b.ID, ids, outcomes, causes, delays)
 }
 
 func (c *consumer) fail(ctx context.Context, b Batch, cause error, messageIDs []int64) error {
 	return c.call(ctx, newStatement("SELECT pgslots.batch_fail($1, $2, $3)", b.ID, errorText(cause), messageIDs))
 }
 
-// release hands the batch back, with a cause for the status to show.
+// release hands back a batch that no handler has seen, with a cause for the status to show.
 func (c *consumer) release(ctx context.Context, b Batch, cause error, delay time.Duration) error {
-	results := make([]Result, len(b.Messages))
-	for i, m := range b.Messages {
-		results[i] = Result{MessageID: m.ID, Outcome: OutcomeRelease, Delay: delay}
+	var text *string
+	if cause != nil {
+		text = new(errorText(cause))
 	}
-	results[0].Err = cause
-	return c.settle(ctx, b, results)
+	return c.call(ctx, newStatement(`
+		SELECT pgslots.batch_settle($1, array_agg(id), array_agg('release'::text), array_agg($3::text), array_agg($4::text::interval))
+		FROM unnest($2::bigint[]) id`, b.ID, b.ids(), text, pgcall.Interval(&delay)))
 }
 
 // errorText is what the server will take, and no more than it keeps.

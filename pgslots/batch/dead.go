@@ -9,7 +9,7 @@ import (
 	"github.com/pgslots/pgslots/pgslots"
 )
 
-// DeadLetter is a message that has used up its attempts. Its Attempt is the last one.
+// DeadLetter is a message that has used up its attempts, or its destination's RetryFor. Its Attempt is the last one.
 type DeadLetter struct {
 	Message
 	DiedAt time.Time
@@ -46,24 +46,4 @@ func DiscardIDs(ctx context.Context, db pgslots.Querier, destination string, ids
 // DiscardAll deletes all of a destination's dead letters for good, and returns how many.
 func DiscardAll(ctx context.Context, db pgslots.Querier, destination string) (int64, error) {
 	return one[int64](ctx, db, "SELECT pgslots.batch_discard($1)", destination)
-}
-
-// Replay is ReplayIDs, except that a nil ids means all of the destination's dead letters.
-//
-// Deprecated: A filter that matches nothing leaves a nil slice. Use [ReplayIDs] or [ReplayAll].
-func Replay(ctx context.Context, db pgslots.Querier, destination string, ids []int64) (int64, error) {
-	if ids == nil {
-		return ReplayAll(ctx, db, destination)
-	}
-	return ReplayIDs(ctx, db, destination, ids)
-}
-
-// Discard is DiscardIDs, except that a nil ids means all of the destination's dead letters.
-//
-// Deprecated: A filter that matches nothing leaves a nil slice. Use [DiscardIDs] or [DiscardAll].
-func Discard(ctx context.Context, db pgslots.Querier, destination string, ids []int64) (int64, error) {
-	if ids == nil {
-		return DiscardAll(ctx, db, destination)
-	}
-	return DiscardIDs(ctx, db, destination, ids)
 }

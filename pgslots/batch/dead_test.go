@@ -24,7 +24,7 @@ func TestAFilterThatMatchesNothingTouchesNoDeadLetter(t *testing.T) {
 	f.Connect(f.Role("stranger")).Fails("42501", "SELECT pgslots.batch_discard_ids('d', '{1}')")
 	expect(1)(batch.DiscardIDs(ctx, f.pool, "d", []int64{1}))
 	expect(1)(batch.ReplayIDs(ctx, f.pool, "d", []int64{2}))
-	expect(2)(batch.Replay(ctx, f.pool, "d", nil))
+	expect(2)(batch.ReplayAll(ctx, f.pool, "d"))
 	kill()
 	kill()
 	expect(3)(batch.DiscardAll(ctx, f.pool, "d"))

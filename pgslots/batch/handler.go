@@ -21,6 +21,14 @@ type Batch struct {
 	Stopping <-chan struct{} `json:"-"`
 }
 
+func (b Batch) ids() []int64 {
+	ids := make([]int64, len(b.Messages))
+	for i, m := range b.Messages {
+		ids[i] = m.ID
+	}
+	return ids
+}
+
 func (b Batch) isStopping() bool {
 	select {
 	case <-b.Stopping:
@@ -112,5 +120,5 @@ func guarded(fn func() error) (err error) {
 			err = Reject(fmt.Errorf("panic: %v\n%s", value, debug.Stack()))
 		}
 	}()
-	return fn()
+	return usable(fn())
 }

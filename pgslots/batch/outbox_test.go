@@ -116,7 +116,7 @@ func TestAnOutageShowsInTheStatusAndKeepsTheOrder(t *testing.T) {
 
 func TestBadMessagesInARowDoNotStopAnOrderedDestination(t *testing.T) {
 	f := setUp(t, 1)
-	h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{Ordered: new(true)}))
+	h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{Ordered: new(true), RetryFor: new(30 * time.Millisecond)}))
 	f.enqueue(5)
 	f.work(inserting(func(b batch.Batch) error {
 		if has(b, "5") {

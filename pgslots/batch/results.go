@@ -17,7 +17,7 @@ const (
 	OutcomeDone Outcome = "done"
 	// OutcomeDead makes it a dead letter at once.
 	OutcomeDead Outcome = "dead"
-	// OutcomeRetry counts a failure, and sends it again unless that was its last attempt.
+	// OutcomeRetry counts a failure, and sends it again unless its attempts or its time have run out.
 	OutcomeRetry Outcome = "retry"
 	// OutcomeRelease sends it again, and spends no attempt.
 	OutcomeRelease Outcome = "release"
@@ -32,29 +32,25 @@ type Result struct {
 	Delay time.Duration
 }
 
-// Dead is a handler's error for a message that can never succeed. It becomes a dead letter at once.
-func Dead(err error) error {
-	return verdict{error: cmp.Or(err, errors.New("the handler gave up on it")), fault: messagesFault, outcome: OutcomeDead}
-}
-
-// RetryAfter is a handler's error for a message that should be tried again after the delay. It spends an attempt.
-func RetryAfter(err error, delay time.Duration) error {
-	const longest = 99 * 365 * 24 * time.Hour
-	return verdict{
-		error: cmp.Or(err, errors.New("the handler asked for a retry")), fault: messagesFault,
-		outcome: OutcomeRetry, delay: min(max(delay, time.Microsecond), longest),
-	}
-}
-
 // Results is what a handler returns to give each message, by its ID, a result of its own: nil for done, [Dead],
-// [RetryAfter], [Unavailable], or any other error to spend an attempt. A message that is left out is delivered again at no
-// cost. An [ExactlyOnce] handler's transaction commits with the results.
-func Results(byID map[int64]error) error { return resultsByID(maps.Clone(byID)) }
+// [Reject], [RetryAfter], [Unavailable] or any other error. A message that is left out is delivered again at no cost.
+// An [ExactlyOnce] handler's transaction commits with the results.
+func Results(byID map[int64]error) error {
+	results := resultsByID{}
+	for id, err := range byID {
+		results[id] = usable(err)
+	}
+	return results
+}
 
 type resultsByID map[int64]error
 
+func (r resultsByID) failed() []int64 {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(r)), func(id int64) bool { return r[id] == nil })
+}
+
 func (r resultsByID) Error() string {
-	failed := slices.DeleteFunc(slices.Sorted(maps.Keys(r)), func(id int64) bool { return r[id] == nil })
+	failed := r.failed()
 	if len(failed) == 0 {
 		return fmt.Sprintf("%d messages are done", len(r))
 	}
@@ -74,6 +70,15 @@ func (r resultsByID) excusing(outage error) resultsByID {
 func hasResults(err error) bool {
 	_, ok := errors.AsType[resultsByID](err)
 	return ok
+}
+
+// singlesOut reports whether an error is about some messages of the batch, which it names or which splitting must find.
+func singlesOut(b Batch, err error) bool {
+	if err == nil || hasResults(err) {
+		return false
+	}
+	v := judge(err)
+	return v.fault == messagesFault && v.outcome == "" || v.fault == unknownFault && len(b.Messages) > 1
 }
 
 // checkResults fails the batch of a handler whose results would have it delivered again for ever.

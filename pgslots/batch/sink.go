@@ -66,14 +66,13 @@ func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc
 		_ = tx.Rollback(ctx)
 	}()
 	err = timed(ctx, func(ctx context.Context) error {
-		var results []Result
+		settle := settlement(b, nil, nil)
 		handlerErr := handler.call(ctx, tx, b)
 		if hasResults(handlerErr) {
-			results = w.results(b, handlerErr)
+			settle = settlement(b, resultsOf(b, handlerErr), w.note(b, handlerErr))
 		} else if handlerErr != nil {
 			return handlerErr
 		}
-		settle := settlement(b, results)
 		if _, err := tx.Exec(ctx, settle.sql, settle.args...); err != nil {
 			return errorsBySQLState.Classify(err)
 		}

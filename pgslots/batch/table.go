@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
@@ -21,6 +20,9 @@ import (
 // gets its default. A message with a key that is no column fails, rather than lose that value.
 func Table(table string) Handler {
 	return ExactlyOnce(func(ctx context.Context, tx pgx.Tx, b Batch) error {
+		if _, err := tx.Exec(ctx, plainValuesSQL); err != nil {
+			return Unavailable(err)
+		}
 		target, err := describeTable(ctx, tx, table)
 		if err != nil {
 			return Unavailable(err)
@@ -29,21 +31,38 @@ func Table(table string) Handler {
 		if err != nil {
 			return err
 		}
-		err = target.insert(ctx, tx, rows)
-		if refusesARow(err) {
-			return Reject(err)
+		// A type may refuse a value with an error of any class. Reading the values by themselves tells that from the
+		// table's own trouble, and is worth its time once they have failed.
+		if b.Messages[0].Attempt > 1 {
+			if err := target.checkValues(ctx, tx, rows); err != nil {
+				return rejectIf(refusesAValue(err), err)
+			}
 		}
-		return err
+		err = target.insert(ctx, tx, rows)
+		return rejectIf(refusesARow(err), err)
 	})
 }
 
-// refusesARow recognises a trigger, a limit, a view's check and a row security policy. The last has the SQLSTATE of a
-// missing grant, which is no message's fault, and only the routine tells them apart in every language.
-func refusesARow(err error) bool {
-	refusal, ok := errors.AsType[*pgconn.PgError](err)
-	return ok && (strings.HasPrefix(refusal.Code, "P0") || strings.HasPrefix(refusal.Code, "54") || refusal.Code == "44000" ||
-		refusal.Code == "42501" && refusal.Routine == "ExecWithCheckOptions")
+// plainValuesSQL makes values, and the defaults that are printed and read again, mean the same on every server. It leaves
+// the time zone and the order of day and month, which supply what a value leaves unsaid.
+const plainValuesSQL = `SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres; SET LOCAL extra_float_digits = 1;
+	SET LOCAL array_nulls = on; SET LOCAL xmloption = content`
+
+func rejectIf(rowsFault bool, err error) error {
+	if rowsFault {
+		return Reject(err)
+	}
+	return err
 }
+
+// refusesAValue is for the error of a statement that only reads values, which is theirs unless the server is in trouble.
+func refusesAValue(err error) bool {
+	code := pgcall.SQLState(err)
+	return code != "" && !inClass(code, "57") && judge(err).fault != sinkFault
+}
+
+// refusesARow recognises a trigger, a limit and a view's check.
+func refusesARow(err error) bool { return inClass(pgcall.SQLState(err), "P0", "54", "44") }
 
 // CheckTable reports whether Table could write to the table.
 func CheckTable(ctx context.Context, db pgslots.Querier, table string) error {
@@ -106,7 +125,10 @@ func (t targetTable) readRows(messages []Message) (rows []row, err error) {
 			bad, firstErr = append(bad, m.ID), err
 		}
 	}
-	return rows, Reject(firstErr, bad...)
+	if firstErr != nil {
+		return nil, Reject(firstErr, bad...)
+	}
+	return rows, nil
 }
 
 func (t targetTable) readRow(payload string, columnByKey map[string]int) (row, error) {

@@ -41,7 +41,7 @@ func (t targetTable) insert(ctx context.Context, tx pgx.Tx, rows []row) error {
 		names, values = append(names, pgx.Identifier{t[i].Name}.Sanitize()), append(values, value)
 	}
 	into := fmt.Sprintf("INSERT INTO %s (%s) ", t[0].Table, strings.Join(names, ", "))
-	source := fmt.Sprintf(" FROM pg_catalog.json_to_recordset($1::json) AS r (%s)", strings.Join(fields, ", "))
+	source := recordset(fields)
 	if len(used) == 0 {
 		into, source = "INSERT INTO "+t[0].Table+" ", " FROM pg_catalog.json_array_elements($1::json)"
 	}
@@ -56,6 +56,22 @@ func (t targetTable) insert(ctx context.Context, tx pgx.Tx, rows []row) error {
 		}
 	}
 	return nil
+}
+
+// checkValues has the server read each value as its column's type, and writes nothing.
+func (t targetTable) checkValues(ctx context.Context, tx pgx.Tx, rows []row) error {
+	fields := []string{"nothing text"}
+	for i, c := range t {
+		if slices.ContainsFunc(rows, func(r row) bool { return r[i] != nil }) {
+			fields = append(fields, fmt.Sprintf("v%d %s", i, c.Type))
+		}
+	}
+	_, err := tx.Exec(ctx, "SELECT count(*)"+recordset(fields), pgx.QueryExecModeExec, encode(rows, nil))
+	return err
+}
+
+func recordset(fields []string) string {
+	return " FROM pg_catalog.json_to_recordset($1::json) AS r (" + strings.Join(fields, ", ") + ")"
 }
 
 // encode writes the rows as a JSON array. Key vN has the value of column N, and dN says that a flagged column has none.

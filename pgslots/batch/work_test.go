@@ -148,7 +148,7 @@ func TestASinkThatIsDownMakesNoDeadLetters(t *testing.T) {
 			f.enqueue(c.messages)
 			var calls atomic.Int64
 			f.work(inserting(func(batch.Batch) error {
-				if calls.Add(1) < 100 {
+				if calls.Add(1) < min(100, 15*int64(c.messages)) {
 					return c.err
 				}
 				return nil
@@ -225,6 +225,7 @@ func TestAWorkerReconnectsAndALostBatchIsCancelled(t *testing.T) {
 func TestAHandlerThatHangsTimesOut(t *testing.T) {
 	f := setUp(t, 1)
 	f.enqueue(1)
+	h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{RetryFor: new(50 * time.Millisecond)}))
 	_, handler := newGate()
 	f.work(handler, batch.Config{HandlerTimeout: 10 * time.Millisecond})
 	f.awaitCounts(0, 0, 1)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/pgslots/pgslots/pgslots"
@@ -22,8 +21,8 @@ type worker struct {
 	lookedUp time.Time
 	// pause is the wait before the next reconnection.
 	pause time.Duration
-	// probing says that the batch in hand is to test a sink that seems to be down.
-	probing bool
+	// began is when the batch in hand was claimed.
+	began time.Time
 }
 
 func (w *worker) run(ctx context.Context) error {
@@ -133,11 +132,9 @@ func (w *worker) claim(ctx context.Context, maxBytes int64) (b Batch, err error)
 	down, toProbe := w.breakers.tripped()
 	if len(toProbe) > 0 {
 		if b, err = w.consumer.claim(ctx, toProbe, maxBytes, 1); err != nil || len(b.Messages) > 0 {
-			w.probing = true
 			return b, err
 		}
 	}
-	w.probing = false
 	if working := w.routes.without(w.consumer.destinations, down); len(working) > 0 {
 		return w.consumer.claim(ctx, working, maxBytes, 0)
 	}
@@ -146,7 +143,7 @@ func (w *worker) claim(ctx context.Context, maxBytes int64) (b Batch, err error)
 
 // process handles a batch and settles it. Its errors are the queue's, not the handler's.
 func (w *worker) process(stopping context.Context, b Batch) error {
-	began := time.Now()
+	w.began = time.Now()
 	settled, handlerErr, err := w.handleWithHeartbeats(stopping, b)
 	if err != nil && !settled {
 		return err
@@ -156,77 +153,35 @@ func (w *worker) process(stopping context.Context, b Batch) error {
 			return w.consumer.release(stopping, b, nil, 0)
 		}
 		w.Logger.Warn("a batch got no slot or connection", "destination", b.Destination, "error", skipped.error)
-		w.breakers.record(b, verdict{error: skipped, fault: sinkFault})
+		w.breakers.record(b, w.began, Unavailable(skipped))
 		return w.consumer.release(stopping, b, skipped, w.ProbeInterval)
 	}
 
-	var results []Result
-	var v verdict
-	if handlerErr != nil {
-		results = w.results(b, handlerErr)
-		v = w.blame(b, handlerErr, results)
+	if settled && handlerErr != nil {
+		return nil // Its results have been noted, and committed.
 	}
-	w.breakers.record(b, v)
+	blamed := w.note(b, handlerErr)
 	switch {
 	case settled:
 		return nil
 	case handlerErr == nil && w.Budget == nil: // A wait for bytes must not keep the batch leased.
 		w.consumer.finished = b.ID
 		return nil
-	case handlerErr == nil || hasResults(handlerErr) || v.outcome != "":
-		return w.consumer.settle(stopping, b, results)
-	case v.fault == sinkFault:
-		return w.consumer.release(stopping, b, v, w.outageDelay(b))
-	case v.fault == unknownFault && !b.Ordered && w.consumer.busy && w.breakers.setsAside(b):
-		// Long enough for another retry to fail as slowly, and a new message to get its turn.
-		return w.consumer.release(stopping, b, v, 2*time.Since(began)+w.ProbeInterval)
+	case !singlesOut(b, handlerErr):
+		return w.consumer.call(stopping, settlement(b, resultsOf(b, handlerErr), blamed))
 	}
-	if err = w.consumer.fail(stopping, b, v, v.messageIDs); errors.Is(err, pgslots.ErrInvalid) {
-		return w.consumer.fail(stopping, b, errors.Join(v, err), nil) // The handler named a message that it was not given.
+	if err = w.consumer.fail(stopping, b, handlerErr, judge(handlerErr).messageIDs); errors.Is(err, pgslots.ErrInvalid) {
+		return w.consumer.fail(stopping, b, errors.Join(handlerErr, err), nil) // The handler named a message that it was not given.
 	}
 	return err
 }
 
-// judge takes a probe's failure for the sink's. Not so in an ordered destination, where no other message could ever show
-// that it was not.
-func (w *worker) judge(b Batch, err error) verdict {
-	v := judge(err)
-	if w.probing && !b.Ordered && v.fault == unknownFault {
-		v.fault = sinkFault
-	}
-	return v
-}
-
-func (w *worker) outageDelay(b Batch) time.Duration {
-	if w.probing && !b.Ordered {
-		return 2 * w.ProbeInterval // Longer than the pause, so that the next probe tries another message.
-	}
-	return w.ProbeInterval / 4
-}
-
-func (w *worker) results(b Batch, handlerErr error) []Result {
-	results := resultsOf(b, handlerErr)
-	for i, r := range results {
-		if r.Err != nil && w.judge(b, r.Err).fault == sinkFault {
-			results[i].Outcome, results[i].Delay = OutcomeRelease, w.outageDelay(b)
-		}
-	}
-	return results
-}
-
-// blame logs a failure, and says whose it is. A sink that took any message is working.
-func (w *worker) blame(b Batch, handlerErr error, results []Result) verdict {
-	if !hasResults(handlerErr) {
+// note logs what a handler returned, and learns from it. It returns the messages that this shows to be at fault.
+func (w *worker) note(b Batch, handlerErr error) (blamed map[int64]bool) {
+	if byID, ok := errors.AsType[resultsByID](handlerErr); ok && len(byID.failed()) > 0 {
+		w.Logger.Warn("messages failed", "destination", b.Destination, "error", handlerErr)
+	} else if !ok && handlerErr != nil {
 		w.Logger.Warn("a batch failed", "destination", b.Destination, "messages", len(b.Messages), "error", handlerErr)
-		return w.judge(b, handlerErr)
 	}
-	failed := slices.IndexFunc(results, func(r Result) bool { return r.Err != nil })
-	if failed < 0 {
-		return verdict{}
-	}
-	w.Logger.Warn("messages failed", "destination", b.Destination, "error", handlerErr)
-	if slices.ContainsFunc(results, func(r Result) bool { return r.Outcome == OutcomeDone }) {
-		return verdict{}
-	}
-	return w.judge(b, results[failed].Err)
+	return w.breakers.record(b, w.began, handlerErr)
 }

@@ -1,4 +1,5 @@
 -- Patterns, and grants for some destinations only. EXECUTE lets a role call a function; rows of _batch_grant narrow it.
+-- A role that has had such rows is also marked in the catalog, so that losing them leaves it nothing, and not everything.
 
 -- Reads a consumer's list. An entry that is a destination's name means that one, whatever its characters. Otherwise one
 -- that starts with "!" leaves a destination out, and one with "*" is a pattern. "patterns" is for LIKE.
@@ -33,10 +34,39 @@ BEGIN
 END
 $$;
 
+-- USAGE on this type is the mark.
+CREATE OR REPLACE FUNCTION pgslots._batch_mark(action text) RETURNS regtype
+LANGUAGE sql IMMUTABLE
+RETURN CASE action WHEN 'produce' THEN 'pgslots._batch_limited_produce'::regtype WHEN 'consume' THEN 'pgslots._batch_limited_consume'::regtype
+                   WHEN 'manage' THEN 'pgslots._batch_limited_manage'::regtype END;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_caller_is_marked(action text) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN has_type_privilege(pgslots._batch_caller(), pgslots._batch_mark(action)::oid, 'USAGE')
+   AND NOT pg_has_role(pgslots._batch_caller(), current_user, 'USAGE');
+
+-- For an install. Rows may be older than the marks, or copied in. And a type that is new, or was restored without its
+-- privileges, marks everyone.
+CREATE OR REPLACE FUNCTION pgslots._batch_mark_limited_roles() RETURNS void {{ template "batch_inner" }} AS $$
+DECLARE
+    mark    regtype;
+    limited name;
+BEGIN
+    LOCK TABLE pgslots._batch_grant IN SHARE UPDATE EXCLUSIVE MODE;
+    REVOKE USAGE ON TYPE pgslots._batch_limited_produce, pgslots._batch_limited_consume, pgslots._batch_limited_manage FROM PUBLIC;
+    FOR mark, limited IN
+        SELECT DISTINCT pgslots._batch_mark(g.action), r.rolname FROM pgslots._batch_grant g JOIN pg_roles r ON r.oid = pgslots._batch_grantee(g)
+    LOOP
+        EXECUTE format('GRANT USAGE ON TYPE %s TO %I', mark, limited);
+    END LOOP;
+END
+$$;
+
 -- The LIKE patterns of the destinations that the caller may act on, or NULL for all.
 CREATE OR REPLACE FUNCTION pgslots._batch_scope(wanted text) RETURNS text[] STABLE {{ template "batch_inner" }} AS $$
 BEGIN
-    RETURN (SELECT array_agg(pgslots._like_pattern(g.destinations)) FROM pgslots._batch_grant g
+    RETURN (SELECT coalesce(array_agg(pgslots._like_pattern(g.destinations)), CASE WHEN pgslots._batch_caller_is_marked(wanted) THEN '{}'::text[] END)
+            FROM pgslots._batch_grant g
             WHERE g.action = wanted AND pg_has_role(pgslots._batch_caller(), pgslots._batch_grantee(g), 'USAGE')
               AND NOT pg_has_role(pgslots._batch_caller(), current_user, 'USAGE'));
 END
@@ -50,13 +80,22 @@ BEGIN
     -- One statement while there are no such grants, since every enqueue comes this way.
     SELECT * INTO rules FROM pgslots._batch_destination d
     WHERE d.name = destination COLLATE "C" AND NOT d.dropped AND NOT EXISTS (SELECT FROM pgslots._batch_grant);
-    IF FOUND THEN
+    IF FOUND AND NOT pgslots._batch_caller_is_marked(wanted) THEN
         RETURN rules;
     ELSIF NOT destination LIKE ANY (pgslots._batch_scope(wanted)) THEN
         RAISE EXCEPTION 'role "%" has no grant to % for destination "%"', pgslots._batch_caller(), wanted, destination
             USING ERRCODE = '42501', HINT = 'The view pgslots.batch_grants shows its destinations, and pgslots.batch_grant() adds one.';
     END IF;
     RETURN pgslots._batch_find(destination);
+END
+$$;
+
+-- For a function that has no grant of its own.
+CREATE OR REPLACE FUNCTION pgslots._batch_require_grant(called text, granted regproc) RETURNS void STABLE {{ template "batch_inner" }} AS $$
+BEGIN
+    IF NOT has_function_privilege(pgslots._batch_caller(), granted::oid, 'EXECUTE') THEN
+        RAISE EXCEPTION 'permission denied for function %', called USING ERRCODE = '42501', HINT = format('It needs the grant of %s().', granted);
+    END IF;
 END
 $$;
 
@@ -98,6 +137,7 @@ BEGIN
     PERFORM pgslots._batch_find(destinations) WHERE strpos(destinations, '*') = 0;
     LOCK TABLE pgslots._batch_grant IN SHARE UPDATE EXCLUSIVE MODE;
     INSERT INTO pgslots._batch_grant VALUES (action, role, destinations, grantee, (pg_control_system()).system_identifier) ON CONFLICT DO NOTHING;
+    EXECUTE format('GRANT USAGE ON TYPE %s TO %I', pgslots._batch_mark(action), role);
     FOREACH callable IN ARRAY functions LOOP
         EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %I', callable, role);
     END LOOP;
@@ -119,9 +159,10 @@ BEGIN
         RAISE EXCEPTION 'role "%" has no grant to % for "%"', role, action, destinations
             USING ERRCODE = '42704', HINT = 'Give a grant exactly as the view pgslots.batch_grants shows it.';
     END IF;
-    -- With no rows left, EXECUTE would be for all destinations.
+    -- The last row takes the mark and EXECUTE with it.
     IF grantee <> to_regrole(quote_ident(current_user))::oid
             AND NOT EXISTS (SELECT FROM pgslots._batch_grant g WHERE g.action = action AND pgslots._batch_grantee(g) = grantee) THEN
+        EXECUTE format('REVOKE USAGE ON TYPE %s FROM %I', pgslots._batch_mark(action), role);
         FOREACH callable IN ARRAY functions LOOP
             EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM %I', callable, role);
         END LOOP;

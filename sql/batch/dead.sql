@@ -1,16 +1,14 @@
 -- Dead letters.
 
--- Both take all of a destination's dead letters unless ids are given, and return how many there were.
+-- Each of these returns how many it took. NULL names none, since that is what array_agg() makes of no rows.
 
-CREATE OR REPLACE FUNCTION pgslots.batch_replay(destination text, message_ids bigint[] DEFAULT NULL)
-RETURNS bigint {{ template "batch_entry" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_replay(destination text, everything boolean, ids bigint[]) RETURNS bigint {{ template "batch_inner" }} AS $$
 DECLARE
     rules    pgslots._batch_destination := pgslots._batch_open(destination, 'manage');
     replayed bigint;
 BEGIN
     WITH revived AS (
-        DELETE FROM pgslots._batch_dead m
-        WHERE m.destination_id = rules.id AND (message_ids IS NULL OR m.id IN (SELECT unnest(message_ids))) RETURNING m.*
+        DELETE FROM pgslots._batch_dead m WHERE m.destination_id = rules.id AND (everything OR m.id IN (SELECT unnest(ids))) RETURNING m.*
     )
     -- A cohort of their own, in case they fail again.
     INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, cohort, fresh, payload)
@@ -21,27 +19,34 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots.batch_discard(destination text, message_ids bigint[] DEFAULT NULL)
-RETURNS bigint {{ template "batch_entry" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_discard(destination text, everything boolean, ids bigint[]) RETURNS bigint {{ template "batch_inner" }} AS $$
 DECLARE
     target    integer := (pgslots._batch_open(destination, 'manage')).id;
     discarded bigint;
 BEGIN
-    DELETE FROM pgslots._batch_dead m
-    WHERE m.destination_id = target AND (message_ids IS NULL OR m.id IN (SELECT unnest(message_ids)));
+    DELETE FROM pgslots._batch_dead m WHERE m.destination_id = target AND (everything OR m.id IN (SELECT unnest(ids)));
     GET DIAGNOSTICS discarded = ROW_COUNT;
     RETURN discarded;
 END
 $$;
+{{ range list "replay" "discard" }}
+CREATE OR REPLACE FUNCTION pgslots.batch_{{ . }}(destination text) RETURNS bigint {{ template "batch_entry" }} AS $$
+BEGIN
+    RETURN pgslots._batch_{{ . }}(destination, true, NULL);
+END
+$$;
 
--- array_agg() of no rows is NULL, which here means none. They need the grant of the function that they call.
+-- Everyone may call this, since it asks for the grant of the function above.
+CREATE OR REPLACE FUNCTION pgslots._batch_{{ . }}_ids(destination text, ids bigint[]) RETURNS bigint {{ template "batch_entry" }} AS $$
+BEGIN
+    PERFORM pgslots._batch_require_grant('batch_{{ . }}_ids', 'pgslots.batch_{{ . }}');
+    RETURN pgslots._batch_{{ . }}(destination, false, ids);
+END
+$$;
 
-CREATE OR REPLACE FUNCTION pgslots.batch_replay_ids(destination text, message_ids bigint[]) RETURNS bigint
-LANGUAGE sql RETURN pgslots.batch_replay(destination, coalesce(message_ids, '{}'));
-
-CREATE OR REPLACE FUNCTION pgslots.batch_discard_ids(destination text, message_ids bigint[]) RETURNS bigint
-LANGUAGE sql RETURN pgslots.batch_discard(destination, coalesce(message_ids, '{}'));
-
+CREATE OR REPLACE FUNCTION pgslots.batch_{{ . }}_ids(destination text, message_ids bigint[]) RETURNS bigint
+LANGUAGE sql RETURN pgslots._batch_{{ . }}_ids(destination, message_ids);
+{{ end }}
 -- A page of the view batch_dead_letters, for those who may read it. Through the view, the plan depends on statistics.
 CREATE OR REPLACE FUNCTION pgslots._batch_dead_page(destination text, after_id bigint, most bigint) RETURNS SETOF pgslots._batch_dead
 STABLE {{ template "batch_entry" }} AS $$

@@ -15,7 +15,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots.batch_set_destination(
     name text, max_count integer DEFAULT NULL, max_bytes bigint DEFAULT NULL, max_age interval DEFAULT NULL,
     urgent_priority integer DEFAULT NULL, max_attempts integer DEFAULT NULL, max_backlog integer DEFAULT NULL,
-    retry_delay interval DEFAULT NULL)
+    retry_delay interval DEFAULT NULL, retry_for interval DEFAULT NULL)
 RETURNS text {{ template "batch_entry" }} AS $$
 #variable_conflict use_variable
 DECLARE
@@ -29,7 +29,8 @@ BEGIN
             pgslots._batch_require(urgent_priority > 0, 'urgent_priority', 'at least 1, since 0 is never urgent'),
             pgslots._batch_require(max_attempts > 0, 'max_attempts', 'at least 1'),
             pgslots._batch_require(max_backlog BETWEEN -1 AND 1000000, 'max_backlog', 'at most 1000000, or -1 for no bound'),
-            pgslots._batch_require(retry_delay BETWEEN '1 ms' AND '1 hour', 'retry_delay', 'between 1 ms and 1 hour');
+            pgslots._batch_require(retry_delay BETWEEN '1 ms' AND '1 hour', 'retry_delay', 'between 1 ms and 1 hour'),
+            pgslots._batch_require(retry_for BETWEEN '1 ms' AND '100 years', 'retry_for', 'between 1 ms and 100 years');
     -- In a logical copy the next ids may be taken.
     WHILE NOT EXISTS (SELECT FROM pgslots._batch_destination d WHERE d.name = name COLLATE "C") LOOP
         INSERT INTO pgslots._batch_destination (name) VALUES (name) ON CONFLICT DO NOTHING;
@@ -39,14 +40,14 @@ BEGIN
     IF former.dropped THEN
         UPDATE pgslots._batch_destination d SET ordered = DEFAULT, max_in_flight = DEFAULT, rate = DEFAULT, dedup_window = DEFAULT,
             max_count = DEFAULT, max_bytes = DEFAULT, max_age = DEFAULT, urgent_priority = DEFAULT, max_attempts = DEFAULT,
-            max_backlog = DEFAULT, retry_delay = DEFAULT
+            max_backlog = DEFAULT, retry_delay = DEFAULT, retry_for = DEFAULT
         WHERE d.id = former.id;
     END IF;
     UPDATE pgslots._batch_destination d SET
         max_count = coalesce(max_count, d.max_count), max_bytes = coalesce(max_bytes, d.max_bytes),
         max_age = coalesce(max_age, d.max_age), urgent_priority = coalesce(urgent_priority, d.urgent_priority),
         max_attempts = coalesce(max_attempts, d.max_attempts), max_backlog = coalesce(max_backlog, d.max_backlog),
-        retry_delay = coalesce(retry_delay, d.retry_delay), dropped = false, adopted = true
+        retry_delay = coalesce(retry_delay, d.retry_delay), retry_for = coalesce(retry_for, d.retry_for), dropped = false, adopted = true
     WHERE d.id = former.id;
     PERFORM pgslots._batch_changed(former.id, NOT (former.adopted AND pgslots._batch_is_tallied(former)));
     RETURN name;

@@ -7,11 +7,16 @@ BEGIN
     PERFORM pgslots._batch_require(cardinality(ids) = ALL (ARRAY[cardinality(outcomes), cardinality(errors), cardinality(delays)]),
                                    'outcomes, errors and delays', 'as long as message_ids'),
             pgslots._batch_require(count(DISTINCT given.id) = count(*), 'message_ids', 'all different, and not NULL'),
-            pgslots._batch_require(bool_and(coalesce(given.outcome IN ('done', 'dead', 'retry', 'release'), false)), 'outcomes', 'done, dead, retry or release'),
+            pgslots._batch_require(bool_and(coalesce(given.outcome IN ('done', 'dead', 'retry', 'unknown', 'unavailable', 'release'), false)),
+                                   'outcomes', 'done, dead, retry, unknown, unavailable or release'),
             pgslots._batch_require(bool_and(given.delay BETWEEN '0' AND '100 years'), 'delays', 'between 0 and 100 years')
     FROM unnest(ids, outcomes, delays) given (id, outcome, delay);
 END
 $$;
+
+-- The wait after a failure that spends no attempt. It grows with the trouble, but slowly, so that its end is soon noticed.
+CREATE OR REPLACE FUNCTION pgslots._batch_pause(rules pgslots._batch_destination, failing_for interval) RETURNS interval
+LANGUAGE sql IMMUTABLE RETURN rules.retry_delay + least(failing_for / 4, interval '5 min');
 
 -- Everyone may call this, since it reaches only a batch that the caller's own role has claimed and may acknowledge.
 CREATE OR REPLACE FUNCTION pgslots._batch_settle(batch bigint, ids bigint[], outcomes text[], errors text[], delays interval[])
@@ -24,11 +29,12 @@ DECLARE
     failed timestamptz := clock_timestamp();
     spent  bigint[];
     result record;
+    struck integer;
+    since  timestamptz;
+    dies   boolean;
+    pause  interval;
 BEGIN
-    IF NOT has_function_privilege(pgslots._batch_caller(), 'pgslots.batch_ack(bigint)', 'EXECUTE') THEN
-        RAISE EXCEPTION 'permission denied for function batch_settle' USING ERRCODE = '42501', HINT = 'It needs the grant of pgslots.batch_ack().';
-    END IF;
-    PERFORM pgslots._batch_check_results(ids, outcomes, errors, delays);
+    PERFORM pgslots._batch_require_grant('batch_settle', 'pgslots.batch_ack'), pgslots._batch_check_results(ids, outcomes, errors, delays);
     ended := pgslots._batch_end_lease(batch);
     rules := pgslots._batch_rules(ended.destination_id);
     PERFORM pgslots._batch_check_named(batch, pgslots._batch_copy_out(ended, done), ids);
@@ -36,8 +42,8 @@ BEGIN
 
     FOR result IN
         -- Those to retry stay together, since their consumer can tell them apart.
-        SELECT given.*, min(given.id) FILTER (WHERE given.outcome = 'retry') OVER () AS cohort, given.outcome = 'dead' OR given.outcome = 'retry'
-                   AND (SELECT r.strikes FROM pgslots._batch_retry r WHERE r.id = given.id) + 1 >= rules.max_attempts AS dies
+        SELECT given.*, min(given.id) FILTER (WHERE given.outcome IN ('retry', 'unknown')) OVER () AS cohort,
+               given.outcome = 'dead' OR given.outcome = 'retry' AND given.delay IS NULL AS at_fault
         FROM unnest(ids, outcomes, errors, delays) given (id, outcome, error, delay) WHERE given.outcome <> 'done'
     LOOP
         IF result.outcome = 'release' THEN
@@ -46,14 +52,25 @@ BEGIN
                 failed_at = CASE WHEN result.error IS NULL THEN r.failed_at ELSE failed END,
                 error = coalesce(pgslots._batch_error_kept(result.error, false), r.error)
             WHERE r.id = result.id;
-        ELSE
-            UPDATE pgslots._batch_retry r SET
-                batch_id = CASE WHEN result.dies THEN r.batch_id END, attempts = r.attempts + 1, strikes = r.strikes + 1, cohort = result.cohort,
-                due_at = failed + coalesce(result.delay, jitter * pgslots._batch_backoff(rules, r.strikes + 1, 0)),
-                failed_at = failed, error = pgslots._batch_error_kept(result.error, result.dies)
-            WHERE r.id = result.id;
+            CONTINUE;
         END IF;
-        IF result.dies THEN
+        SELECT r.strikes, r.failing_since INTO struck, since FROM pgslots._batch_retry r WHERE r.id = result.id;
+        IF result.at_fault THEN
+            struck := struck + 1;
+            dies := result.outcome = 'dead' OR struck >= rules.max_attempts;
+            pause := pgslots._batch_backoff(rules, struck, 0);
+        ELSE
+            since := coalesce(since, failed);
+            dies := failed - since >= rules.retry_for;
+            pause := pgslots._batch_pause(rules, failed - since);
+        END IF;
+        UPDATE pgslots._batch_retry r SET
+            batch_id = CASE WHEN dies THEN r.batch_id END, strikes = struck, failing_since = since,
+            attempts = r.attempts + (result.outcome <> 'unavailable' OR dies)::integer,
+            cohort = CASE WHEN result.outcome = 'unavailable' THEN r.cohort ELSE result.cohort END,
+            due_at = failed + coalesce(result.delay, jitter * pause), failed_at = failed, error = pgslots._batch_error_kept(result.error, dies)
+        WHERE r.id = result.id;
+        IF dies THEN
             spent := array_append(spent, result.id);
         END IF;
     END LOOP;

@@ -74,7 +74,7 @@ ORDER BY 1, 2 DESC;
 -- The rules alone, which are quick to read whatever the backlog.
 CREATE OR REPLACE VIEW pgslots.batch_destinations AS
 SELECT d.name AS destination, d.max_count, d.max_bytes, d.max_age, d.urgent_priority, d.max_attempts, d.max_backlog, d.retry_delay,
-       d.ordered, d.max_in_flight, d.rate, d.dedup_window
+       d.ordered, d.max_in_flight, d.rate, d.dedup_window, d.retry_for
 FROM pgslots._batch_destination d
 WHERE NOT d.dropped
 ORDER BY 1;

@@ -46,5 +46,8 @@ BEGIN
     LOOP
         EXECUTE statement;
     END LOOP;
+    -- A migration that changes a function's arguments leaves here what roles had on it.
+    EXECUTE coalesce(current_setting('pgslots.carried_grants', true), '');
+    PERFORM set_config('pgslots.carried_grants', '', true), pgslots._batch_mark_limited_roles();
 END
 $$;

@@ -252,7 +252,7 @@ func TestFailedMessagesWaitLongerEachTimeAndMixWithNothing(t *testing.T) {
 		h.Equal(t, "attempt after a release", c.Attempts[0], 4)
 	}
 	h.Expect(s.Exec("SELECT pgslots.batch_fail($1)", c.ID), "1 0 1", counts)
-	h.Expect(s, 1, "SELECT pgslots.batch_discard('d', $1)", bad)
+	h.Expect(s, 1, "SELECT pgslots.batch_discard_ids('d', $1)", bad)
 
 	s.Exec("SELECT pgslots.batch_release($1, '1 h')", claim(put(s, "d", 100, "u"), "'c'").ID)
 	expectTakes(t, s)

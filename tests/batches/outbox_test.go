@@ -33,7 +33,7 @@ func setDelivery(s *h.Session, rules string) *h.Session {
 func ack(s *h.Session, c claimed) *h.Session { return s.Exec("SELECT pgslots.batch_ack($1)", c.ID) }
 
 func TestEachMessageHasItsOwnResult(t *testing.T) {
-	eitherKind(t, "max_attempts => 2", "", func(t *testing.T, db *h.DB, s *h.Session) {
+	eitherKind(t, "max_attempts => 1", "", func(t *testing.T, db *h.DB, s *h.Session) {
 		c := claim(put(s, "d", 0, "done dead soon later back unnamed"), "'c'")
 		const settle = "SELECT pgslots.batch_settle($1, $2, $3, $4, $5::text[]::interval[])"
 		for _, bad := range []string{
@@ -57,6 +57,26 @@ func TestEachMessageHasItsOwnResult(t *testing.T) {
 			FROM pgslots.batch_status WHERE destination = 'd'`)
 		h.Expect(db.Connect(db.Role("watcher")), true, "SELECT last_error IS NULL AND last_error_at IS NOT NULL FROM pgslots.batch_status WHERE destination = 'd'")
 	})
+}
+
+func TestAFailureThatSpendsNoAttemptIsRetriedWithGrowingPausesUntilRetryFor(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_age => '0', max_attempts => 1, retry_delay => '1 min'")
+	s.Fails("22023", "SELECT pgslots.batch_set_destination('d', retry_for => '0')")
+	for _, outcome := range []string{"unknown", "unavailable"} {
+		put(s, "d", 0, outcome)
+		// Each step lets time pass, fails the message, and gives the pause in minutes before any is added at random.
+		for _, step := range [][2]float64{{0, 1}, {4, 2}, {8, 4}, {23 * 60, 6}, {60, 0}} {
+			s.Exec("UPDATE pgslots._batch_retry SET due_at = now(), failing_since = failing_since - $1 * interval '1 min'", step[0])
+			c := claim(s, "'c'")
+			s.Exec("SELECT pgslots.batch_settle($1, $2, ARRAY[$3], '{down}')", c.ID, c.MessageIDs, outcome)
+			pause := h.Value[float64](s, "SELECT coalesce(extract(epoch FROM min(due_at - failed_at)) / 60, 0) FROM pgslots._batch_retry")
+			h.Equal(t, fmt.Sprint("a pause of ", pause, " at ", step), pause >= step[1] && pause <= step[1]*1.25, true)
+		}
+		h.Expect(s, "down", "SELECT error FROM pgslots.batch_dead_letters WHERE payload = $1", outcome)
+	}
+	c := claim(s.Exec("SELECT pgslots.batch_replay('d')"), "'c'")
+	h.Expect(s.Exec("SELECT pgslots.batch_settle($1, $2, '{unknown,unavailable}')", c.ID, c.MessageIDs), "2 0 0", counts)
 }
 
 func TestADelayedMessageWaitsForItsTimeAndThenForTheRules(t *testing.T) {
@@ -141,6 +161,24 @@ func TestOrderFollowsTheEnqueuesAndNotTheStartsOfTheirTransactions(t *testing.T)
 		expectTakes(t, ack(s, c), "d age: e")
 		expectTakes(t, put(setRules(s, "d", "max_age => '1 h'"), "d", 0, "f"))
 		expectTakes(t, put(s, "d", 100, "g"), "d priority: f g")
+	})
+}
+
+func TestOrderHoldsWhenAProducerThatMissedTheRuleCommitsDuringAClaim(t *testing.T) {
+	eitherKind(t, "", "", func(t *testing.T, db *h.DB, s *h.Session) {
+		stale := h.Connect(t, db.DSN).Exec("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+		// Judging ends at a lock, which only its holder passes.
+		put(setDelivery(s, "ordered => true"), "d", 0, "a").Exec(`ALTER FUNCTION pgslots._batch_judge RENAME TO judge;
+			CREATE FUNCTION pgslots._batch_judge(look pgslots._batch_look) RETURNS pgslots._batch_look LANGUAGE plpgsql AS $$
+			BEGIN look := pgslots.judge(look); PERFORM pg_advisory_xact_lock(1) WHERE (look.rules).name = 'd'; RETURN look; END $$;
+			SELECT pg_advisory_lock(1)`)
+		slow := h.Connect(t, db.DSN)
+		first := h.Go(func() string { return take(slow) })
+		h.AwaitValue(s, true, "SELECT pg_blocking_pids($1) <> '{}'", slow.PID)
+		put(stale, "d", 0, "b").Exec("COMMIT")
+		put(s, "d", 0, "c").Exec("SELECT pg_advisory_unlock(1)")
+		h.Equal(t, "the claim that was under way", h.Receive(t, "the slow claim", first), "d age: a")
+		expectTakes(t, s, "d age: b c")
 	})
 }
 
@@ -230,7 +268,7 @@ func TestPeekPauseResumeAndPurge(t *testing.T) {
 
 func TestADestinationThatIsMadeAgainHasTheDefaults(t *testing.T) {
 	t.Parallel()
-	_, s := queue(t, "max_bytes => 9, max_attempts => 9, max_backlog => 9")
+	_, s := queue(t, "max_bytes => 9, max_attempts => 9, retry_for => '9 s', max_backlog => 9")
 	setDelivery(s, "ordered => true, max_in_flight => 9, rate => 9, dedup_window => '9 s'").Exec("SELECT pgslots.batch_pause('d')")
 	setRules(setRules(s.Exec("SELECT pgslots.batch_drop_destination('d')"), "d", "max_count => 7"), "new", "max_count => 7")
 	h.Expect(s, 1, "SELECT count(DISTINCT to_jsonb(d) - 'destination') FROM pgslots.batch_destinations d")

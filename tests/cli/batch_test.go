@@ -105,14 +105,14 @@ func TestDeliveryRulesOnTheCommandLineAndInThePolicy(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	const rules = "SELECT concat_ws(' ', ordered, max_in_flight, rate, dedup_window) FROM pgslots.batch_destinations"
-	h.Contains(t, succeed(db, "batch", "set", "events", "--ordered", "--max-in-flight", "2", "--rate", "30/Min", "--dedup-window", "5min").Stdout, "30/min")
+	h.Contains(t, succeed(db, "batch", "set", "events", "--ordered", "--max-in-flight", "2", "--rate", "30/Min", "--dedup-window", "5min", "--retry-for", "3d").Stdout, "30/min")
 	h.Expect(db.Admin, "t 2 0.5 00:05:00", rules)
 	exported := succeed(db, "export").Stdout
-	h.Contains(t, exported, "ordered: true", "max_in_flight: 2", "rate: 30/min", "dedup_window: 5min")
+	h.Contains(t, exported, "ordered: true", "max_in_flight: 2", "rate: 30/min", "dedup_window: 5min", "retry_for: 72h")
 
 	succeed(db, "batch", "set", "events", "--ordered=false", "--max-in-flight", "none", "--rate", "none")
 	h.Expect(db.Admin, "f -1 -1 00:05:00", rules)
-	for _, bad := range [][]string{{"--rate", "0"}, {"--rate", "1,5"}, {"--rate", "3/week"}, {"--max-in-flight", "0"}, {"--dedup-window", "none"}} {
+	for _, bad := range [][]string{{"--rate", "0"}, {"--rate", "1,5"}, {"--rate", "3/week"}, {"--max-in-flight", "0"}, {"--dedup-window", "none"}, {"--retry-for", "none"}} {
 		h.Contains(t, strings.ReplaceAll(run(db, append([]string{"batch", "set", "events"}, bad...)...).Stderr, "_", "-"), bad[0][2:]+" ")
 	}
 

@@ -22,6 +22,20 @@ func (e *exam) strandedMessages(ctx context.Context) error {
 	return err
 }
 
+func (e *exam) lostBatchGrants(ctx context.Context) error {
+	var role, action string
+	rows, _ := e.conn.Query(ctx, `
+		SELECT pg_get_userbyid(a.grantee)::text COLLATE "C", action FROM unnest('{produce,consume,manage}'::text[]) action, pg_type t, aclexplode(t.typacl) a
+		WHERE t.oid = pgslots._batch_mark(action) AND a.grantee NOT IN (0, t.typowner)
+		EXCEPT SELECT role, action FROM pgslots.batch_grants ORDER BY 1, 2`)
+	_, err := pgx.ForEachRow(rows, []any{&role, &action}, func() error {
+		e.report(Fault, `Repeat its "pgslots batch grant", with '*' for all destinations.`,
+			"role %q may %s for no destination, because its grants for some were lost, as in a restore without data", role, action)
+		return nil
+	})
+	return err
+}
+
 // batchSpace looks twice, because a role without pg_read_all_stats cannot see how old a transaction is.
 func (e *exam) batchSpace(ctx context.Context) error {
 	const segments = `(SELECT relid FROM pg_partition_tree('pgslots._batch_message') WHERE isleaf)`

@@ -97,7 +97,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
 		{"privileges", e.closedToPublic}, {"publications", e.publications},
 		{"keys", e.keys}, {"absent_waiters", e.absentWaiters},
-		{"stranded_messages", e.strandedMessages}, {"batch_space", e.batchSpace},
+		{"stranded_messages", e.strandedMessages}, {"batch_space", e.batchSpace}, {"batch_grants", e.lostBatchGrants},
 		{"old_holders", e.oldHolders},
 	} {
 		e.found = nil

@@ -143,5 +143,6 @@ func deliveryRules(database scrape, destinations []batch.Destination) {
 		gauge(s, "batch_max_in_flight", "The most batches that may be out at once, or -1 for no bound.", d.MaxInFlight)
 		gauge(s, "batch_max_messages_per_second", "The rule rate, or -1 for no bound.", d.Rate)
 		gauge(s, "batch_dedup_window_seconds", "How long a de-duplication key stays used.", d.DedupWindow.Seconds())
+		gauge(s, "batch_retry_for_seconds", "How long failures that spend no attempt are retried.", d.RetryFor.Seconds())
 	}
 }

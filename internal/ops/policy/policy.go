@@ -88,7 +88,7 @@ var (
 
 	releaseFields = []field{
 		{"max_count", count, "500"}, {"max_bytes", size, "4MiB"}, {"max_age", duration, "1s"}, {"urgent_priority", count, "1"},
-		{"max_attempts", count, "5"}, {"max_backlog", count, none}, {"retry_delay", duration, "500ms"},
+		{"max_attempts", count, "5"}, {"max_backlog", count, none}, {"retry_delay", duration, "500ms"}, {"retry_for", duration, "24h"},
 	}
 	deliveryFields = []field{
 		{"ordered", boolean, "false"}, {"max_in_flight", count, none}, {"rate", rate, none}, {"dedup_window", duration, "1h"},

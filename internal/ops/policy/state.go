@@ -63,7 +63,7 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 	for _, d := range destinations {
 		s.destinations = append(s.destinations, withValues(d.Name, destinationFields, countValue(d.MaxCount), sizeValue(d.MaxBytes),
 			durationValue(d.MaxAge), countValue(d.UrgentPriority), countValue(d.MaxAttempts), countValue(d.MaxBacklog), durationValue(d.RetryDelay),
-			value{text: strconv.FormatBool(d.Ordered)}, countValue(d.MaxInFlight), rateValue(d.Rate), durationValue(d.DedupWindow)))
+			durationValue(d.RetryFor), value{text: strconv.FormatBool(d.Ordered)}, countValue(d.MaxInFlight), rateValue(d.Rate), durationValue(d.DedupWindow)))
 	}
 	return s, err
 }
