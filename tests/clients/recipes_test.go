@@ -32,6 +32,9 @@ func TestTheRecipesAsTheManualHasThem(t *testing.T) {
 				file := filepath.Join(t.TempDir(), "Report."+match[2])
 				h.Check(t, os.WriteFile(file, []byte(match[3]), 0o600))
 				runThreeUnderALimitOfOne(t, interpreter(t, file), wrong)
+				if !wrong {
+					refuseRetryAndEvict(t, client, file, match[3])
+				}
 			})
 		}
 	}
