@@ -77,6 +77,8 @@ type Destination struct {
 }
 
 // Destinations lists the destinations by name.
+//
+// The rate is read with 17 digits, which neither a cast nor every extra_float_digits would keep.
 func Destinations(ctx context.Context, db pgslots.Querier) ([]Destination, error) {
 	return collect(ctx, db, func(row pgx.CollectableRow) (d Destination, err error) {
 		err = row.Scan(&d.Name, &d.MaxCount, &d.MaxBytes, (*int64)(&d.MaxAge), &d.UrgentPriority, &d.MaxAttempts, &d.MaxBacklog, (*int64)(&d.RetryDelay),
@@ -84,7 +86,7 @@ func Destinations(ctx context.Context, db pgslots.Querier) ([]Destination, error
 		return d, err
 	}, `SELECT destination, max_count, max_bytes, (extract(epoch FROM max_age) * 1e9)::bigint, urgent_priority, max_attempts,
 	           max_backlog, (extract(epoch FROM retry_delay) * 1e9)::bigint,
-	           ordered, max_in_flight, rate::numeric, (extract(epoch FROM dedup_window) * 1e9)::bigint,
+	           ordered, max_in_flight, to_char(rate, '9.9999999999999999EEEE')::numeric, (extract(epoch FROM dedup_window) * 1e9)::bigint,
 	           (extract(epoch FROM retry_for) * 1e9)::bigint FROM pgslots.batch_destinations`)
 }
 

@@ -44,9 +44,9 @@ func TestTheExamplePolicy(t *testing.T) {
 	h.Equal(t, "the real run", succeed(db, "apply", example), h.Output{Stdout: strings.Replace(dry, "A dry run: nothing was changed", "Applied", 1)})
 
 	for role, want := range map[string]string{
-		"web_production": "20 20 00:00:00 0 1s 1MB", "management_reports": "50 4 00:05:00 5min 30s 64MB", "power_users": "10 2 00:00:00 0 30s 256MB",
+		"web_production": "20 20 0 0 1s 1MB", "management_reports": "50 4 300 5min 30s 64MB", "power_users": "10 2 0 0 30s 256MB",
 	} {
-		h.Expect(h.Connect(t, db.DSN+"&password=secret&user="+role), want, `SELECT concat_ws(' ', rolconnlimit, active_limit, queue_timeout,
+		h.Expect(h.Connect(t, db.DSN+"&password=secret&user="+role), want, `SELECT concat_ws(' ', rolconnlimit, active_limit, extract(epoch FROM queue_timeout)::integer,
 			current_setting('statement_timeout'), current_setting('deadlock_timeout'), current_setting('work_mem'))
 			FROM pgslots.queues JOIN pg_roles ON rolname = own_role WHERE rolname = current_user`)
 	}
@@ -119,6 +119,25 @@ destinations:
 		"~ destination events: ordered true -> false")
 	h.Equal(t, "the export", succeed(db, "export").Stdout, defaults)
 	h.Equal(t, "a repeat", apply(t, db, bare, "--prune").Stdout, "No changes.\n")
+}
+
+func TestAPolicyMeansTheSameUnderAwkwardSettings(t *testing.T) {
+	db := ownRoles(t, "piña", "NULL")
+	const policy = `
+roles:
+  piña: {active_limit: 1, queue_timeout: 1 day 1500 ms, granted_to: ["NULL"], settings: {search_path: [$user, public], app.path: 'C:\it''s'}}
+destinations:
+  events: {max_age: 1 day -1h, rate: 1000/h, dedup_window: 36h}`
+	h.Equal(t, "exit code", apply(t, db, policy).Code, 0)
+	plain := succeed(db, "export").Stdout
+	h.Equal(t, "exit code", apply(t, db, "roles: {piña: }", "--prune").Code, 0)
+	for _, setting := range h.AwkwardSettings {
+		name, value, _ := strings.Cut(setting, "=")
+		db.Admin.Exec(fmt.Sprintf("ALTER DATABASE %s SET %s = '%s'", db.Name, name, value))
+	}
+	h.Equal(t, "exit code", apply(t, db, policy).Code, 0)
+	h.Equal(t, "a repeat", apply(t, db, policy).Stdout, "No changes.\n")
+	h.Equal(t, "the export", exportAppliesWithNoChange(t, db), plain)
 }
 
 func TestPruneLosesNoMessage(t *testing.T) {

@@ -51,6 +51,10 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 	if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = on; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"); err != nil {
 		return nil, err
 	}
+	// With it on, the server would store a role's search_path in another form.
+	if _, err := tx.Exec(ctx, "SET LOCAL quote_all_identifiers = off"); err != nil {
+		return nil, err
+	}
 	for i, s := range p.steps {
 		if i == lastOfQueues {
 			if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = off"); err != nil {
