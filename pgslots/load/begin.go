@@ -29,7 +29,8 @@ type leaderState struct {
 	idleTimeout time.Duration
 }
 
-const serverSQL = "pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time())"
+// serverSQL is a numeric, since a float may be rounded as it is printed.
+const serverSQL = "extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
 
 // uninstalledKey marks a connection whose database had no pgslots, which saves an error in the server's log at each load.
 const uninstalledKey = "pgslots/load: not installed"
@@ -171,12 +172,13 @@ func (g *Group) lockTimeoutSQL() string {
 		"THEN pg_catalog.set_config('lock_timeout', '%[1]d', true) END", g.opts.LockTimeout.Milliseconds())
 }
 
-func (g *Group) measureSettingsSQL() []string {
-	if !g.demand.measured {
-		return nil
+func (g *Group) settingsSQL() []string {
+	settings := formatsSQL(g.lanes[0].conn)
+	if g.demand.measured {
+		// The wrapping that measures rows inflates the planner's estimates, and compiling would cost more than it saves.
+		settings = append(settings, "SET LOCAL cursor_tuple_fraction = 1", "SET LOCAL jit = off")
 	}
-	// The wrapping that measures rows inflates the planner's estimates, and compiling would cost more than it saves.
-	return []string{"SET LOCAL cursor_tuple_fraction = 1", "SET LOCAL jit = off"}
+	return settings
 }
 
 // lead runs the leader's last message, in which weightSQL gives the lanes allowed: 0 for none yet, NULL for no limit.
@@ -188,9 +190,9 @@ func (g *Group) lead(ctx context.Context, begin []string, weightSQL string) erro
 			snapshotSQL = "pg_catalog.pg_export_snapshot()"
 		}
 		columns = append(columns, "pg_catalog.pg_backend_pid()", snapshotSQL, serverSQL,
-			"pg_catalog.date_part('epoch', pg_catalog.current_setting('idle_in_transaction_session_timeout')::interval)", g.lockTimeoutSQL())
+			"extract(epoch FROM pg_catalog.current_setting('idle_in_transaction_session_timeout')::interval)", g.lockTimeoutSQL())
 	}
-	row, err := g.lanes[0].ask(ctx, append(begin, g.measureSettingsSQL()...), "SELECT ("+strings.Join(columns, ")::text, (")+")::text")
+	row, err := g.lanes[0].ask(ctx, append(begin, g.settingsSQL()...), "SELECT ("+strings.Join(columns, ")::text, (")+")::text")
 	if err != nil {
 		return err
 	}
@@ -218,7 +220,7 @@ func (g *Group) joinLanes(ctx context.Context) {
 	if len(g.lanes) == 1 {
 		return
 	}
-	join := strings.Join(append(g.beginSQL(g.leader.snapshot), g.measureSettingsSQL()...), "; ") +
+	join := strings.Join(append(g.beginSQL(g.leader.snapshot), g.settingsSQL()...), "; ") +
 		"; SELECT " + serverSQL + ", " + g.lockTimeoutSQL()
 	if g.leader.ticket {
 		join += ", " + g.call().ShareExpr(g.leader.pid)

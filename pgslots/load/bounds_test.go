@@ -76,7 +76,8 @@ func TestAMeasuredQueryMayEndAndNameItsColumnsAnyhow(t *testing.T) {
 		Q, R, S, M                               int
 	}
 	const columns = "SELECT 1 AS pgslots_bytes, 2 AS pgslots_total, 3 AS pgslots_ahead, 4 AS q, 5 AS r, 6 AS s, 7 AS m, "
-	source := load.Conn(h.NewDB(t).Admin.Conn)
+	// The endings are written for these settings.
+	source := load.Conn(h.NewDB(t).Admin.Exec("SET standard_conforming_strings = on; SET backslash_quote = on").Conn)
 	for ending, body := range map[string]string{
 		"'a' AS body; -- it's the end":                         "a",
 		"'; --' AS body;\r\n/* one /* two; */ ' */ ;\n-- more": "; --",

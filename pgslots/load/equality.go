@@ -11,6 +11,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
 // form is what a Go type tells about the equality of its values.
@@ -59,7 +61,7 @@ func checkFloatDigits(ctx context.Context, db querier, columns []any) error {
 	rows, _ := db.Query(ctx, "SELECT pg_catalog.current_setting('extra_float_digits')::integer < 1")
 	rounded, err := pgx.CollectOneRow(rows, pgx.RowTo[bool])
 	if rounded {
-		return errors.New("extra_float_digits is below 1, so the keys were rounded as they were read; set it to 1, for instance in Options.Setup")
+		return errors.New("extra_float_digits is below 1, so the keys were rounded as they were read; do not lower it in Options.Setup or in the plan")
 	}
 	return err
 }
@@ -146,7 +148,9 @@ func parameterTypes(ctx context.Context, db querier, sql string, resultTypes []u
 		FROM pg_catalog.unnest($1::pg_catalog.oid[]) WITH ORDINALITY p (oid, place) JOIN pg_catalog.pg_type t USING (oid) ORDER BY place`,
 		description.ParamOIDs)
 	parameters, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (c comparison, err error) {
-		return c, row.Scan(&c.array, &c.collatable)
+		err = row.Scan(&c.array, &c.collatable)
+		c.array = sqltext.TypeName(c.array)
+		return c, err
 	})
 	if err != nil {
 		return nil, err

@@ -53,7 +53,7 @@ func matchesOrRefuses[K comparable](db *h.DB, sources map[string]load.Source, s 
 			for _, row := range rows {
 				got = append(got, len(row.Children))
 			}
-			refused := s.refusal != "" && errors.Is(err, pgslots.ErrInvalid) && strings.Contains(err.Error(), s.refusal)
+			refused := s.refusal != "" && errors.Is(err, pgslots.ErrInvalid) && strings.Contains(strings.ReplaceAll(err.Error(), `"`, ""), strings.ReplaceAll(s.refusal, `"`, ""))
 			if !refused && (err != nil || fmt.Sprint(got) != want) {
 				db.T.Errorf("%+v, %s, %s: got %v, %v; want %s", s, mode, how, got, err, want)
 			}

@@ -32,6 +32,9 @@ func keysDB(t *testing.T) *h.DB {
 func everyMode(db *h.DB) map[string]load.Source {
 	sources := map[string]load.Source{}
 	for _, mode := range []string{"cache_describe", "exec", "simple_protocol"} {
+		if mode == "simple_protocol" && h.Awkward {
+			continue // pgx itself refuses it without standard_conforming_strings.
+		}
 		sources[mode] = load.Snapshot(h.Pool(db.T, db.DSN+"&default_query_exec_mode="+mode, 1))
 	}
 	return sources

@@ -225,6 +225,7 @@ func (o *origin) describe(ctx context.Context, db querier, t *tree, c *column) e
 			WHERE oid = $1 AND typname = 'citext' AND pg_catalog.has_schema_privilege(typnamespace, 'USAGE')`, c.DataTypeOID); err != nil {
 			return err
 		}
+		c.array = sqltext.TypeName(c.array)
 	}
 	if familyOf(c.array) != textFamily {
 		return nil

@@ -51,7 +51,7 @@ const applicationSettingsSQL = `SELECT DISTINCT pg_catalog.lower(m[1]) FROM (
 		UNION ALL SELECT pg_catalog.pg_get_ruledef(oid) FROM pg_catalog.pg_rewrite WHERE oid >= 16384 AND ev_action::text ~ ':funcid (2077|3294) '
 		UNION ALL SELECT prosrc FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prosrc ILIKE '%current_setting%'
 		UNION ALL SELECT pg_catalog.pg_get_function_sqlbody(oid) FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prosqlbody::text ~ ':funcid (2077|3294) '
-	) d (definition), pg_catalog.regexp_matches(definition, $$current_setting\s*\(\s*'+(\w+\.[\w.]+)'$$, 'gi') m
+	) d (definition), pg_catalog.regexp_matches(definition, $$current_setting"?\s*\(\s*'+(\w+\.[\w.]+)'$$, 'gi') m
 	WHERE m[1] NOT ILIKE 'pgslots.%'`
 
 func (g *Group) findSettings(ctx context.Context) error {
@@ -66,7 +66,7 @@ func (g *Group) findSettings(ctx context.Context) error {
 	return err
 }
 
-var settingRead = regexp.MustCompile(`current_setting\s*\(\s*'(\w+\.[\w.]+)'`)
+var settingRead = regexp.MustCompile(`current_setting"?\s*\(\s*'(\w+\.[\w.]+)'`)
 
 // settingsIn returns the application's settings that a query in lower case reads by name.
 func settingsIn(sql string) (names []string) {

@@ -113,7 +113,7 @@ func TestASettingOnOneLaneGivesNoWrongResult(t *testing.T) {
 	after(asTenant)(func(group *load.Group) { everyChildSees(t, 2, group.Source(), plan, load.Options{}) })
 	for _, name := range []string{"app.tenant", "app.view", "app.function", "search_path"} {
 		after(executing("SET LOCAL " + name + " = 'a'"))(func(group *load.Group) {
-			sees := executing("SELECT 1 / (current_setting('" + name + "') = 'a')::integer")
+			sees := executing("SELECT 1 / (btrim(current_setting('" + name + "'), chr(34)) = 'a')::integer")
 			h.Check(t, group.Run(ctx, sees, sees, sees))
 		})
 	}

@@ -44,7 +44,7 @@ type runner interface {
 // pipelined. It takes no slot: begin the transaction with pgslots.Begin for that.
 func Tx(tx pgx.Tx) Source {
 	return Source{open: func(ctx context.Context, opts Options, _ demand) (runner, error) {
-		return borrowed{tx}, setUp(ctx, tx.Conn(), opts)
+		return borrow(ctx, tx, opts)
 	}}
 }
 
@@ -53,7 +53,7 @@ func Tx(tx pgx.Tx) Source {
 func Conn(conn *pgx.Conn) Source {
 	return Source{open: func(ctx context.Context, opts Options, d demand) (runner, error) {
 		if conn.PgConn().TxStatus() != 'I' {
-			return borrowed{conn}, setUp(ctx, conn, opts)
+			return borrow(ctx, conn, opts)
 		}
 		g := &Group{opts: opts, isolation: pgx.RepeatableRead, demand: demand{width: 1, measured: d.measured}}
 		return g, g.begin(ctx, &lane{conn: conn, release: func() {}})
@@ -117,13 +117,28 @@ func closing(ctx context.Context, r runner, err *error) {
 	}
 }
 
-type borrowed struct{ db querier }
+// borrowed is the caller's transaction.
+type borrowed struct {
+	db      querier
+	formats changedFormats
+}
+
+func borrow(ctx context.Context, db querier, opts Options) (b borrowed, err error) {
+	b.db = db
+	if b.formats, err = swapFormats(ctx, db, formatNames, formatValues, nil); err == nil {
+		err = setUp(ctx, connOf(db), opts)
+	}
+	if err != nil {
+		_ = b.Close(ctx)
+	}
+	return b, err
+}
 
 func (b borrowed) run(ctx context.Context, level []*query) error { return pipeline(ctx, b.db, level) }
 
 func (b borrowed) checkTables(ctx context.Context) error { return checkTables(ctx, b.db) }
 
-func (borrowed) Close(context.Context) error { return nil }
+func (b borrowed) Close(ctx context.Context) error { return b.formats.restore(ctx, b.db) }
 
 type queryByQuery struct {
 	pool *pgxpool.Pool

@@ -15,6 +15,9 @@ import (
 
 const endlessPlan = "query: SELECT generate_series(1, 1000000000) AS n"
 
+// unquoted is for names that the server quotes under quote_all_identifiers.
+func unquoted(text string) string { return strings.ReplaceAll(text, `"`, "") }
+
 func planFile(t *testing.T, text string) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "plan.yaml")
@@ -83,6 +86,26 @@ children:
 		`"by \"price\"":{"p":1.5000},"by_big":[{"big":9007199254740993}],"by_three":[{`+texts+"}]}\n")
 }
 
+func TestLoadPrintsTheSameUnderAwkwardSettings(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(`CREATE TABLE things AS SELECT 1::float8 / 3 AS third, date '2020-02-01' AS day, make_interval(days => -1, hours => 2) AS span,
+		decode('00ff', 'hex') AS bytes, daterange('2020-02-01', NULL) AS days, 'NULL piña'::varchar AS label, ARRAY[NULL, 'NULL'] AS texts`)
+	plan := "query: SELECT * FROM things WHERE day = $1\nchildren:\n"
+	want := `{"third":0.3333333333333333,"day":"2020-02-01","span":"-1 days +02:00:00","bytes":"\\x00ff","days":"[2020-02-01,)",` +
+		`"label":"NULL piña","texts":[null,"NULL"]`
+	for _, key := range []string{"third", "day", "span", "bytes", "days", "label"} {
+		plan += fmt.Sprintf("  by_%s: {query: 'SELECT %[1]s FROM things WHERE %[1]s = ANY($1)', parent_key: %[1]s, key: %[1]s, omit: %[1]s}\n", key)
+		want += `,"by_` + key + `":[{}]`
+	}
+	load := func(flags ...string) string {
+		return h.Succeed(t, h.CLI(t, []string{"PGOPTIONS=-c " + strings.Join(h.AwkwardSettings, " -c ")},
+			append([]string{"load", "--dsn", db.DSN, "--arg", "2020-02-01", planFile(t, plan)}, flags...)...)).Stdout
+	}
+	h.Equal(t, "output", load(), want+"}\n")
+	h.Contains(t, load("--set", "intervalstyle=iso_8601"), `"span":"P-1DT2H"`, `"by_span":[{}]`)
+}
+
 func TestKeysMatchAsTheServerComparesThem(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
@@ -149,7 +172,7 @@ func TestALoadMatchesAsTheServersJoinDoes(t *testing.T) {
     {c: {query: "SELECT * FROM c%[1]d WHERE k = ANY(%s) ORDER BY id", parent_key: k, key: k, omit: k}}}`+"\n", i, array)
 		if c.refusal != "" {
 			out := run(db, "load", "--set", "extra_float_digits=0", planFile(t, "query: SELECT 1 AS one\nchildren:\n"+child))
-			h.Contains(t, out.Stderr, c.refusal)
+			h.Contains(t, unquoted(out.Stderr), c.refusal)
 			h.Equal(t, "exit code and output", fmt.Sprint(out.Code, out.Stdout), "1")
 			continue
 		}
@@ -349,5 +372,5 @@ func TestLoadFailsWhenATableIsTruncatedUnderIt(t *testing.T) {
 	h.AwaitValue(db.Admin, 1, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'")
 	db.Admin.Exec("TRUNCATE notes; INSERT INTO notes VALUES (1)").Exec("SELECT pg_advisory_unlock(1)")
 	h.Equal(t, "exit code", running.ExitCode(), 1)
-	h.Contains(t, running.Output.String(), "public.notes was truncated")
+	h.Contains(t, unquoted(running.Output.String()), "public.notes was truncated")
 }

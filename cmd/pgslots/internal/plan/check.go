@@ -8,6 +8,8 @@ import (
 
 	"github.com/dustin/go-humanize/english"
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
 // Check has the server describe every query, without running any, and compares that with the plan. args are the root
@@ -108,12 +110,16 @@ func (n *Node) describe(ctx context.Context, conn *pgx.Conn) error {
 	for _, field := range description.Fields {
 		ids = append(ids, field.DataTypeOID)
 	}
-	rows, _ := conn.Query(ctx, `SELECT regexp_replace(format_type(oid, NULL), '^.*\.citext$', 'citext'), typcategory IN ('A', 'C', 'R') AND typtype <> 'p',
+	rows, _ := conn.Query(ctx, `SELECT CASE typname WHEN 'citext' THEN 'citext' ELSE format_type(oid, NULL) END,
+			typcategory IN ('A', 'C', 'R') AND typtype <> 'p',
 			typcollation <> 0 AND EXISTS (SELECT FROM pg_collation WHERE NOT collisdeterministic)
 		FROM unnest($1::oid[]) WITH ORDINALITY t (oid, place) JOIN pg_type USING (oid) ORDER BY place`, pgx.QueryExecModeExec, ids)
 	types, err := pgx.CollectRows(rows, pgx.RowToStructByPos[sqlType])
 	if err != nil {
 		return n.errorf("%w", err)
+	}
+	for i := range types {
+		types[i].Name = sqltext.TypeName(types[i].Name)
 	}
 	for i := range n.key {
 		element, isArray := strings.CutSuffix(types[i].Name, "[]")
