@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
 
@@ -73,6 +74,12 @@ func runGovernor(ctx context.Context, cmd *cli.Command) error {
 	if err != nil {
 		return err
 	}
+	// Run would wait for ever for a server whose address is mistyped.
+	conn, err := pgx.ConnectConfig(ctx, connection)
+	if err != nil {
+		return err
+	}
+	_ = conn.Close(ctx)
 	if cmd.IsSet("metrics-listen") {
 		listener, err := listen(ctx, cmd, "metrics-listen")
 		if err != nil {

@@ -32,8 +32,8 @@ type Config struct {
 
 	// Latency is the goal for the 90th percentile of Probe's time.
 	Latency time.Duration
-	// Probe is run up to 50 times a second, and must not take a slot. Each statement is a round trip, and they are timed
-	// together. The default is SELECT 1.
+	// Probe is run up to 50 times a second, read-only, and must not take a slot. Each statement is a round trip, and they
+	// are timed together. The default is SELECT 1.
 	Probe []string
 	// ReplicaLag is the goal for the replay lag of the worst standby. It is not met while a standby is missing, or while
 	// there is none. It needs pg_read_all_stats.
@@ -62,8 +62,8 @@ const retryInterval = time.Second
 // signal; they must reach the server itself, not a pooler.
 //
 // It returns an error only at the start: for a wrong Config (pgslots.ErrInvalid), a missing queue (pgslots.ErrNotFound), a
-// signal that the role may not read (pgslots.ErrPermission), or a server that cannot be reached. Later it logs what fails,
-// and connects again.
+// signal that the role may not read (pgslots.ErrPermission), or a login that the server refuses. It waits for a server that
+// cannot be reached. Later it logs what fails, and connects again.
 func Run(ctx context.Context, connection *pgx.ConnConfig, config Config) error {
 	if err := config.check(); err != nil {
 		return err
@@ -75,7 +75,7 @@ func Run(ctx context.Context, connection *pgx.ConnConfig, config Config) error {
 		}
 		defer config.Metrics.Unregister(g.metrics)
 	}
-	if err := g.checkServer(ctx); err != nil && ctx.Err() == nil {
+	if err := g.awaitServer(ctx); err != nil && ctx.Err() == nil {
 		return err
 	}
 	for ctx.Err() == nil {
@@ -145,6 +145,7 @@ func newGovernor(connection *pgx.ConnConfig, config Config) *governor {
 	g.metrics = newMetrics(cmp.Or(connection.Database, connection.User), config.Queue)
 	// The views know the name, and count no such session as part of the workload.
 	g.connection.RuntimeParams["application_name"] = "pgslots govern"
+	g.connection.RuntimeParams["client_encoding"] = "UTF8"
 	g.connection.DefaultQueryExecMode = pgx.QueryExecModeExec
 	return g
 }

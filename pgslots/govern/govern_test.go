@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
@@ -27,11 +28,14 @@ type governor struct {
 }
 
 func start(t *testing.T, dsn string, config govern.Config) *governor {
+	return startWith(t, h.Config(t, dsn), config)
+}
+
+func startWith(t *testing.T, connection *pgx.ConnConfig, config govern.Config) *governor {
 	g := &governor{t: t, metrics: prometheus.NewRegistry()}
 	config.Metrics = g.metrics
 	config.Logger = slog.New(slog.NewTextHandler(&g.log, nil))
 	ctx, cancel := context.WithCancel(context.Background())
-	connection := h.Config(t, dsn)
 	ended := h.Go(func() error { return govern.Run(ctx, connection, config) })
 	g.stop = sync.OnceFunc(func() {
 		cancel()
@@ -198,5 +202,8 @@ func TestWhatCannotWorkIsAnErrorAtTheStart(t *testing.T) {
 	for _, probe := range []string{"BEGIN; SELECT slot_acquire(); COMMIT", "SELECT page_view()"} {
 		refuse(queue.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{probe}}, "takes a slot", pgslots.ErrInvalid)
 	}
+	refuse(db.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{"INSERT INTO secret VALUES (1)"}}, "must change nothing", pgslots.ErrInvalid)
+	refuse(db.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{"BEGIN", "COMMIT", "INSERT INTO secret VALUES (1)"}}, "must change nothing", pgslots.ErrInvalid)
+	h.Expect(db.Admin, 0, "SELECT count(*) FROM secret")
 	refuse(h.Via(t, h.StartProxy(t, db.DSN).Address, queue.DSN), signal("SELECT 0"), "server itself")
 }

@@ -19,7 +19,9 @@ import (
 type sensor struct {
 	signal *rule.Signal
 	// title names it in an error.
-	title          string
+	title string
+	// setup is what its session needs beyond the timeouts.
+	setup          string
 	pause, timeout time.Duration
 	read           func(context.Context, *pgx.Conn) (float64, error)
 }
@@ -30,18 +32,21 @@ func (c Config) sensors() (sensors []*sensor) {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Seconds: true}, title: "the probe",
 			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe),
+			setup: "SET default_transaction_read_only = on",
 		})
 	}
 	if c.ReplicaLag > 0 {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "replica_lag", Goal: c.ReplicaLag.Seconds(), Seconds: true}, title: "the replica lag",
 			pause: pause, timeout: timeout, read: (&lagMeter{roll: roll{log: c.logger()}}).read,
+			setup: "SET search_path = pg_catalog",
 		})
 	}
 	for i, s := range c.Signals {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: fmt.Sprint("signal_", i+1), Goal: s.Below}, title: fmt.Sprint("signal ", i+1),
 			pause: pause, timeout: timeout, read: numberFrom(s.SQL),
+			setup: "SET extra_float_digits = 1",
 		})
 	}
 	return sensors
@@ -49,7 +54,7 @@ func (c Config) sensors() (sensors []*sensor) {
 
 // settings leave the timeout to the server, so that no statement runs on after the governor has given up on it.
 func (s *sensor) settings() string {
-	return fmt.Sprintf("SET statement_timeout = %d; SET pgslots.queue_timeout = '1ms'", min(s.timeout.Milliseconds(), math.MaxInt32))
+	return fmt.Sprintf("SET statement_timeout = %d; SET pgslots.queue_timeout = '1ms'; %s", min(s.timeout.Milliseconds(), math.MaxInt32), s.setup)
 }
 
 // watch takes readings until the context ends.

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/census"
@@ -54,6 +56,22 @@ func disconnect(ctx context.Context, conn *pgx.Conn) {
 	ctx, cancel := interrupt.CleanupContext(ctx)
 	defer cancel()
 	_ = conn.Close(ctx)
+}
+
+// awaitServer checks the server once it is there, since a service may start before its database.
+func (g *governor) awaitServer(ctx context.Context) error {
+	for {
+		err := g.checkServer(ctx)
+		_, unconnected := errors.AsType[*pgconn.ConnectError](err)
+		// The server's own refusals last, unless it is starting or stopping, or is out of connections.
+		if code := pgcall.SQLState(err); !unconnected || code != "" && code != "57P03" && code != "53300" {
+			return err
+		}
+		g.report(slog.LevelWarn, "cannot reach the server; trying again", "error", err)
+		if !interrupt.Sleep(ctx, retryInterval) {
+			return nil
+		}
+	}
 }
 
 // checkServer finds what no later try would mend.
@@ -122,6 +140,8 @@ func (g *governor) checkSensor(ctx context.Context, s *sensor) error {
 	switch code := pgcall.SQLState(err); {
 	case admitted || code == "55Q01" || code == "55Q02":
 		return errTakesSlot
+	case code == "25006" && s.signal.Percentile:
+		return invalid("it runs up to 50 times a second, and so must change nothing, unless its statements are between BEGIN READ WRITE and COMMIT: %w", err)
 	case code == "42501":
 		return forbidden("%w", err)
 	// Classes 42 and 3F are mistakes in the text, or names that do not exist.

@@ -21,6 +21,7 @@ func TestAKilledGovernorGivesTheLimitBack(t *testing.T) {
 		out := run(db, append([]string{"govern", role.Name}, flags...)...)
 		h.Contains(t, fmt.Sprint("exit ", out.Code, " ", out.Stderr), "exit 2 ", says)
 	}
+	h.Contains(t, h.Run(t, h.CLI(t, nil, "govern", role.Name, "--latency", "1s", "--dsn", "host="+t.TempDir())).Stderr, "failed to connect")
 
 	governor := h.Start(t, h.CLI(t, nil, "govern", role.Name, "--floor", "0", "--latency", "1 min", "--signal", "SELECT greatest(1, 2)", "--below", "-1",
 		"--metrics-listen", "127.0.0.1:0", "--dsn", db.DSN))

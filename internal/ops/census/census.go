@@ -90,7 +90,7 @@ func (missingQueue) Unwrap() error { return pgslots.ErrNotFound }
 func Read(ctx context.Context, db pgcall.Querier) (Census, error) {
 	occupants, err := pgcall.Collect(ctx, db, scanOccupant, `
 		SELECT queue_id, coalesce(parent_id, 0), state, would_wait, coalesce(pid, 0), coalesce(role, ''), coalesce(application_name, ''),
-		       coalesce(key, ''), coalesce(left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
+		       coalesce(key, ''), coalesce(pg_catalog.left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
 		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL, coalesce(key_line, 0), observed
 		FROM pgslots._occupants() ORDER BY position, stamp, pid`)
 	if err != nil {
@@ -133,7 +133,8 @@ func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
 			                 THEN coalesce(pgslots._queue_name(q.id), q.name) ELSE q.name END AS name_now
 			FROM pgslots._queue q
 		)
-		SELECT (extract(epoch FROM statement_timestamp()) * 1e6)::bigint, pgslots._enabled(), pg_has_role('pg_read_all_stats', 'USAGE'), pg_is_in_recovery(),
+		SELECT (extract(epoch FROM pg_catalog.statement_timestamp()) * 1e6)::bigint, pgslots._enabled(),
+		       pg_has_role('pg_read_all_stats', 'USAGE'), pg_is_in_recovery(),
 		       coalesce(q.id, 0), coalesce(q.name_now, ''), coalesce(p.name_now, ''),
 		       coalesce(q.active_limit, 0), coalesce(q.key_limit, 0), q.paused IS NOT NULL, q.observe IS TRUE
 		FROM (SELECT) always LEFT JOIN (queues q LEFT JOIN queues p ON p.id = q.parent_id) ON true ORDER BY 6`)

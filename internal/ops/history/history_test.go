@@ -98,3 +98,25 @@ func TestPruningKeepsEachMinutesLongestWaitThroughAStorm(t *testing.T) {
 	h.Expect(db.Admin, true, `SELECT sum(pg_column_size(l.*)) BETWEEN 30000 AND 50000 AND max(waiting) = 1 AND count(*) FILTER (WHERE seconds = 10) <= 24
 		FROM pgslots._history_level l`)
 }
+
+func TestTheHistoryIsTheSameInAnyTimeZoneAndUnderAnySearchPath(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	db.Hold(role)
+	db.Wait(role)
+	since := h.Value[time.Time](db.Admin, "SELECT since FROM pgslots.tickets WHERE state = 'waiting'")
+	// No format for times has room for this offset. Packages that imitate other databases put functions before pg_catalog's.
+	db.Admin.Exec(`SET TimeZone = 'FAR-100'; SET search_path = public, pg_catalog;
+		CREATE FUNCTION "left"(text, integer) RETURNS text RETURN 'shadowed';
+		CREATE FUNCTION statement_timestamp() RETURNS timestamptz RETURN timestamptz 'epoch';
+		CREATE FUNCTION to_timestamp(numeric) RETURNS timestamptz RETURN timestamptz 'epoch';
+		CREATE FUNCTION date_part(text, timestamptz) RETURNS float8 RETURN 0`)
+	sample(t, db, history.NewRecorder())
+	all := waits(t, db.Admin, "")
+	h.Equal(t, "the waits", len(all), 1)
+	h.Equal(t, "the wait", fmt.Sprint(all[0].Since, all[0].QueryText()), fmt.Sprint(since.UTC(), h.Acquire))
+	peaks, err := history.Peaks(t.Context(), db.Admin.Conn, since.Add(-time.Hour), history.FineStep, "", 1)
+	h.Check(t, err)
+	h.Equal(t, "a peak at that time", len(peaks) == 1 && since.Sub(peaks[0].Start) < time.Minute, true)
+}

@@ -80,7 +80,8 @@ FROM picked p ORDER BY CASE WHEN $4 > 0 THEN p.length END DESC, p.since, p.id`
 
 // Waits passes on each wait as it arrives, and returns how many there were before Longest was applied.
 func Waits(ctx context.Context, conn *pgx.Conn, s Selection, each func(Wait) error) (total int, err error) {
-	err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off"}, func(tx pgx.Tx) error {
+	const begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; SET LOCAL TimeZone = 'UTC'; SET LOCAL search_path = pg_catalog"
+	err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: begin}, func(tx pgx.Tx) error {
 		rows, _ := tx.Query(ctx, waitsSQL, pgx.QueryExecModeExec, s.From.UnixMilli(), s.To.UnixMilli(), s.Queue, s.Longest, pgcall.Interval(new(mostStale)))
 		var text []byte
 		_, err := pgx.ForEachRow(rows, []any{&total, &text}, func() error {
@@ -136,11 +137,11 @@ func Peaks(ctx context.Context, db pgcall.Querier, from time.Time, step time.Dur
 		p.Start = time.Unix(start, 0)
 		return p, err
 	}, `WITH levels AS NOT MATERIALIZED (
-			SELECT * FROM pgslots.history_levels WHERE seconds = $1 AND since >= to_timestamp($2::bigint) AND $3 IN ('', queue)
+			SELECT * FROM pgslots.history_levels WHERE seconds = $1 AND since >= pg_catalog.to_timestamp($2::bigint) AND $3 IN ('', queue)
 		), worst AS (
 			SELECT queue, max(longest_wait_ms) AS longest FROM levels GROUP BY queue ORDER BY 2 DESC, max(active) DESC, queue LIMIT $4
 		)
-		SELECT queue, date_part('epoch', since)::bigint / $5::bigint * $5, max(active), max(waiting), coalesce(min(nullif(effective_limit, -1)), -1),
+		SELECT queue, pg_catalog.date_part('epoch', since)::bigint / $5::bigint * $5, max(active), max(waiting), coalesce(min(nullif(effective_limit, -1)), -1),
 		       max(longest_wait_ms) * 1000000
 		FROM levels JOIN worst USING (queue) GROUP BY longest, queue, 2 ORDER BY longest DESC, queue, 2`,
 		int(stored.Seconds()), from.Unix(), queue, few, int64(step.Seconds()))

@@ -16,7 +16,7 @@ import (
 )
 
 // probe is a page view that changes nothing.
-var probe = []string{"BEGIN", strings.Replace(countVisit, "$1", "0", 1), strings.Replace(latestOrders, "$1", "1", 1), "COMMIT"}
+var probe = []string{"BEGIN READ WRITE", strings.Replace(countVisit, "$1", "0", 1), strings.Replace(latestOrders, "$1", "1", 1), "COMMIT"}
 
 // RunGoverned measures the web under a limit that is too high, and again once a governor has had time to find a better one.
 func RunGoverned(ctx context.Context, dsn string, config Config, results, progress io.Writer) error {
