@@ -24,21 +24,21 @@ func proxyCommand() *cli.Command {
 		Usage: "queue the transactions of clients that cannot be changed",
 		Description: "Point a client at the proxy instead of the server; it logs in as itself, so the proxy takes no credentials or --dsn.\n" +
 			"SIGTERM or Ctrl-C stops accepting and lets transactions finish. SIGHUP reloads the certificates.\n\n" +
-			"Example:\n  pgslots proxy --listen 127.0.0.1:6432 --upstream db.example.com:5432 --only-work",
+			"Example:\n  pgslots proxy --listen 127.0.0.1:6432 --upstream db.example.com:5432",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "listen", Value: "127.0.0.1:6432", Usage: "`HOST:PORT` to listen on"},
 			&cli.StringFlag{Name: "upstream", Usage: "the server's `HOST:PORT`, or the path of its Unix socket"},
-			&cli.BoolFlag{Name: "only-work", Usage: "let BEGIN, pings and reads of the catalogs pass, and take the slot at a transaction's first work"},
+			&cli.BoolFlag{Name: "only-work", Value: true, Usage: "let pings and reads of the catalogs pass; with --only-work=false every query takes a slot"},
 			&cli.StringFlag{Name: "turn", Value: "0", Usage: "let a connection keep its slot for the transactions that it starts within this `duration`"},
 			&cli.StringFlag{Name: "log-waits", Usage: "log each wait that is longer than this `duration`"},
 			&cli.StringFlag{Name: "upstream-sslmode", Value: "prefer", Usage: "`mode` towards the server: disable, allow, prefer, require, verify-ca or verify-full"},
 			&cli.StringFlag{Name: "upstream-sslrootcert", TakesFile: true, Usage: "`file` of the authorities that sign the server's certificate, or system"},
-			&cli.StringFlag{Name: "tls-cert", TakesFile: true, Usage: "offer TLS to clients, with the certificate in this `file`"},
+			&cli.StringFlag{Name: "tls-cert", TakesFile: true, Usage: "make clients use TLS, with the certificate in this `file`"},
 			&cli.StringFlag{Name: "tls-key", TakesFile: true, Usage: "`file` of that certificate's key"},
-			&cli.BoolFlag{Name: "require-tls", Usage: "refuse clients that do not use TLS"},
+			&cli.BoolFlag{Name: "require-tls", Value: true, Usage: "with --tls-cert, refuse clients that do not use TLS; --require-tls=false admits them"},
 			&cli.BoolFlag{Name: "allow-trust", Usage: "admit clients from other hosts whom the server asks for no password"},
 			&cli.BoolFlag{Name: "notify-position", Usage: "send a waiting client a notice with its position"},
-			&cli.IntFlag{Name: "max-connections", Value: 2000, Usage: "refuse clients beyond this `number`"},
+			&cli.IntFlag{Name: "max-connections", DefaultText: "leave a tenth of the server's to others", Usage: "refuse clients beyond this `number`"},
 			&cli.StringFlag{Name: "login-timeout", Value: "30s", Usage: "disconnect a client that has not logged in after this `duration`"},
 			&cli.StringFlag{Name: "shutdown-timeout", Value: "30s", Usage: "after SIGTERM, cancel what still runs after this `duration`"},
 			&cli.StringFlag{Name: "metrics-listen", Usage: "serve Prometheus metrics and /readyz on this `HOST:PORT`"},
@@ -98,8 +98,8 @@ func loadCertificate(cmd *cli.Command) (*tls.Certificate, error) {
 func proxyConfig(cmd *cli.Command) (proxy.Config, error) {
 	config := proxy.Config{
 		Upstream: cmd.String("upstream"), UpstreamSSLMode: cmd.String("upstream-sslmode"), UpstreamSSLRootCert: cmd.String("upstream-sslrootcert"),
-		RequireTLS: cmd.Bool("require-tls"), AllowTrust: cmd.Bool("allow-trust"), NotifyPosition: cmd.Bool("notify-position"),
-		OnlyWork: cmd.Bool("only-work"), MetricsListen: cmd.String("metrics-listen"),
+		AllowPlaintext: !cmd.Bool("require-tls"), AllowTrust: cmd.Bool("allow-trust"), NotifyPosition: cmd.Bool("notify-position"),
+		QueueAllQueries: !cmd.Bool("only-work"), MetricsListen: cmd.String("metrics-listen"),
 		MaxConnections: cmd.Int("max-connections"), Logger: slog.New(slog.NewTextHandler(os.Stderr, nil)),
 	}
 	var errs [4]error
@@ -115,8 +115,10 @@ func proxyConfig(cmd *cli.Command) (proxy.Config, error) {
 		return config, err
 	case config.Upstream == "" || cmd.IsSet("dsn"):
 		return config, usagef(cmd, "give the server as --upstream HOST:PORT; the proxy takes no --dsn")
-	case config.MaxConnections < 1:
+	case cmd.IsSet("max-connections") && config.MaxConnections < 1:
 		return config, usagef(cmd, "--max-connections must be at least 1")
+	case cmd.IsSet("require-tls") && !config.AllowPlaintext && certificateFile == "":
+		return config, usagef(cmd, "--require-tls needs a certificate: give --tls-cert and --tls-key")
 	case (certificateFile == "") != (keyFile == ""):
 		return config, usagef(cmd, "give both --tls-cert and --tls-key")
 	}

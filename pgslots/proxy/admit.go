@@ -27,7 +27,7 @@ type admission struct {
 	next    state
 	// owes says that the session may have a slot or a place in line, which only a release gives up.
 	owes bool
-	// settings are given to the acquire, as pairs of a name and a value.
+	// settings are given to the acquire, as pairs of a name and a value, which is in hex.
 	settings rows
 	// asked says that there was a call for a slot, and destination has its queue and key, if those are to be logged.
 	asked       bool
@@ -96,41 +96,33 @@ func (a *admission) ask(statements ...statement) (err error) {
 	return err
 }
 
-// getPastFailure is for a message that rolls a failed transaction back, and goes on to work.
+// getPastFailure is for a message that rolls a failed transaction back, and goes on to work. To roll back twice does no harm.
 func (a *admission) getPastFailure() (err error) {
-	switch {
-	case !a.tx.failed:
-	case a.request.first() != sqlscan.Returns:
-		a.empty()
-	default:
-		// To go back to a savepoint twice does no harm.
-		back := step{Statement: a.request.text.Lead[0]}
-		if a.failure, err = a.runSynced(replay([]step{back})...); a.failure == nil {
-			a.tx.apply(back)
-		}
-		a.inPlace, a.undo = a.failure != nil, false
+	if !a.tx.failed {
+		return nil
+	}
+	back := chain // It keeps the modes that the client's own statement would find.
+	if a.request.first() == sqlscan.Returns {
+		back = a.request.steps()[0]
+	}
+	if a.failure, err = a.runSynced(replay([]step{back})...); a.failure == nil {
+		a.tx.apply(back)
+	}
+	// The client's COMMIT must still find a failure.
+	a.inPlace, a.tx.failed = a.failure != nil, a.tx.failed || back.Effect == sqlscan.Chains
+	if back.Effect == sqlscan.Chains {
+		a.tx.portals = nil
 	}
 	return err
 }
 
-func (a *admission) chooseWhereToWait() error {
+func (a *admission) chooseWhereToWait() (err error) {
 	a.tx.pinned = a.tx.pinned || a.tx.hasOpenPortal(a.request.kind == bind && a.request.portal != "")
-	if a.inPlace = a.tx.pinned || a.tx.read; a.inPlace && !a.tx.pinned {
-		// At read committed no statement depends on the snapshot of an earlier one.
-		var isolation rows
-		if err := a.ask(statement{sql: "SHOW transaction_isolation", into: &isolation}); err != nil || a.failure != nil {
-			return err
-		}
-		a.tx.read, a.tx.pinned = false, isolation.at(0) == "repeatable read" || isolation.at(0) == "serializable"
-		if !a.tx.pinned {
-			a.inPlace, a.guarded, a.undo = false, false, false
-		}
+	if a.tx.chained && !a.tx.pinned {
+		a.failure, err = a.learnModes()
 	}
-	if !a.request.runs() && !a.inPlace {
-		a.next = unadmitted
-		return a.ask()
-	}
-	return nil
+	a.inPlace = a.tx.pinned || a.failure != nil
+	return err
 }
 
 func (a *admission) checkSchema() error {
@@ -150,23 +142,17 @@ func (a *admission) checkSchema() error {
 }
 
 // gatherSettings finds what the acquire should see. The client's own settings of this transaction are not in force in the
-// proxy's, so it tries them out behind a savepoint, and notes the values that matter.
+// proxy's, and nor are those that start its message. So it tries them out behind a savepoint, and notes the values that matter.
 func (a *admission) gatherSettings() error {
-	steps := slices.Clone(a.tx.steps)
-	if a.proxy.OnlyWork && a.request.kind == query {
-		for _, lead := range a.request.text.Lead {
-			if lead.Effect == sqlscan.Ends || lead.Effect == sqlscan.Chains {
-				steps = slices.DeleteFunc(steps, func(s step) bool { return !s.Lasting })
-			}
-			steps = append(steps, step{Statement: lead})
-		}
+	steps, open := a.stepsToTry(), commands(savepointSQL)
+	if a.inPlace {
+		open = nil // The detour has one.
 	}
-	steps = slices.DeleteFunc(steps, func(s step) bool { return s.Effect < sqlscan.Sets })
-	if !a.inPlace && setsAnything(steps) {
+	if setsAnything(steps) && (!a.inPlace || a.tx.explicit) {
 		var reached rows
-		err := a.ask(slices.Concat(commands(savepointSQL), replay(steps),
-			[]statement{{sql: "SHOW role", into: &reached}, {sql: a.schema.SettingsSQL(), into: &a.settings}}, commands(backSQL))...)
-		if a.failure != nil && a.failure.Code != queryCanceled && reached == nil {
+		err := a.ask(slices.Concat(open, replay(steps),
+			[]statement{{sql: "SELECT 1", into: &reached}, {sql: a.schema.SettingsSQL(), into: &a.settings}}, commands(backSQL))...)
+		if a.failure != nil && a.failure.Code != queryCanceled && reached == nil && !a.lost {
 			a.failure = nil // The client will get that error from its own SET, in its place.
 		}
 		if err != nil || a.failure != nil {
@@ -175,6 +161,24 @@ func (a *admission) gatherSettings() error {
 	}
 	a.settings = append(a.settings, a.tagSettings(a.request.text.Tags)...)
 	return nil
+}
+
+func (a *admission) stepsToTry() (steps []step) {
+	if !a.inPlace {
+		steps = slices.Clone(a.tx.steps)
+	}
+	if a.request.kind == query {
+		for _, lead := range a.request.steps() {
+			if lead.Effect == sqlscan.Ends || lead.Effect == sqlscan.Chains {
+				steps = slices.DeleteFunc(steps, func(s step) bool { return !s.Lasting })
+			} else if lead.Query && lead.SQL != "" {
+				lead.Effect = sqlscan.Sets
+			}
+			steps = append(steps, lead)
+		}
+	}
+	// In place, a savepoint that the client names would be its real one.
+	return slices.DeleteFunc(steps, func(s step) bool { return s.Effect < sqlscan.Sets || a.inPlace && s.Effect != sqlscan.Sets })
 }
 
 func setsAnything(steps []step) bool {
@@ -186,7 +190,7 @@ func set(settings rows, local bool) []statement {
 	if len(settings) == 0 {
 		return nil
 	}
-	return []statement{{sql: admit.SetSQL(len(settings), local), arguments: textArguments(slices.Concat(settings...)...)}}
+	return []statement{{sql: admit.SetSQL(len(settings), local), arguments: slices.Concat(settings...)}}
 }
 
 // resume ends the detour for a message that may go on.

@@ -11,29 +11,6 @@ const (
 	maxReply = 1 << 20
 )
 
-// arguments are the parameters of a statement, as the protocol has them.
-type arguments struct {
-	types   []uint32
-	formats []int16
-	values  [][]byte
-	// lost says that they were too long to keep.
-	lost bool
-}
-
-func textArguments(values ...string) (a arguments) {
-	for _, value := range values {
-		a.values = append(a.values, []byte(value))
-	}
-	return a
-}
-
-func (a arguments) size() (bytes int) {
-	for _, value := range a.values {
-		bytes += len(value)
-	}
-	return bytes
-}
-
 // rows are a result, with an empty string for NULL.
 type rows [][]string
 
@@ -48,9 +25,11 @@ func (r rows) at(column int) string {
 // statement is one that the proxy runs. The client sees nothing of it, unless it speaks: then its notices are passed on.
 type statement struct {
 	sql       string
-	arguments arguments
+	arguments []string
 	into      *rows
 	speaks    bool
+	// unnamed runs it in the unnamed portal, which ends the client's.
+	unnamed bool
 }
 
 func commands(sqls ...string) []statement {
@@ -76,7 +55,6 @@ func (c *call) completed() int { return max(c.closes/2-1, 0) }
 
 var (
 	closeOwn    = encode(&pgproto3.Close{ObjectType: 'P', Name: ownName}, &pgproto3.Close{ObjectType: 'S', Name: ownName})
-	executeOwn  = encode(&pgproto3.Execute{Portal: ownName})
 	syncMessage = encode(&pgproto3.Sync{})
 )
 
@@ -87,11 +65,17 @@ func (s *session) start(statements []statement, synced bool) (*call, error) {
 		if next.into != nil {
 			*next.into = nil
 		}
-		script, _ = (&pgproto3.Parse{Name: ownName, Query: next.sql, ParameterOIDs: next.arguments.types}).Encode(script)
-		script, _ = (&pgproto3.Bind{
-			DestinationPortal: ownName, PreparedStatement: ownName, ParameterFormatCodes: next.arguments.formats, Parameters: next.arguments.values,
-		}).Encode(script)
-		script = append(append(script, executeOwn...), closeOwn...)
+		script, _ = (&pgproto3.Parse{Name: ownName, Query: next.sql}).Encode(script)
+		bind := pgproto3.Bind{DestinationPortal: ownName, PreparedStatement: ownName}
+		if next.unnamed {
+			bind.DestinationPortal = ""
+		}
+		for _, argument := range next.arguments {
+			bind.Parameters = append(bind.Parameters, []byte(argument))
+		}
+		script, _ = bind.Encode(script)
+		script, _ = (&pgproto3.Execute{Portal: bind.DestinationPortal}).Encode(script)
+		script = append(script, closeOwn...)
 	}
 	ending := flushMessage
 	if synced {

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"errors"
 	"slices"
 	"time"
 
@@ -19,19 +18,13 @@ const (
 	standBy
 	// catchUp has the server answer what it was sent before, since that decides what the message needs.
 	catchUp
-	survey
 	askForSlot
 	// askForMore is for a session that has the slot of a turn.
 	askForMore
 	endTurn
-	clearRefusal
 )
 
-var (
-	flushMessage = encode(&pgproto3.Flush{})
-	errStrayed   = refuse(connectionFailure, "Connect again. After a BEGIN has failed, send ROLLBACK or another BEGIN.",
-		"current transaction is aborted: its BEGIN was refused a slot, and the client has not rolled it back")
-)
+var flushMessage = encode(&pgproto3.Flush{})
 
 func (s *session) fromClient(h header) error {
 	if h.kind == password {
@@ -64,11 +57,7 @@ func (s *session) fromClient(h header) error {
 	}
 	for err == nil {
 		var next move
-		if next, err = s.decide(&r); errors.Is(err, errStrayed) {
-			// node-postgres blames the first error on its query. Only a second takes the connection out of its pool at once.
-			s.client.hold(encode(errStrayed.report("ERROR")))
-		}
-		if err != nil {
+		if next, err = s.decide(&r); err != nil {
 			break
 		}
 		switch next {
@@ -78,14 +67,10 @@ func (s *session) fromClient(h header) error {
 			err = s.pause(nil)
 		case catchUp:
 			err = s.pause(flushMessage)
-		case survey:
-			err = s.survey()
 		case askForSlot, askForMore:
 			return s.admit(&r, next == askForMore)
 		case endTurn:
 			err = s.giveUpSlot()
-		case clearRefusal:
-			err = s.clearRefusal()
 		}
 	}
 	return err
@@ -127,10 +112,8 @@ func (s *session) decide(r *request) (move, error) {
 	if err := s.checkShutdown(); err != nil {
 		return standBy, err
 	}
-	next, in, err := s.choose(r)
+	next, in := s.choose(r)
 	switch {
-	case err != nil:
-		return standBy, err
 	case in.busy() && s.exchange.owed > 0:
 		return catchUp, nil
 	case in != s.state:
@@ -142,62 +125,37 @@ func (s *session) decide(r *request) (move, error) {
 	return next, nil
 }
 
-func (s *session) choose(r *request) (move, state, error) {
+func (s *session) choose(r *request) (move, state) {
 	switch {
 	case s.state.admitted(), s.exchange.skipping:
-		return forward, s.state, nil
-	case s.state == unknown:
-		return survey, surveying, nil
-	case s.state == refused:
-		return s.chooseWhenRefused(r)
+		return forward, s.state
 	case !s.needsSlot(r):
 		if s.state == resting && !keepsTurn(r) {
-			return endTurn, tidying, nil
+			return endTurn, tidying
 		}
-		return forward, s.state, nil
+		return forward, s.state
 	case s.tx.failed && s.exchange.owed == 0 && !slices.Contains([]sqlscan.Effect{sqlscan.Ends, sqlscan.Chains, sqlscan.Returns}, r.first()):
 		// The server will turn it down.
-		return forward, s.state, nil
+		return forward, s.state
 	}
 	switch covered := s.grant.covers(r, time.Now()) && !s.grant.hidden; {
 	case s.state == resting && covered:
-		return forward, holding, nil
+		return forward, holding
 	case s.state == resting:
-		return askForMore, waiting, nil
+		return askForMore, waiting
 	case covered:
-		return forward, passing, nil
+		return forward, passing
 	}
-	return askForSlot, waiting, nil
-}
-
-// chooseWhenRefused lets nothing run until the client shows that it knows where it stands. To let a statement through could
-// commit what the client means to roll back, and to fail it would leave a pool with a connection that fails for ever.
-func (s *session) chooseWhenRefused(r *request) (move, state, error) {
-	switch first := r.first(); {
-	case r.isEmpty(), r.kind == execute:
-		return forward, refused, nil
-	case first == sqlscan.Begins && s.tx.failed:
-		return clearRefusal, tidying, nil
-	case first != sqlscan.Begins && first != sqlscan.Ends && first != sqlscan.Chains:
-		return standBy, refused, errStrayed
-	case !r.runs():
-		return forward, refused, nil
-	}
-	s.become(unadmitted)
-	return s.choose(r)
+	return askForSlot, waiting
 }
 
 func (s *session) needsSlot(r *request) bool {
-	// A transaction that must wait where it is does so before a Parse has locked any table, which a holder might need.
-	if r.text == nil || !r.runs() && (!s.tx.mayBeStuck() || s.tx.failed) {
-		return false
-	}
-	return r.text.Works || slices.ContainsFunc(r.text.Lead, s.countsAsWork)
+	return r.runs() && (r.text.Works || slices.ContainsFunc(r.text.Lead, s.countsAsWork) || !s.tx.couldRepeat(r.steps(), s.spelling))
 }
 
 func (s *session) countsAsWork(statement sqlscan.Statement) bool {
-	if !s.proxy.OnlyWork {
-		return statement.Effect == sqlscan.Begins || statement.Effect == sqlscan.Chains || statement.Query && !statement.LetsGo
+	if s.proxy.QueueAllQueries {
+		return statement.Query && !statement.LetsGo
 	}
 	return statement.Shape != 0 && s.proxy.slow.has(shape{s.hello.account(), statement.Shape})
 }
@@ -210,6 +168,7 @@ func (s *session) sent(r *request) {
 			s.prepared.sent(r)
 		} else if r.text != nil {
 			s.prepared.forget(r.text.Forgets)
+			s.spelling.unsure = s.spelling.unsure || r.mayRespell()
 			if s.locks = s.locks || r.text.Locks; r.text.Unsettles {
 				s.grant = grant{}
 			}

@@ -17,17 +17,17 @@ type Config struct {
 	// UpstreamSSLMode and UpstreamSSLRootCert mean what sslmode and sslrootcert do in libpq. The default is "prefer".
 	UpstreamSSLMode     string
 	UpstreamSSLRootCert string
-	// Certificate, if set, offers TLS to clients. RequireTLS refuses those who do not take it.
-	Certificate *tls.Certificate
-	RequireTLS  bool
+	// Certificate, if set, makes clients use TLS. AllowPlaintext also admits those who do not.
+	Certificate    *tls.Certificate
+	AllowPlaintext bool
 	// AllowTrust admits clients from other hosts whom the server lets in with no password. The server sees the proxy's
 	// address, so a trust rule meant for that host would otherwise open to everyone who reaches the proxy.
 	AllowTrust bool
 	// Reload, if set, makes the proxy read UpstreamSSLRootCert again and forget any transaction pooler that it has found, each
 	// time that a value arrives. One that is not nil replaces Certificate for new connections.
 	Reload <-chan *tls.Certificate
-	// OnlyWork takes the slot at a transaction's first statement that does work. BEGIN, pings and reads of the catalogs do none.
-	OnlyWork bool
+	// QueueAllQueries makes pings and reads of the catalogs take a slot too. It is --only-work=false.
+	QueueAllQueries bool
 	// Turn is how long after an admission a connection may start further transactions with the same slot.
 	Turn time.Duration
 	// LogWaits, if set, logs each wait that is longer.
@@ -36,7 +36,7 @@ type Config struct {
 	MetricsListen string
 	// NotifyPosition sends a notice to a client that has to wait.
 	NotifyPosition bool
-	// MaxConnections bounds the clients. The default is 2,000.
+	// MaxConnections bounds the clients. The default leaves a tenth of the server's connections to others, and is at most 2,000.
 	MaxConnections int
 	// LoginTimeout bounds the time from connecting to being logged in. The default is 30 seconds.
 	LoginTimeout time.Duration
@@ -49,14 +49,10 @@ type Config struct {
 }
 
 func (c Config) withDefaults() (Config, error) {
-	switch {
-	case c.MaxConnections < 0 || c.LoginTimeout < 0 || c.ShutdownTimeout < 0 || c.Turn < 0 || c.LogWaits < 0:
+	if c.MaxConnections < 0 || c.LoginTimeout < 0 || c.ShutdownTimeout < 0 || c.Turn < 0 || c.LogWaits < 0 {
 		return c, errors.New("proxy: the connection limit and the durations must not be negative")
-	case c.RequireTLS && c.Certificate == nil:
-		return c, errors.New("proxy: requiring TLS of clients needs a certificate and its key")
 	}
 	c.UpstreamSSLMode = cmp.Or(c.UpstreamSSLMode, "prefer")
-	c.MaxConnections = cmp.Or(c.MaxConnections, 2000)
 	c.LoginTimeout = cmp.Or(c.LoginTimeout, 30*time.Second)
 	c.ShutdownTimeout = cmp.Or(c.ShutdownTimeout, 30*time.Second)
 	c.Logger = cmp.Or(c.Logger, slog.Default())

@@ -16,11 +16,11 @@ const (
 	failSQL = "pgslots refused this transaction a slot"
 )
 
-// detour runs the proxy's statements in the middle of a client's transaction, which has done no work.
+// detour runs the proxy's statements in the middle of a client's transaction, which has no slot.
 //
-// Where it can, it ends that transaction, runs them in one of its own, and begins the client's anew, all in one round trip. So
-// a wait is outside the client's snapshot and timeouts, and holds none of the locks that its Parse has taken. A transaction
-// that cannot be begun anew gets them in place, behind a savepoint.
+// If that transaction can be repeated exactly, it ends it, runs them in one of its own, and begins the client's anew, all in one
+// round trip. So a wait is outside the client's snapshot and timeouts, and holds none of the locks that its Parse has taken.
+// Any other transaction gets them in place, behind a savepoint.
 type detour struct {
 	*session
 	// tx is the client's transaction, until finish puts it back in the session.
@@ -36,7 +36,7 @@ type detour struct {
 func (s *session) newDetour() *detour {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return &detour{session: s, tx: s.tx, present: s.tx.explicit || s.exchange.open, undo: s.tx.failed}
+	return &detour{session: s, tx: s.tx, present: s.tx.explicit || s.exchange.open}
 }
 
 // start sends statements, and settle must follow once they have run.
@@ -54,11 +54,11 @@ func (d *detour) start(body ...statement) (*call, error) {
 	if len(body) > 0 {
 		all = append(append(append(all, statement{sql: admit.BeginPlainSQL}), body...), statement{sql: "COMMIT"})
 	}
-	d.present, d.undo, d.tx.read, d.tx.portals = len(d.tx.steps) > 0, false, false, nil
+	d.present, d.undo, d.tx.portals = len(d.tx.steps) > 0, false, nil
 	return d.session.start(append(all, replay(d.tx.steps)...), d.tx.explicit || !d.present)
 }
 
-// leaving commits where that comes to the same, since people watch their servers' share of rollbacks.
+// leaving commits where there is nothing to commit, since people watch their servers' share of rollbacks.
 func (d *detour) leaving() []statement {
 	ending := "COMMIT"
 	if d.undo || slices.ContainsFunc(d.tx.steps, func(s step) bool { return s.Lasting }) {
@@ -72,7 +72,7 @@ func (d *detour) leaving() []statement {
 
 func replay(steps []step) (statements []statement) {
 	for _, s := range steps {
-		statements = append(statements, statement{sql: s.SQL, arguments: s.arguments})
+		statements = append(statements, statement{sql: s.SQL})
 	}
 	return statements
 }
@@ -111,11 +111,26 @@ func (d *detour) run(body ...statement) (*pgproto3.ErrorResponse, error) {
 
 // empty gives up all that the client's transaction has done. The next statements roll it back.
 func (d *detour) empty() {
-	steps := d.tx.beginning()
-	if !d.tx.explicit {
-		steps = nil
+	var steps []step
+	if d.tx.explicit {
+		steps = []step{plainBegin}
 	}
 	d.tx, d.inPlace, d.guarded, d.undo = transaction{explicit: d.tx.explicit, failed: d.tx.failed, steps: steps}, false, false, true
+}
+
+// learnModes completes the steps of a chained transaction. They chain too, since a failure takes back only the modes of a BEGIN.
+func (d *detour) learnModes() (*pgproto3.ErrorResponse, error) {
+	var isolation, readOnly, deferrable rows
+	failure, err := d.runSynced(statement{sql: "SHOW transaction_isolation", into: &isolation},
+		statement{sql: "SHOW transaction_read_only", into: &readOnly}, statement{sql: "SHOW transaction_deferrable", into: &deferrable})
+	if err != nil || failure != nil {
+		return failure, err
+	}
+	begin := plainBegin
+	begin.SQL += " ISOLATION LEVEL " + isolation.at(0) + map[string]string{"on": ", READ ONLY", "off": ", READ WRITE"}[readOnly.at(0)] +
+		map[string]string{"on": ", DEFERRABLE", "off": ", NOT DEFERRABLE"}[deferrable.at(0)]
+	d.tx.steps, d.tx.chained = slices.Concat([]step{begin, chain}, d.tx.steps), false
+	return nil, nil
 }
 
 func (d *detour) release() error {

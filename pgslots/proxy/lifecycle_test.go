@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
@@ -42,7 +43,7 @@ func loginError(t *testing.T, dsn string) error {
 
 func TestBadStartsAreRefusedAndHarmNobody(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
-	bystander := s.client().Exec("BEGIN")
+	bystander := s.client().Exec(hold)
 	packet := func(length, code uint32, rest string) []byte {
 		return append(binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, length), code), rest...)
 	}
@@ -78,7 +79,7 @@ func TestALoginThatNeverFinishesIsEnded(t *testing.T) {
 func TestAFullProxyRefusesClientsButPassesCancels(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{MaxConnections: 1})
 	dial(t, s.address, nil)
-	waiter := s.WaitIn(s.client(), "SELECT 1")
+	waiter := s.WaitIn(s.client(), work)
 	h.Contains(t, h.WantSQLState(t, "one too many", loginError(t, s.dsn(s.role.DSN)), "53300").Hint, "--max-connections")
 	h.Check(t, waiter.Conn.PgConn().CancelRequest(t.Context()))
 	waiter.Refused("57014")
@@ -86,9 +87,40 @@ func TestAFullProxyRefusesClientsButPassesCancels(t *testing.T) {
 	h.Await(t, "room again", nil, func() error { return loginError(t, s.dsn(s.role.DSN)) })
 }
 
+func TestProxiesLeaveATenthOfTheServersConnectionsUnlessGivenANumber(t *testing.T) {
+	t.Parallel()
+	db := h.NewDBOn(t, h.OwnServer(t, "max_connections=20", "superuser_reserved_connections=3", "autovacuum=off"))
+	role := db.Role("crowd")
+	first, second := serve(t, db.DSN, proxy.Config{}).dsn(role.DSN), serve(t, db.DSN, proxy.Config{}).dsn(role.DSN)
+	const connections = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"
+	h.Connect(t, second)
+	for h.Value[int](db.Admin, connections) < 15 {
+		h.Connect(t, first)
+	}
+	for _, dsn := range []string{first, second} {
+		h.Contains(t, h.WantSQLState(t, "one too many", loginError(t, dsn), "53300").Hint, "--max-connections")
+		h.AwaitValue(db.Admin, 15, connections)
+	}
+	h.Connect(t, serve(t, db.DSN, proxy.Config{MaxConnections: 100}).dsn(role.DSN))
+	_, err := pgslots.ReadStatus(t.Context(), db.Connect(role).Conn)
+	h.Check(t, err)
+}
+
+func TestAProxyThatHasItsShareRefusesWithoutAskingTheServer(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t, "max_connections=10", "superuser_reserved_connections=3", "autovacuum=off")
+	p := serve(t, cluster.DSN(), proxy.Config{MetricsListen: "127.0.0.1:0"})
+	for range 6 {
+		h.Connect(t, p.dsn(cluster.DSN()))
+	}
+	h.Contains(t, h.WantSQLState(t, "one too many", loginError(t, p.dsn(cluster.DSN())), "53300").Message, "all 6 connections")
+	h.Contains(t, p.fetch("/metrics"), "\npgslots_proxy_max_connections 6")
+	h.Contains(t, p.fetch("/readyz"), "503")
+}
+
 func TestAShutdownLetsTransactionsFinish(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{ShutdownTimeout: time.Hour})
-	idle, holder := connectRaw(t, s.dsn(s.role.DSN)), s.client().Exec("BEGIN")
+	idle, holder := connectRaw(t, s.dsn(s.role.DSN)), s.client().Exec(hold)
 	waiter := s.WaitIn(s.client(), "INSERT INTO items VALUES (2)")
 	s.stop()
 	h.Contains(t, lastWords(idle), "57P01")
@@ -128,7 +160,7 @@ func TestTheProxyOutlivesARestartOfTheServer(t *testing.T) {
 }
 
 func TestWaitsAreCountedShownAndLogged(t *testing.T) {
-	s := newScene(t, 0, proxy.Config{OnlyWork: true, LogWaits: time.Nanosecond, MetricsListen: "127.0.0.1:0"})
+	s := newScene(t, 0, proxy.Config{LogWaits: time.Nanosecond, MetricsListen: "127.0.0.1:0"})
 	s.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "pgslots.tag.job"}')`, s.role.Name)
 	waiter := s.WaitIn(s.client(), "INSERT INTO items\nVALUES (1) /*job:Export*/")
 	h.Contains(t, h.Value[string](s.Admin, "SELECT query FROM pgslots.tickets"), "INSERT INTO items VALUES (1)")

@@ -44,7 +44,7 @@ func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
 func TestLeavingTheBenchFromFarBackLeavesNothing(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
 	s.Crowded()
-	first := s.WaitIn(s.impatient(), "SELECT 1")
+	first := s.WaitIn(s.impatient(), work)
 	doze := func(session *h.Session) h.Waiter {
 		waiter := s.WaitIn(session, "INSERT INTO items VALUES (1)")
 		s.awaitNextSlice(waiter.PID)
@@ -96,11 +96,11 @@ func TestSettingsPickTheKeyAndTheParentCounts(t *testing.T) {
 	s := newScene(t, 5, proxy.Config{})
 	s.Admin.Exec("SELECT pgslots.create_queue('total', 2)").
 		Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant", "key_limit": 1, "parent": "total"}')`, s.role.Name)
-	first := h.Connect(t, s.dsn(s.role.DSN)+" options='-c app.tenant=a'").Exec("BEGIN")
+	first := h.Connect(t, s.dsn(s.role.DSN)+" options='-c app.tenant=a'").Exec(hold)
 	second, third := s.client().Exec("SET app.tenant = 'b'"), s.client().Exec("SELECT set_config('app.tenant', 'c', false)")
-	sameKey := s.WaitIn(s.client().Exec("SET app.tenant = 'a'"), "BEGIN")
-	second.Exec("BEGIN")
-	overTotal := s.WaitIn(third, "BEGIN")
+	sameKey := s.WaitIn(s.client().Exec("SET app.tenant = 'a'"), hold)
+	second.Exec(hold)
+	overTotal := s.WaitIn(third, hold)
 	h.Expect(s.Admin, "a active, a waiting, b active, c waiting", "SELECT string_agg(key || ' ' || state, ', ' ORDER BY key, state) FROM pgslots.tickets")
 	second.Exec("COMMIT")
 	overTotal.Admitted().Exec("COMMIT")
@@ -116,20 +116,20 @@ func TestASettingGivesAFreeRoleAQueueAtOnce(t *testing.T) {
 		Exec("SELECT pgslots.bind_role_when('shut', $1, 'app.kind', 'job*')", bound.Name).
 		Exec("CREATE FUNCTION become_job() RETURNS text RETURN set_config('app.kind', 'job', false)")
 	for _, sql := range []string{"SET pgslots.queue = shut", "SELECT set_config('pgslots.queue', 'shut', false)"} {
-		h.Connect(t, s.dsn(named.DSN)).Exec("SELECT 1").Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
+		h.Connect(t, s.dsn(named.DSN)).Exec(work).Exec(work).Exec(sql).Fails("55Q02", work)
 	}
 	for _, sql := range []string{"SET app.kind = job", "SELECT become_job()"} {
-		h.Connect(t, s.dsn(bound.DSN)).Exec("SELECT 1").Exec("SELECT 1").Exec(sql).Fails("55Q02", "SELECT 1")
+		h.Connect(t, s.dsn(bound.DSN)).Exec(work).Exec(work).Exec(sql).Fails("55Q02", work)
 	}
-	h.Connect(t, s.dsn(named.DSN)+" options='-c pgslots.queue=shut'").Fails("55Q02", "SELECT 1")
-	h.Connect(t, s.dsn(bound.DSN)+" options='-c app.kind=jobs'").Fails("55Q02", "SELECT 1")
+	h.Connect(t, s.dsn(named.DSN)+" options='-c pgslots.queue=shut'").Fails("55Q02", work)
+	h.Connect(t, s.dsn(bound.DSN)+" options='-c app.kind=jobs'").Fails("55Q02", work)
 }
 
 func TestTheReleasedSchemaQueuesTooAndCanBeUpgradedMeanwhile(t *testing.T) {
 	t.Parallel()
 	db := h.NewReleasedDB(t, 2)
 	role := db.LimitedRole(1)
-	dsn := serve(t, db.DSN, proxy.Config{OnlyWork: true, Turn: time.Millisecond, LogWaits: time.Hour}).dsn(role.DSN)
+	dsn := serve(t, db.DSN, proxy.Config{Turn: time.Millisecond, LogWaits: time.Hour}).dsn(role.DSN)
 	holder := h.Connect(t, dsn).Exec("BEGIN").Exec("SELECT random() /*job:a*/")
 	waiter := db.WaitIn(h.Connect(t, dsn).Exec("BEGIN").Exec("SET LOCAL work_mem = '1MB'"), "SELECT random()")
 	db.Upgrade()

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"encoding/binary"
+	"errors"
 	"net"
 	"slices"
 	"time"
@@ -45,12 +46,13 @@ func (s *session) watchLogin(h header) (taken bool, err error) {
 		s.mu.Unlock()
 		s.proxy.register(string(body), s)
 	case h.kind == readyForQuery:
-		if s.hello.replication {
-			s.proxy.logOnce("replication connections pass unqueued", "")
+		if err = errors.Join(s.client.conn.SetDeadline(time.Time{}), s.server.conn.SetDeadline(time.Time{})); err != nil {
+			return false, err
 		}
-		if err = s.client.conn.SetDeadline(time.Time{}); err == nil {
-			err = s.server.conn.SetDeadline(time.Time{})
+		if !s.hello.replication {
+			return true, s.startSurvey(h)
 		}
+		s.proxy.logOnce("replication connections pass unqueued", "")
 	}
 	return false, err
 }

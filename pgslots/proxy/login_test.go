@@ -89,7 +89,9 @@ func TestTLSOnEitherSide(t *testing.T) {
 		{proxy.Config{Certificate: &servers.certificate}, "sslmode=require channel_binding=require", "encrypted=true"},
 		{proxy.Config{Certificate: &others.certificate}, "sslmode=require", "Connect with channel_binding=disable"},
 		{proxy.Config{Certificate: &others.certificate}, "sslmode=require channel_binding=disable", "encrypted=true"},
-		{proxy.Config{Certificate: &others.certificate, RequireTLS: true}, "sslmode=disable", "requires TLS"},
+		{proxy.Config{Certificate: &others.certificate}, "sslmode=disable", "requires TLS"},
+		{proxy.Config{Certificate: &others.certificate}, "sslmode=prefer", "requires TLS"},
+		{proxy.Config{Certificate: &others.certificate, AllowPlaintext: true}, "sslmode=disable", "encrypted=true"},
 	} {
 		h.Contains(t, try(c.config, c.settings), c.want)
 	}
@@ -103,7 +105,6 @@ func TestTLSOnEitherSide(t *testing.T) {
 	reloads <- &servers.certificate
 	h.Await(t, "the new certificate", nil, func() error { return loginError(t, trusting(servers)) })
 	before.Exec("SELECT 1")
-	h.Contains(t, reloading.log.String(), "plaintext", "--require-tls")
 
 	// A server that negotiates the protocol says so ahead of its refusal.
 	h.Check(t, loginError(t, serve(t, cluster.DSN(), proxy.Config{}).dsn(cluster.DSN())+" dbname=plain_only max_protocol_version=3.2"))

@@ -24,6 +24,11 @@ func TestMain(m *testing.M) {
 	h.Main(m, h.NoGoroutineLeft)
 }
 
+// work takes a slot, and hold leaves its transaction open.
+const work, hold = "SELECT random()", "BEGIN; SELECT random()"
+
+var allQueries = proxy.Config{QueueAllQueries: true}
+
 // running is a proxy in this process, where the race detector sees it.
 type running struct {
 	t       *testing.T

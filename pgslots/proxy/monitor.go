@@ -43,7 +43,7 @@ func (p *proxy) checkUpstream() error {
 func (p *proxy) answerReadiness(w http.ResponseWriter, _ *http.Request) {
 	if p.draining.Err() != nil {
 		http.Error(w, "the proxy is shutting down", http.StatusServiceUnavailable)
-	} else if p.connections.Load() >= int64(p.MaxConnections) {
+	} else if p.connections.Load() >= p.capacity.Load() {
 		http.Error(w, "all connections are in use", http.StatusServiceUnavailable)
 	} else if err := p.checkUpstream(); err != nil {
 		http.Error(w, "the server does not answer: "+err.Error(), http.StatusServiceUnavailable)
@@ -61,7 +61,7 @@ func (p *proxy) startMonitor(listener net.Listener) (stop func()) {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(p.waits,
 		gauge("connections", "Clients that are connected.", func() float64 { return float64(p.connections.Load()) }),
-		gauge("max_connections", "The most clients that may be connected.", func() float64 { return float64(p.MaxConnections) }),
+		gauge("max_connections", "The most clients that may be connected.", func() float64 { return float64(p.capacity.Load()) }),
 		gauge("waiting", "Clients that wait for a slot.", func() float64 { return float64(p.waiting.Load()) }),
 		gauge("upstream_up", "1 if the server accepts connections.", func() float64 {
 			if p.checkUpstream() != nil {

@@ -1,11 +1,6 @@
 package proxy
 
 import (
-	"crypto/rand"
-	"encoding/binary"
-	"strconv"
-	"time"
-
 	"github.com/pgslots/pgslots/internal/admit"
 )
 
@@ -22,34 +17,6 @@ var errPooler = refuse(notSupported, poolerCure, "the upstream is a transaction 
 type backend struct {
 	indirect  bool
 	pid, mark string
-}
-
-// survey runs in the state surveying, before the client's first statement.
-func (s *session) survey() error {
-	s.mu.Lock()
-	announced := binary.BigEndian.Uint32([]byte(s.login.cancelKey + "\x00\x00\x00\x00"))
-	s.mu.Unlock()
-	pid, mark := strconv.FormatUint(uint64(announced), 10), rand.Text()
-	var schema, found rows
-	d := s.newDetour()
-	for range maxAttempts {
-		failure, err := d.run(statement{sql: admit.NoTimeoutSQL}, statement{sql: admit.SchemaSQL, into: &schema},
-			statement{sql: admit.BackendSQL, arguments: textArguments(pid, mark), into: &found})
-		if err != nil {
-			return err
-		}
-		if failure == nil {
-			s.schema, s.probed, s.backend = admit.Schema(schema.at(0)), time.Now(), backend{found.at(0) != pid, found.at(0), mark}
-		}
-		// After any other failure, the first wait fails in the same way, and its client is told.
-		if failure == nil || failure.Code != queryCanceled {
-			break
-		}
-	}
-	if former, admission := found.at(1), found.at(2); s.backend.indirect && (s.proxy.mark(s, former) || former != "" && admission != "") {
-		s.proxy.condemn(s.hello.account())
-	}
-	return s.enter(unadmitted)
 }
 
 // checkPooler refuses a limited role behind a transaction pooler. Others come to no harm there.

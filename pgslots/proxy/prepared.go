@@ -10,8 +10,8 @@ import (
 const maxPrepared = 10_000
 
 type prepared struct {
-	text  *sqlscan.Text
-	types []uint32
+	text     *sqlscan.Text
+	spelling spelling
 }
 
 // preparedStatements mirrors the server's. A change counts as soon as it is sent, and is taken back if it fails or is skipped.
@@ -37,7 +37,7 @@ func (p *preparedStatements) sent(r *request) {
 	former := p.byName[r.name]
 	switch {
 	case r.kind == parse:
-		next = &prepared{r.text, r.arguments.types}
+		next = &prepared{r.text, r.spelling}
 	case r.closesPortal:
 		next = former
 	}

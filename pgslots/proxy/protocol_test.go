@@ -18,7 +18,7 @@ type step struct {
 }
 
 func TestConversationsGoAsOnADirectConnection(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{})
+	s := newScene(t, 1, allQueries)
 	s.Admin.Exec("CREATE VIEW fixed AS SELECT 1 AS id; GRANT ALL ON fixed TO PUBLIC")
 	data := func(text string) messages { return messages{&pgproto3.CopyData{Data: []byte(text)}} }
 	done, copyIn := messages{&pgproto3.CopyDone{}}, "COPY items FROM STDIN"
@@ -118,12 +118,13 @@ func TestACancelEndsAWaitOrAStatementInEitherProtocol(t *testing.T) {
 
 func TestAStormOfCancelsLeavesNoSlotHeld(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
-	lenient := serve(t, s.DSN, proxy.Config{OnlyWork: true, Turn: time.Millisecond}).dsn(s.role.DSN)
+	lenient := serve(t, s.DSN, proxy.Config{Turn: time.Millisecond}).dsn(s.role.DSN)
 	var ends []<-chan error
 	for client, round := range map[*h.Session][]string{
-		s.client():            {"SELECT 1"},
+		s.client():            {work},
 		h.Connect(t, lenient): {"TABLE items", "BEGIN", "SET LOCAL work_mem = '1MB'", "TABLE items", "COMMIT"},
 		h.Connect(t, lenient): {"BEGIN ISOLATION LEVEL REPEATABLE READ", "SELECT 1", "TABLE items", "COMMIT"},
+		h.Connect(t, lenient): {"BEGIN READ ONLY", "COMMIT AND CHAIN", "TABLE items", "COMMIT"},
 	} {
 		working := h.Go(func() error {
 			for i := 0; i < 150 || client.Conn.PgConn().TxStatus() != 'I'; i++ {
@@ -160,7 +161,7 @@ func TestAClientThatHangsUpLeavesTheLine(t *testing.T) {
 	}
 	s.SetLimit(s.role, 1)
 	holder := connectRaw(t, s.dsn(s.role.DSN))
-	holder.send(simple("BEGIN")).expect("BEGIN, Ready:T")
+	holder.send(simple("BEGIN; LOCK items")).expect("BEGIN, LOCK TABLE, Ready:T")
 	h.Check(t, holder.Close())
 	h.Expect(s.client(), 0, "SELECT count(*) FROM items")
 }
@@ -172,5 +173,5 @@ func TestAReplicationConnectionPassesThrough(t *testing.T) {
 		h.Contains(t, h.Psql(t, s.dsn(s.role.DSN)+" replication=database", "IDENTIFY_SYSTEM;").Stdout, "xlogpos")
 	}
 	h.Equal(t, "log lines", strings.Count(s.log.String(), "replication"), 1)
-	h.Connect(t, s.dsn(s.role.DSN)+" replication=off").Fails("55Q02", "SELECT 1")
+	h.Connect(t, s.dsn(s.role.DSN)+" replication=off").Fails("55Q02", work)
 }

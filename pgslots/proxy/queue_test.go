@@ -16,13 +16,16 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
+// forSimpleProtocol is what pgx demands before it will quote arguments itself.
+const forSimpleProtocol = " standard_conforming_strings=on"
+
 func TestTwoProxiesAndADirectCallerShareOneLine(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
 	other := serve(t, s.DSN, proxy.Config{})
-	holder := s.client().Exec("BEGIN")
+	holder := s.client().Exec(hold)
 	var line []h.Waiter
 	for range 2 {
-		line = append(line, s.WaitIn(h.Connect(t, other.dsn(s.role.DSN)), "BEGIN"), s.Wait(s.role), s.WaitIn(s.client(), "BEGIN"))
+		line = append(line, s.WaitIn(h.Connect(t, other.dsn(s.role.DSN)), hold), s.Wait(s.role), s.WaitIn(s.client().Exec("BEGIN"), work))
 	}
 	for i, waiter := range line {
 		holder.Exec("SELECT 1")
@@ -41,7 +44,7 @@ func TestPgxKeepsToTheLimitInEachQueryMode(t *testing.T) {
 	gauge := s.Gauge(2)
 	var clients errgroup.Group
 	for _, mode := range []string{"cache_statement", "cache_describe", "describe_exec", "exec", "simple_protocol"} {
-		conn := h.Connect(t, s.dsn(s.role.DSN)+" default_query_exec_mode="+mode).Conn
+		conn := h.Connect(t, s.dsn(s.role.DSN)+forSimpleProtocol+" default_query_exec_mode="+mode).Conn
 		clients.Go(func() error {
 			for i := range 3 {
 				var sum int
@@ -108,20 +111,23 @@ func TestARefusalIsTheFailureOfTheClientsOwnStatement(t *testing.T) {
 	h.Equal(t, "before the Sync", client.send(extended("INSERT INTO items VALUES (1)"), flush).until("Error"), "Error:55Q02")
 	client.send(extended("INSERT INTO items VALUES (2)"), syncPoint).expect("Ready:I")
 	h.Equal(t, "outcome", (<-waits).Outcome, pgslots.OutcomeFull)
-	client.send(simple("SELECT '" + strings.Repeat("x", 100_000) + "'")).expect("Error:55Q02, Ready:I")
+	client.send(simple("SELECT random(), '" + strings.Repeat("x", 100_000) + "'")).expect("Error:55Q02, Ready:I")
 
 	client.send(messages{&pgproto3.Parse{Name: "b", Query: "/* hi */ START TRANSACTION"}}, syncPoint).expect("ParseComplete, Ready:I")
-	for _, begin := range [][]messages{{simple("begin; TABLE items")}, {{&pgproto3.Bind{PreparedStatement: "b"}, &pgproto3.Execute{}}, extended("SELECT 1"), syncPoint}} {
-		client.send(begin...).expect("Error:55Q02, Ready:E")
+	for want, begin := range map[string][]messages{
+		"Error:55Q02": {simple("begin; TABLE items")},
+		"BindComplete, START TRANSACTION, Error:55Q02": {{&pgproto3.Bind{PreparedStatement: "b"}, &pgproto3.Execute{}}, extended(work), syncPoint},
+	} {
+		client.send(begin...).expect(want + ", Ready:E")
 		client.send(simple("INSERT INTO items VALUES (3)")).expect("Error:25P02, Ready:E")
 		client.send(simple("ROLLBACK; INSERT INTO items VALUES (4)")).expect("Error:55Q02, Ready:E")
 		client.send(simple("COMMIT")).expect("ROLLBACK, Ready:I")
 	}
 
-	client.send(simple("BEGIN")).expect("Error:55Q02, Ready:E")
+	client.send(simple(hold)).expect("Error:55Q02, Ready:E")
 	s.SetLimit(s.role, 1)
 	client.send(simple("ROLLBACK AND CHAIN")).expect("ROLLBACK, Ready:T")
-	s.AwaitCounts(1, 0)
+	s.AwaitNoLocks()
 	client.send(simple("COMMIT; SELECT (SELECT count(*) FROM items), array_agg(name) FROM pg_prepared_statements")).
 		expect("COMMIT, RowDescription, [0 {b}], SELECT 1, Ready:I")
 	s.AwaitNoLocks()
@@ -132,21 +138,21 @@ func TestARefusalSparesTheClosesBeforeTheStatement(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
 	s.shut()
 	client := connectRaw(t, s.dsn(s.role.DSN))
-	client.send(closing, closing, simple("SELECT 1")).expect("CloseComplete, CloseComplete, Error:55Q02, Ready:I")
-	client.send(closing, simple("BEGIN"), extended("SELECT 1"), syncPoint).expect("CloseComplete, Error:55Q02, Ready:E")
+	client.send(closing, closing, simple(work)).expect("CloseComplete, CloseComplete, Error:55Q02, Ready:I")
+	client.send(closing, simple(hold), extended(work), syncPoint).expect("CloseComplete, Error:55Q02, Ready:E")
 	client.expect("Error:25P02, Ready:E")
-	client.send(closing, simple("ROLLBACK; SELECT 1")).expect("CloseComplete, Error:55Q02, Ready:E")
+	client.send(closing, simple("ROLLBACK; TABLE items")).expect("CloseComplete, Error:55Q02, Ready:E")
 	client.send(closing, simple("ROLLBACK")).expect("CloseComplete, ROLLBACK, Ready:I")
 	client.send(closing, syncPoint).expect("CloseComplete, Ready:I")
 }
 
 func TestWhatNeedsNoSlotPassesAClosedQueue(t *testing.T) {
-	s := newScene(t, 0, proxy.Config{})
+	s := newScene(t, 0, allQueries)
 	s.shut()
 	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeSimpleProtocol, pgx.QueryExecModeCacheStatement, pgx.QueryExecModeDescribeExec} {
-		client := s.client()
+		client := h.Connect(t, s.dsn(s.role.DSN)+forSimpleProtocol)
 		for _, sql := range []string{
-			"", "-- ping", ";", "CREATE UNIQUE INDEX CONCURRENTLY first ON items (id)", "reindex (verbose) table concurrently items",
+			"", "-- ping", ";", "BEGIN", "COMMIT", "CREATE UNIQUE INDEX CONCURRENTLY first ON items (id)", "reindex (verbose) table concurrently items",
 			"SET work_mem = '1MB'", "SHOW work_mem", "RESET ALL", "LISTEN a", "UNLISTEN *", "CLOSE ALL", "SELECT pg_advisory_unlock_all()",
 			"SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query = 'none'",
 			"REINDEX INDEX CONCURRENTLY first", "REINDEX (VERBOSE, CONCURRENTLY on) INDEX first", "DROP INDEX CONCURRENTLY first", "DISCARD ALL",
@@ -165,25 +171,25 @@ func TestANewLimitReachesOpenConnections(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
 	s.shut()
 	free := s.Role("free")
-	client := h.Connect(t, s.dsn(free.DSN)).Exec("BEGIN")
+	client := h.Connect(t, s.dsn(free.DSN)).Exec(hold)
 	s.AwaitNoLocks()
 	client.Exec("COMMIT")
 	s.Admin.Exec("SELECT pgslots.bind_role($1, $2)", s.role.Name, free.Name)
-	h.Await(t, "the limit applying", true, func() bool { return client.Try("SELECT 1") != nil })
+	h.Await(t, "the limit applying", true, func() bool { return client.Try(work) != nil })
 
 	s.Admin.Exec("SELECT pgslots.unbind_role($1)", free.Name)
-	h.Connect(t, s.dsn(s.DSN)).Exec("SET ROLE "+h.Ident(s.role.Name)).Fails("55Q02", "SELECT 1")
+	h.Connect(t, s.dsn(s.DSN)).Exec("SET ROLE "+h.Ident(s.role.Name)).Fails("55Q02", work)
 }
 
 func TestADatabaseWithoutPgslotsPassesThroughAndAnyOtherFailureDoesNot(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
-	before := s.client().Exec("SELECT 1")
+	before := s.client().Exec(work)
 	s.AwaitNoLocks()
 	s.Admin.Exec("REVOKE EXECUTE ON FUNCTION pgslots.slot_wait FROM PUBLIC")
-	before.Fails("42501", "SELECT 1")
+	before.Fails("42501", work)
 	s.Admin.Exec("DROP SCHEMA pgslots CASCADE")
-	h.Expect(before, 1, "SELECT 1")
-	h.Expect(s.client(), 1, "SELECT 1")
+	h.Expect(before, 0, "SELECT count(*) FROM items")
+	h.Expect(s.client(), 0, "SELECT count(*) FROM items")
 	h.Equal(t, "log lines", strings.Count(s.log.String(), "not installed"), 1)
 }
 
@@ -214,12 +220,12 @@ func TestAHoldersSessionStateIsItsOwn(t *testing.T) {
 	holder := s.Hold(s.role)
 	waiter := s.WaitIn(client, "SELECT pg_advisory_unlock_all(), count(*) FROM items")
 	holder.Exec("COMMIT")
-	waiter.Admitted().Exec("RESET ALL").Exec("DEALLOCATE ALL").Exec("DISCARD ALL").Exec("SELECT 1")
+	waiter.Admitted().Exec("RESET ALL").Exec("DEALLOCATE ALL").Exec("DISCARD ALL").Exec(work)
 	s.AwaitNoLocks()
 	h.Equal(t, "notices", len(client.Notices), 0)
 
 	s.Admin.Exec("SELECT pgslots.alter_queue($1, idle_timeout => '50ms')", s.role.Name)
-	client.Exec("BEGIN")
+	client.Exec(hold)
 	s.Hold(s.role)
 	client.Fails("25P03", "SELECT 1")
 }
@@ -230,7 +236,7 @@ func TestAWaiterGetsItsNotificationsAndIfAskedItsPosition(t *testing.T) {
 	s.Admin.Exec("NOTIFY news, 'idle'")
 	s.AwaitNoLocks()
 	holder, ahead := s.Hold(s.role), s.Wait(s.role)
-	waiter := s.WaitIn(client, "SELECT 1")
+	waiter := s.WaitIn(client, work)
 	holder.Exec("NOTIFY news, 'waiting'; COMMIT")
 	ahead.Admitted().Exec("COMMIT")
 	waiter.Admitted()
@@ -247,7 +253,7 @@ func TestTheProxysOwnCallsWaitForNoSafeSnapshot(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
 	s.Connect(s.role).Exec("BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO items VALUES (1)")
 	client := h.Connect(t, s.dsn(s.role.DSN)+" default_transaction_isolation=serializable default_transaction_read_only=on default_transaction_deferrable=on")
-	client.Exec("BEGIN NOT DEFERRABLE")
+	client.Exec("BEGIN NOT DEFERRABLE").Exec(work)
 	h.Expect(client, "serializable", "SHOW transaction_isolation")
 	s.AwaitCounts(1, 0)
 	client.Exec("COMMIT")
@@ -256,5 +262,5 @@ func TestTheProxysOwnCallsWaitForNoSafeSnapshot(t *testing.T) {
 
 func TestEndingNoTransactionNeedsNoSlot(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
-	s.WaitIn(s.client().Exec("ROLLBACK").Exec("commit;"), "COMMIT; SELECT 1")
+	s.WaitIn(s.client().Exec("ROLLBACK").Exec("commit;"), "COMMIT; TABLE items")
 }

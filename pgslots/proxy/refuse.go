@@ -8,8 +8,6 @@ import (
 type discarded struct {
 	// opens says that they would have left a transaction block open.
 	opens bool
-	// worked says that the client has sent work into that block, and so knows that it must end it.
-	worked bool
 	// parsed has the latest Parse, which the session never learns of.
 	parsed request
 }
@@ -23,7 +21,6 @@ func (d *discarded) add(r request) {
 		r.text = d.parsed.text
 	}
 	if r.kind == bind || r.kind == query {
-		d.worked = d.opens || r.text.Works && len(r.text.Lead) > 0
 		d.opens = r.text.Opens || d.opens && !r.text.Closes
 	}
 }
@@ -47,16 +44,11 @@ func (a *admission) refuse() error {
 		return err
 	}
 
-	next := unadmitted
 	if rest.opens && !a.tx.explicit {
 		if err := a.finish(); err != nil {
 			return err
 		}
 		a.tx, a.present = transaction{explicit: true, steps: []step{plainBegin}}, false
-		// JDBC sends its first statement without waiting for the answer to BEGIN.
-		if !rest.worked && a.client.reader.Buffered() == 0 {
-			next = refused
-		}
 	}
 	a.tx.failed = a.tx.explicit
 	if err := a.finish(); err != nil {
@@ -68,7 +60,7 @@ func (a *admission) refuse() error {
 	a.mu.Lock()
 	a.keptBack, a.canceled = false, false
 	a.mu.Unlock()
-	return a.enter(next)
+	return a.enter(unadmitted)
 }
 
 // discard skips the refused message and, like the server after an error, the rest up to their Sync.
@@ -87,20 +79,4 @@ func (a *admission) discard() (d discarded, err error) {
 			return d, err
 		}
 	}
-}
-
-// clearRefusal runs in the state tidying. It rolls back the failed transaction, which would turn a new BEGIN down.
-func (s *session) clearRefusal() error {
-	d := s.newDetour()
-	err := insist(func() (*pgproto3.ErrorResponse, error) {
-		d.tx.steps = nil
-		return d.run()
-	})
-	if err != nil {
-		return err
-	}
-	s.mu.Lock()
-	s.tx = transaction{}
-	s.mu.Unlock()
-	return s.enter(refused)
 }

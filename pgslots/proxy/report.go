@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"encoding/hex"
 	"errors"
 	"time"
 
@@ -36,8 +37,10 @@ func (a *admission) report() {
 		p.OnWait(who.database, who.role, wait)
 	}
 	if p.LogWaits > 0 && wait.Duration > p.LogWaits {
+		queue, _ := hex.DecodeString(a.destination.at(0))
+		key, _ := hex.DecodeString(a.destination.at(1))
 		p.Logger.Info("a client waited", "duration", wait.Duration.Round(time.Millisecond), "outcome", wait.Outcome,
-			"queue", a.destination.at(0), "key", a.destination.at(1), "database", who.database, "role", who.role,
+			"queue", string(queue), "key", string(key), "database", who.database, "role", who.role,
 			"client", a.client.conn.RemoteAddr().String(), "statement", a.request.text.Excerpt())
 	}
 }

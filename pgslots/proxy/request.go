@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 
-	"github.com/jackc/pgx/v5/pgproto3"
-
 	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
 )
 
@@ -26,8 +24,8 @@ type request struct {
 	closesPortal bool
 	// bound says that a Parse is followed by its Bind.
 	bound bool
-	// arguments are kept for a statement that may be replayed.
-	arguments arguments
+	// spelling is that under which the server reads the text, or has read it.
+	spelling spelling
 	// borrowed is its share of maxLongStatements.
 	borrowed int64
 }
@@ -46,7 +44,20 @@ func (r *request) first() sqlscan.Effect {
 	return sqlscan.Nothing
 }
 
-func (r *request) isEmpty() bool { return r.text == nil || len(r.text.Lead) == 0 && !r.text.Works }
+// endsUnnamedPortal says that the client has no more use for that portal.
+func (r *request) endsUnnamedPortal(p *portal) bool {
+	return r.kind == query || r.kind == bind && r.portal == "" || r.kind == parse && p != nil && p.finished
+}
+
+// steps are its statements before the first that works.
+func (r *request) steps() (steps []step) {
+	if r.text != nil {
+		for _, statement := range r.text.Lead {
+			steps = append(steps, step{Statement: statement, spelling: r.spelling})
+		}
+	}
+	return steps
+}
 
 // cutName splits off the name of a statement or a portal, of which the server heeds only the start.
 func cutName(body []byte) (name string, rest []byte) {
@@ -66,7 +77,8 @@ func (s *session) read(h header) (r request, err error) {
 		return r, nil
 	}
 	s.mu.Lock()
-	options, admitted := sqlscan.Options{Backslashes: s.dialect.backslashes}, s.state.admitted()
+	r.spelling = s.spelling
+	options, admitted := sqlscan.Options{Backslashes: r.spelling.backslashes, Unsure: r.spelling.unsure}, s.state.admitted()
 	s.mu.Unlock()
 
 	most := bufferSize
@@ -77,7 +89,7 @@ func (s *session) read(h header) (r request, err error) {
 			s.proxy.logOnce("too many long statements wait at once, so some count as work, and lose the tags at their end", "")
 		}
 	}
-	body, whole, err := s.client.readBody(h, most)
+	body, _, err := s.client.readBody(h, most)
 	if err != nil {
 		return r, err
 	}
@@ -86,17 +98,14 @@ func (s *session) read(h header) (r request, err error) {
 		if h.kind == parse {
 			r.name, body = cutName(body)
 		}
-		source, rest, ended := bytes.Cut(body, []byte{0})
+		source, _, ended := bytes.Cut(body, []byte{0})
 		options.Cut = !ended
 		r.text = sqlscan.Read(source, options)
 		if h.kind == parse {
-			for rest = rest[min(2, len(rest)):]; len(rest) >= 4 && r.first() == sqlscan.Sets; rest = rest[4:] {
-				r.arguments.types = append(r.arguments.types, binary.BigEndian.Uint32(rest))
-			}
 			r.bound = s.client.bindFollows(h, r.name)
 		}
 	case bind:
-		s.readBind(&r, body, whole)
+		s.readBind(&r, body)
 	case execute:
 		r.portal, _ = cutName(body)
 		s.mu.Lock()
@@ -115,7 +124,7 @@ func (s *session) read(h header) (r request, err error) {
 	return r, nil
 }
 
-func (s *session) readBind(r *request, body []byte, whole bool) {
+func (s *session) readBind(r *request, body []byte) {
 	var rest []byte
 	r.portal, rest = cutName(body)
 	r.name, _ = cutName(rest)
@@ -126,18 +135,10 @@ func (s *session) readBind(r *request, body []byte, whole bool) {
 		r.text = sqlscan.Unknown()
 		return
 	}
-	if r.text = statement.text; r.first() != sqlscan.Sets {
-		return
-	}
-	var message pgproto3.Bind
-	if !whole || message.Decode(bytes.Clone(body)) != nil {
-		r.arguments.lost = true
-		return
-	}
-	r.arguments = arguments{types: statement.types, formats: message.ParameterFormatCodes, values: message.Parameters}
+	r.text, r.spelling = statement.text, statement.spelling
 }
 
-// bindFollows looks only at what has arrived. A wrong "no" costs a round trip, and changes nothing else.
+// bindFollows looks only at what has arrived. After a wrong "no" the Parse runs first, and the Bind waits.
 func (w *wire) bindFollows(parse header, name string) bool {
 	unread := w.after(parse)
 	for len(unread) >= headerSize {

@@ -1,9 +1,11 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
+	"math"
 	"net"
 	"strings"
 	"sync"
@@ -16,6 +18,7 @@ import (
 )
 
 const (
+	defaultMaxConnections = 2000
 	// maxStrangers bounds the connections that have not yet said what they want. They are counted apart from
 	// clients, so that silent ones use up no client's place and a cancel request gets through a full proxy.
 	maxStrangers = 1024
@@ -34,9 +37,10 @@ type proxy struct {
 	draining, living context.Context
 	slow             slowShapes
 
-	connections, waiting atomic.Int64
-	waits                *waitmetrics.Waits
-	health               health
+	// capacity bounds the connections. Unless it was given, each login learns it from the server.
+	capacity, connections, waiting atomic.Int64
+	waits                          *waitmetrics.Waits
+	health                         health
 
 	mu sync.Mutex
 	// sessions are by the process id and secret of their cancel requests, and marks by what they left on their backends.
@@ -57,10 +61,11 @@ func newProxy(config Config) (*proxy, error) {
 		return nil, err
 	}
 	p := &proxy{
-		Config: config, strangers: semaphore.NewWeighted(maxStrangers), clients: semaphore.NewWeighted(int64(config.MaxConnections)),
+		Config: config, strangers: semaphore.NewWeighted(maxStrangers), clients: semaphore.NewWeighted(math.MaxInt64),
 		longStatements: semaphore.NewWeighted(maxLongStatements), slow: slowShapes{members: map[shape]bool{}},
 		sessions: map[string]*session{}, marks: map[string]*session{}, pooled: map[account]bool{}, logged: map[string]bool{},
 	}
+	p.capacity.Store(int64(cmp.Or(config.MaxConnections, defaultMaxConnections)))
 	p.upstream.Store(upstream)
 	p.certificate.Store(config.Certificate)
 	return p, nil
@@ -115,9 +120,6 @@ func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
 	if p.metricsPort != nil {
 		defer p.startMonitor(p.metricsPort)()
 	}
-	if p.Certificate != nil && !p.RequireTLS {
-		p.Logger.Warn("clients can fall back to plaintext unnoticed, as psql does when channel binding fails; add --require-tls")
-	}
 	p.Logger.Info("listening", "address", listener.Addr().String(), "upstream", p.Upstream)
 
 	var all sync.WaitGroup
@@ -137,7 +139,7 @@ func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
 	p.Logger.Info("draining", "connections", p.connections.Load())
 
 	defer time.AfterFunc(p.ShutdownTimeout, kill).Stop()
-	_ = p.clients.Acquire(p.living, int64(p.MaxConnections))
+	_ = p.clients.Acquire(p.living, math.MaxInt64)
 	kill()
 	_ = listener.Close()
 	all.Wait()
@@ -234,13 +236,14 @@ func (p *proxy) serve(hello *hello) error {
 	case p.draining.Err() != nil:
 		p.giveWay()
 		return refuse(cannotConnectNow, "Connect again.", "the proxy is shutting down")
-	case p.RequireTLS && !hello.encrypted:
-		return refuse(notAuthorized, "Connect with sslmode=require.", "this proxy requires TLS")
-	case !p.clients.TryAcquire(1):
-		return refuse(tooManyConnections, "Try again later, or raise --max-connections.", "all %d connections are in use", p.MaxConnections)
+	case p.certificate.Load() != nil && !p.AllowPlaintext && !hello.encrypted:
+		return refuse(notAuthorized, "Connect with sslmode=require, or start the proxy with --require-tls=false.", "this proxy requires TLS")
+	}
+	if !p.takeConnection() {
+		return refuse(tooManyConnections, "Try again later, or raise --max-connections. By default that leaves a tenth of the server's max_connections to others.",
+			"all %d connections are in use", p.capacity.Load())
 	}
 	defer p.clients.Release(1)
-	p.connections.Add(1)
 	defer p.connections.Add(-1)
 	ctx, cancel := context.WithDeadline(p.draining, hello.deadline)
 	server, err := p.upstream.Load().connect(ctx, hello.packet)
@@ -251,6 +254,17 @@ func (p *proxy) serve(hello *hello) error {
 	}
 	newSession(p, hello, server).run()
 	return nil
+}
+
+// takeConnection also fails once a shutdown has begun to wait for the clients.
+func (p *proxy) takeConnection() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.connections.Load() >= p.capacity.Load() || !p.clients.TryAcquire(1) {
+		return false
+	}
+	p.connections.Add(1)
+	return true
 }
 
 // cancel passes on a request that it does not know, since another proxy behind the same address may have the session.

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"bytes"
 	"time"
 )
 
@@ -40,13 +39,15 @@ func (s *session) follow(kind byte) {
 		if len(s.tx.pending) > 0 {
 			s.learnFrom(s.tx.pending[0])
 			s.tx.completed(kind == commandComplete)
+		} else {
+			s.tx.pinned = true // The server has run something that the proxy has not read.
 		}
 	case copyInResponse:
 		s.exchange.copyStarted()
 		s.wake()
 	case errorResponse:
 		s.learnFrom(s.tx.pending...)
-		s.tx.pending = nil
+		s.tx.abandon()
 		s.prepared.failed()
 		s.exchange.failed()
 		s.wake()
@@ -74,6 +75,7 @@ func (s *session) ready(h header) error {
 		return nil // It answers a Sync that a failed COPY left unread.
 	}
 	s.exchange.ready(status)
+	s.spelling.unsure = false
 	s.wake()
 	if !s.exchange.idle() {
 		s.tx.explicit, s.tx.failed = status != statusIdle, status == statusFailed
@@ -81,10 +83,8 @@ func (s *session) ready(h header) error {
 	}
 	s.tx = transaction{}
 	switch {
-	case s.state == loggingIn && s.hello.replication:
-		s.become(replicating)
 	case s.state == loggingIn:
-		s.become(unknown)
+		s.become(replicating) // Any other login ends with a survey.
 	case s.state == passing:
 		s.become(unadmitted)
 	case s.state == holding && time.Now().Before(s.grant.until):
@@ -94,31 +94,4 @@ func (s *session) ready(h header) error {
 		go s.releaseOrEnd()
 	}
 	return s.checkShutdown()
-}
-
-// dialect is what the server has reported about how it reads the session's text.
-type dialect struct {
-	backslashes, clientUTF8, serverUTF8 bool
-}
-
-func (s *session) noteParameter(h header) error {
-	body, _, err := s.server.peekBody(h)
-	if err != nil {
-		return err
-	}
-	name, value, _ := bytes.Cut(bytes.TrimSuffix(body, []byte{0}), []byte{0})
-	s.mu.Lock()
-	switch string(name) {
-	case "standard_conforming_strings":
-		s.dialect.backslashes = string(value) == "off"
-	case "client_encoding":
-		s.dialect.clientUTF8 = string(value) == "UTF8"
-	case "server_encoding":
-		s.dialect.serverUTF8 = string(value) == "UTF8"
-	}
-	if reported[string(name)] {
-		s.grant = grant{}
-	}
-	s.mu.Unlock()
-	return s.server.forward(h, s.client)
 }

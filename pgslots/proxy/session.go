@@ -25,8 +25,12 @@ type session struct {
 	changed chan struct{}
 	ended   chan struct{}
 	ending  sync.Once
+	// helpers are the goroutines besides the client's.
+	helpers sync.WaitGroup
+	// hasRoom says that it counts among the server's connections. The proxy's mu guards it.
+	hasRoom bool
 
-	// Only the client's goroutine uses these.
+	// After the survey, only the client's goroutine uses these.
 	schema  admit.Schema
 	probed  time.Time
 	backend backend
@@ -41,7 +45,7 @@ type session struct {
 	mu       sync.Mutex
 	state    state
 	login    login
-	dialect  dialect
+	spelling spelling
 	exchange exchange
 	prepared preparedStatements
 	tx       transaction
@@ -70,10 +74,9 @@ func (s *session) run() {
 	})()
 	defer context.AfterFunc(s.proxy.living, func() { s.end(errShutdown) })()
 
-	var directions sync.WaitGroup
-	directions.Go(func() { s.end(relay(s.server, s.fromServer)) })
+	s.helpers.Go(func() { s.end(relay(s.server, s.fromServer)) })
 	s.end(relay(s.client, s.fromClient))
-	directions.Wait()
+	s.helpers.Wait()
 	if s.turnTimer != nil {
 		s.turnTimer.Stop()
 	}

@@ -11,8 +11,7 @@ const (
 	loggingIn state = iota
 	// replicating is a replication connection, which only passes through.
 	replicating
-	// unknown has logged in, and surveying is the proxy's first look at its database and its backend.
-	unknown
+	// surveying is the proxy's first look at the database and the backend, before the client hears that it has logged in.
 	surveying
 	// unadmitted has no slot. Any transaction that it has open has done no work.
 	unadmitted
@@ -23,30 +22,26 @@ const (
 	passing
 	// resting keeps its slot between the transactions of a turn. One may have begun, and done nothing else.
 	resting
-	// tidying is while the proxy releases a slot, or rolls a refused BEGIN back.
+	// tidying is while the proxy releases a slot.
 	tidying
 	// refusing discards what the client has sent after a message that got no slot, up to its Sync.
 	refusing
-	// refused follows a BEGIN that got no slot. Its client may take the failed transaction for none at all.
-	refused
 )
 
 var states = [...]struct {
 	name string
 	next []state
 }{
-	loggingIn:   {"logging in", []state{replicating, unknown}},
+	loggingIn:   {"logging in", []state{replicating, surveying}},
 	replicating: {"replicating", nil},
-	unknown:     {"unknown", []state{surveying}},
 	surveying:   {"surveying", []state{unadmitted}},
 	unadmitted:  {"unadmitted", []state{waiting, passing}},
 	waiting:     {"waiting", []state{holding, passing, unadmitted, refusing}},
 	holding:     {"holding", []state{resting, tidying}},
 	passing:     {"passing", []state{unadmitted}},
 	resting:     {"resting", []state{holding, waiting, tidying}},
-	tidying:     {"tidying", []state{unadmitted, refused}},
-	refusing:    {"refusing", []state{unadmitted, refused}},
-	refused:     {"refused", []state{unadmitted, tidying}},
+	tidying:     {"tidying", []state{unadmitted}},
+	refusing:    {"refusing", []state{unadmitted}},
 }
 
 func (s state) String() string { return states[s].name }
@@ -80,7 +75,7 @@ func (s *session) checkShutdown() error {
 	if s.proxy.draining.Err() == nil || s.state == replicating || s.state.busy() || s.state.admitted() {
 		return nil
 	}
-	if s.state == loggingIn || s.state == refused || s.exchange.answeredAll() && !s.tx.explicit && len(s.tx.steps) == 0 {
+	if s.state == loggingIn || s.exchange.answeredAll() && !s.tx.explicit && len(s.tx.steps) == 0 {
 		return errShutdown
 	}
 	return nil

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"encoding/hex"
 	"fmt"
 	"strings"
 	"unicode/utf8"
@@ -13,20 +14,18 @@ import (
 const maxTagNames = 256
 
 func (s *session) tagSettings(tags []sqlscan.Tag) (settings rows) {
+	unicode := s.currentSpelling().serverEncoding == "UTF8"
 	for _, tag := range tags {
 		if s.tagNames[tag.Name] || len(s.tagNames) < maxTagNames {
 			s.tagNames[tag.Name] = true
-			settings = append(settings, []string{admit.TagPrefix + tag.Name, s.storable(tag.Value)})
+			settings = append(settings, []string{admit.TagPrefix + tag.Name, hex.EncodeToString([]byte(storable(tag.Value, unicode)))})
 		}
 	}
 	return settings
 }
 
 // storable writes each byte that the server might reject as %XX. A comment must never be what fails a statement.
-func (s *session) storable(text string) string {
-	s.mu.Lock()
-	unicode := s.dialect.clientUTF8 && s.dialect.serverUTF8
-	s.mu.Unlock()
+func storable(text string, unicode bool) string {
 	var safe strings.Builder
 	for text != "" {
 		r, size := utf8.DecodeRuneInString(text)

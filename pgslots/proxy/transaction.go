@@ -7,15 +7,16 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
 )
 
-// maxReplay bounds the bytes that are kept to begin a transaction anew. One that has set more waits where it is.
+// maxReplay bounds the bytes that are kept to begin a transaction anew. A statement that would need more counts as work.
 const maxReplay = 64 << 10
 
 // step is a statement that ran with no slot.
 type step struct {
 	sqlscan.Statement
-	arguments arguments
-	sent      time.Time
-	portal    *portal
+	// spelling is that under which the server has read it.
+	spelling spelling
+	sent     time.Time
+	portal   *portal
 }
 
 type portal struct {
@@ -28,30 +29,34 @@ type portal struct {
 type transaction struct {
 	// explicit is false for one that the next Sync would commit.
 	explicit, failed bool
-	// steps would bring a new transaction to the same state, unless this one is pinned, or has read under one snapshot.
-	steps        []step
-	size         int
-	read, pinned bool
+	// steps bring a new transaction to exactly the same state, unless this one is pinned. They are commands whose meaning the
+	// grammar fixes, and so never a query.
+	steps  []step
+	pinned bool
+	// chained says that it has its modes from the transaction before, and that the steps have yet to say so.
+	chained bool
 
 	pending []step
 	portals map[string]*portal
 }
 
-var plainBegin = step{Statement: sqlscan.Statement{Effect: sqlscan.Begins, SQL: "BEGIN"}}
+var (
+	plainBegin = step{Statement: sqlscan.Statement{Effect: sqlscan.Begins, SQL: "BEGIN"}}
+	chain      = step{Statement: sqlscan.Statement{Effect: sqlscan.Chains, SQL: "ROLLBACK AND CHAIN"}}
+)
 
 func (t *transaction) sent(r *request) {
 	var steps []step
-	if r.text != nil && r.kind != parse {
-		for _, statement := range r.text.Lead {
-			steps = append(steps, step{Statement: statement, arguments: r.arguments})
-		}
+	if r.kind != parse {
+		steps = r.steps()
 	}
 	switch {
 	case r.kind == bind:
 		if t.portals == nil {
 			t.portals = map[string]*portal{}
 		}
-		t.portals[r.portal] = &portal{steps: steps, finished: steps == nil}
+		// The server plans a query as it binds it, which can call functions.
+		t.portals[r.portal], t.pinned = &portal{steps: steps, finished: steps == nil}, t.pinned || pins(steps)
 		return
 	case r.kind == closeObject && r.closesPortal:
 		delete(t.portals, r.portal)
@@ -75,37 +80,58 @@ func (t *transaction) completed(whole bool) {
 	t.apply(done)
 }
 
+// abandon takes the failure of the oldest pending statement, which may have got as far as a snapshot. The rest never run.
+func (t *transaction) abandon() {
+	t.pending, t.pinned = nil, t.pinned || pins(t.pending[:min(len(t.pending), 1)])
+}
+
+func pins(steps []step) bool {
+	return slices.ContainsFunc(steps, func(s step) bool { return s.Effect == sqlscan.Pins })
+}
+
 func (t *transaction) apply(done step) {
 	switch done.Effect {
-	case sqlscan.Reads:
-		t.read = true
 	case sqlscan.Pins:
 		t.pinned = true
 	case sqlscan.Ends:
 		*t = transaction{pending: t.pending, portals: t.portals}
 	case sqlscan.Chains:
-		*t = transaction{pending: t.pending, portals: t.portals, explicit: true, steps: t.beginning()}
+		*t = transaction{pending: t.pending, portals: t.portals, explicit: true, chained: true}
 	case sqlscan.Begins:
 		t.explicit = true
 	case sqlscan.Returns:
 		t.failed = false
 	default:
 	}
-	if done.Effect.Replayed() {
-		t.size += len(done.SQL) + done.arguments.size()
-		if t.pinned = t.pinned || t.size > maxReplay || done.arguments.lost; !t.pinned {
-			t.steps = append(t.steps, done)
-		}
+	if done.Effect.Replayed() && !t.pinned {
+		t.steps = append(t.steps, done)
 	}
 }
 
-// beginning gives the steps that make an empty transaction like this one.
-func (t *transaction) beginning() []step {
-	steps := slices.DeleteFunc(slices.Clone(t.steps), func(s step) bool { return s.Effect != sqlscan.Begins && s.Effect != sqlscan.Characterizes })
-	if !slices.ContainsFunc(steps, func(s step) bool { return s.Effect == sqlscan.Begins }) {
-		return []step{plainBegin}
+// couldRepeat says that the steps would still be exact after these statements, or else not be needed. If not, the statements
+// count as work: a wait in place would take the transaction's snapshot too early.
+func (t *transaction) couldRepeat(next []step, current spelling) bool {
+	pinned, chained, respelled, size := t.pinned, t.chained, false, 0
+	earlier := len(t.steps) + len(t.pending)
+	for i, s := range slices.Concat(t.steps, t.pending, next) {
+		switch {
+		case s.Effect == sqlscan.Ends || s.Effect == sqlscan.Chains:
+			pinned, chained, size = pinned && i < len(t.steps), s.Effect == sqlscan.Chains, 0
+			respelled = respelled || t.pinned // Nobody knows what this takes back.
+		case s.Effect == sqlscan.Pins:
+			pinned, respelled = true, true
+		case s.Effect.Replayed():
+			size += len(s.SQL)
+			// Once these have changed a chained transaction's modes, the server cannot show those to which a failure returns.
+			hidesModes := chained && (s.Effect == sqlscan.Begins || s.Effect == sqlscan.Characterizes)
+			readsOtherwise := (respelled || s.spelling != current || s.spelling.unsure) && !s.IsPlain()
+			if i >= earlier && !pinned && (size > maxReplay || hidesModes || readsOtherwise) {
+				return false
+			}
+			respelled = respelled || s.Respells
+		}
 	}
-	return steps
+	return true
 }
 
 // hasOpenPortal says that the client could still ask for rows. The unnamed portal counts only if it is to stay.
@@ -116,9 +142,4 @@ func (t *transaction) hasOpenPortal(unnamedStays bool) bool {
 		}
 	}
 	return false
-}
-
-// mayBeStuck says that it may have to wait where it is.
-func (t *transaction) mayBeStuck() bool {
-	return t.read || t.pinned || slices.ContainsFunc(t.pending, func(s step) bool { return s.Effect == sqlscan.Reads || s.Effect == sqlscan.Pins })
 }

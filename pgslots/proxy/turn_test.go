@@ -11,7 +11,7 @@ import (
 )
 
 func TestATurnKeepsTheSlotUntilTheQueueOrTheKeyChanges(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{OnlyWork: true, Turn: time.Hour})
+	s := newScene(t, 1, proxy.Config{Turn: time.Hour})
 	s.Admin.Exec("CREATE FUNCTION move_to(text) RETURNS text RETURN set_config('app.tenant', $1, false)").
 		Exec("SELECT pgslots.create_queue('jobs', 1), pgslots.bind_role_when('jobs', $1, 'pgslots.tag.job', '*')", s.role.Name).
 		Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant"}')`, s.role.Name)
@@ -42,7 +42,7 @@ func TestATurnKeepsTheSlotUntilTheQueueOrTheKeyChanges(t *testing.T) {
 }
 
 func TestASlotIdlesForOneTurnAtMost(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{OnlyWork: true, Turn: 100 * time.Millisecond})
+	s := newScene(t, 1, proxy.Config{Turn: 100 * time.Millisecond})
 	client := s.client().Exec("TABLE items")
 	s.Hold(s.role).Exec("COMMIT")
 	client.Exec("TABLE items").Exec("BEGIN READ ONLY")
@@ -53,7 +53,7 @@ func TestASlotIdlesForOneTurnAtMost(t *testing.T) {
 }
 
 func TestTurnsKeepToTheLimit(t *testing.T) {
-	s := newScene(t, 2, proxy.Config{OnlyWork: true, Turn: 30 * time.Millisecond})
+	s := newScene(t, 2, proxy.Config{Turn: 30 * time.Millisecond})
 	gauge := s.Gauge(2)
 	var clients errgroup.Group
 	for range 5 {

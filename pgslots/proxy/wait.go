@@ -68,24 +68,30 @@ func (a *admission) wait() error {
 }
 
 func (a *admission) slice(first bool, answer, settings *rows) []statement {
-	given := a.settings
+	statements := set(a.settings, true)
 	if a.proxy.NotifyPosition {
-		given = append(slices.Clip(given), []string{admit.NotifySetting, "on"})
+		statements = append(statements, statement{sql: admit.NotifySQL})
 	}
-	statements := append(set(given, true), statement{sql: admit.PrepareWaitSQL})
+	if a.inPlace {
+		// A portal keeps its snapshot even when it has given its last row.
+		statements = append(statements, statement{sql: admit.WaitWithLocksSQL, unnamed: a.request.endsUnnamedPortal(a.tx.portals[""])})
+	}
+	statements = append(statements, statement{sql: admit.PrepareWaitSQL})
 	if first && a.proxy.LogWaits > 0 && a.schema == admit.SchemaCurrent {
 		statements = append(statements, statement{sql: admit.DestinationSQL, into: &a.destination})
 	}
 	if settings != nil {
 		statements = append(statements, statement{sql: a.schema.SettingsSQL(), into: settings})
 	}
+	spelling := a.currentSpelling()
+	unicode := spelling.clientEncoding == "UTF8" && spelling.serverEncoding == "UTF8"
 	slice := admit.Slice{
-		Schema: a.schema, For: a.storable(a.request.text.Excerpt()), Continues: !first,
-		CheckShared: a.backend.indirect, CheckBlocking: a.locks && (!first || a.lastAnswer == admit.Blocking),
+		Schema: a.schema, For: storable(a.request.text.Excerpt(), unicode), Continues: !first,
+		CheckShared: a.backend.indirect, CheckBlocking: (a.locks || a.inPlace) && (!first || a.lastAnswer == admit.Blocking),
 	}
 	wait := statement{sql: slice.SQL(), into: answer, speaks: true}
 	if slice.CheckShared {
-		wait.arguments = textArguments(a.backend.pid, a.backend.mark)
+		wait.arguments = []string{a.backend.pid, a.backend.mark}
 	}
 	return append(statements, wait)
 }

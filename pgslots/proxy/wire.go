@@ -159,13 +159,6 @@ func (w *wire) forward(h header, to *wire) error {
 	return to.writer.Flush()
 }
 
-// hold is send without the flush.
-func (w *wire) hold(messages []byte) {
-	w.writing.Lock()
-	defer w.writing.Unlock()
-	_, _ = w.writer.Write(messages) // The writer keeps an error for the flush.
-}
-
 // send writes messages after those that were forwarded, and flushes. With none it only flushes.
 func (w *wire) send(messages []byte) error {
 	w.writing.Lock()

@@ -15,8 +15,6 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
-var onlyWork = proxy.Config{OnlyWork: true}
-
 // ways send one statement as different drivers do, and give the summary of the answers.
 var ways = map[string]func(client *raw, sql string) string{
 	"simple":   func(client *raw, sql string) string { return client.send(simple(sql)).until("Ready") },
@@ -38,9 +36,9 @@ var ways = map[string]func(client *raw, sql string) string{
 }
 
 func TestHowAStatementArrivesDoesNotChangeWhatItNeeds(t *testing.T) {
-	s := newScene(t, 0, proxy.Config{})
+	s := newScene(t, 0, allQueries)
 	s.shut()
-	other := serve(t, s.DSN, onlyWork)
+	other := serve(t, s.DSN, proxy.Config{})
 	for name, send := range ways {
 		strict, lenient := connectRaw(t, s.dsn(s.role.DSN)), connectRaw(t, other.dsn(s.role.DSN))
 		for sql, want := range map[string][2]bool{
@@ -67,7 +65,7 @@ func TestAnIdlePrepareHoldsNoSlot(t *testing.T) {
 }
 
 func TestAFailedParseDoesNotDisguiseWork(t *testing.T) {
-	s := newScene(t, 0, onlyWork)
+	s := newScene(t, 0, proxy.Config{})
 	s.shut()
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	prepare := func(sql string) *raw { return client.send(messages{&pgproto3.Parse{Name: "s", Query: sql}}, syncPoint) }
@@ -84,7 +82,7 @@ func TestAFailedParseDoesNotDisguiseWork(t *testing.T) {
 }
 
 func TestEveryCatalogCanBeReadWithNoSlot(t *testing.T) {
-	s := newScene(t, 0, onlyWork)
+	s := newScene(t, 0, proxy.Config{})
 	s.shut()
 	client := s.client()
 	for _, name := range h.Value[[]string](s.Admin, `SELECT array_agg(oid::regclass::text) FROM pg_class
@@ -96,10 +94,10 @@ func TestEveryCatalogCanBeReadWithNoSlot(t *testing.T) {
 }
 
 func TestATransactionWaitsOutsideItselfAndKeepsWhatItHasSet(t *testing.T) {
-	s := newScene(t, 1, onlyWork)
+	s := newScene(t, 1, proxy.Config{})
 	s.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant"}')`, s.role.Name)
 	client := s.impatient().Exec("BEGIN ISOLATION LEVEL REPEATABLE READ").Exec("SET work_mem = '3MB'; SET LOCAL statement_timeout = '5s'").
-		Exec("SAVEPOINT a; SET LOCAL lock_timeout = '7s'").Exec("ROLLBACK TO a").Exec("SELECT set_config('app.tenant', $1, true)", "acme")
+		Exec("SAVEPOINT a; SET LOCAL lock_timeout = '7s'").Exec("ROLLBACK TO a").Exec("SET LOCAL app.tenant = 'acme'")
 	if s.ServerVersion() >= 17 {
 		client.Exec("SET LOCAL transaction_timeout = '5s'")
 	}
@@ -120,11 +118,18 @@ func TestATransactionWaitsOutsideItselfAndKeepsWhatItHasSet(t *testing.T) {
 }
 
 func TestSettingsInTheSameMessageOrPipelineCount(t *testing.T) {
-	s := newScene(t, 1, onlyWork)
+	s := newScene(t, 1, proxy.Config{})
 	s.Admin.Exec("SELECT pgslots.create_queue('shut', 0, max_waiting => 0), pgslots.grant_queue('shut', $1)", s.role.Name)
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	client.send(simple("BEGIN; SET LOCAL pgslots.queue = shut; TABLE items")).expect("Error:55Q02, Ready:E")
 	client.send(simple("ROLLBACK; TABLE items")).expect("ROLLBACK, RowDescription, SELECT 0, Ready:I")
+	for _, begin := range []string{"BEGIN", "BEGIN; SELECT 1"} {
+		for _, sql := range []string{"SET LOCAL pgslots.queue = shut; TABLE items", "SELECT set_config('pgslots.queue', 'shut', true); TABLE items"} {
+			client.send(simple(begin)).until("Ready")
+			client.send(simple(sql)).expect("Error:55Q02, Ready:E")
+			client.send(simple("ROLLBACK")).expect("ROLLBACK, Ready:I")
+		}
+	}
 	client.send(simple("SET LOCAL pgslots.queue = nowhere; TABLE items")).expect("Error:42704, Ready:I")
 	client.send(simple("BEGIN; SET work_mem = lots; TABLE items; COMMIT")).expect("BEGIN, Error:22023, Ready:E")
 	client.send(simple("ROLLBACK")).expect("ROLLBACK, Ready:I")
@@ -138,7 +143,7 @@ func TestSettingsInTheSameMessageOrPipelineCount(t *testing.T) {
 func TestATransactionThatHasReadKeepsItsSnapshotAndWaitsWhereItIs(t *testing.T) {
 	t.Parallel()
 	db := h.NewDBOn(t, h.OwnServer(t, "max_prepared_transactions=1"))
-	s := scene{DB: db, running: serve(t, db.DSN, onlyWork), role: db.LimitedRole(1)}
+	s := scene{DB: db, running: serve(t, db.DSN, proxy.Config{}), role: db.LimitedRole(1)}
 	s.Admin.Exec("CREATE TABLE items (id integer); GRANT ALL ON items TO PUBLIC")
 	client := s.impatient().Exec("BEGIN ISOLATION LEVEL REPEATABLE READ").Exec("SELECT 1").Exec("SAVEPOINT a")
 	holder := s.Hold(s.role).Exec("INSERT INTO items VALUES (1)")
@@ -176,23 +181,46 @@ func (s scene) awaitQueries(pid, count int) {
 	}
 }
 
-func TestReadingTheCatalogsAtReadCommittedDoesNotKeepAWaitInTheTransaction(t *testing.T) {
-	s := newScene(t, 1, onlyWork)
-	client := s.impatient().Exec("BEGIN").Exec("SELECT count(*) FROM pgslots.tickets")
-	holder := s.Hold(s.role)
-	_, err := client.Conn.Prepare(t.Context(), "early", "TABLE items")
-	h.Check(t, err)
-	waiter := s.WaitIn(client.Exec("SELECT count(*) FROM pg_type"), "TABLE items")
-	s.awaitNextSlice(client.PID)
-	holder.Exec("COMMIT")
-	waiter.Admitted().Exec("COMMIT")
+func TestAWaitInPlaceHasTheTransactionsKeyAndAtReadCommittedNoOldSnapshot(t *testing.T) {
+	s := newScene(t, 0, proxy.Config{})
+	s.Admin.Exec("INSERT INTO items VALUES (1)").Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant"}')`, s.role.Name)
+	client := s.impatient().Exec("BEGIN").Exec("SELECT count(*) FROM pgslots.tickets").Exec("SELECT set_config('app.tenant', $1, true)", "acme")
+	began := h.Value[time.Time](client, "SELECT now()")
+	waiter := s.WaitIn(client, "TABLE items")
+	h.AwaitValue(s.Admin, "acme", "SELECT key FROM pgslots.tickets")
+	s.Admin.Exec("DELETE FROM items")
+	h.Await(t, "vacuum removing the dead row", 0, func() int {
+		return h.Value[int](s.Admin.Exec("VACUUM items"), "SELECT pg_relation_size('items')")
+	})
+	s.SetLimit(s.role, 1)
+	h.Expect(waiter.Admitted(), true, "SELECT now() = $1", began)
+}
 
-	began := h.Value[time.Time](client.Exec("BEGIN"), "SELECT now()")
-	h.Expect(client, true, "SELECT now() = $1 AND count(*) = 0 FROM items", began)
+func TestAWaiterThatHasWrittenUnnoticedHangsNobody(t *testing.T) {
+	s := newScene(t, 1, proxy.Config{})
+	s.Admin.Exec(disguises)
+	wait := func() h.Waiter {
+		waiter := s.WaitIn(s.impatient().Exec("BEGIN").Exec("SELECT translate('a', 'b')"), "TABLE items")
+		s.awaitQueries(waiter.PID, 5)
+		return waiter
+	}
+	holder := s.Hold(s.role)
+	waiter := wait()
+	locked := holder.Start("LOCK notes")
+	waiter.Admitted().Exec("ROLLBACK")
+	h.Check(t, h.Receive(t, "the holder's lock", locked))
+	holder.Exec("ROLLBACK")
+
+	s.Hold(s.role)
+	waiter = wait()
+	h.Check(t, h.Receive(t, "a bystander's lock", s.Admin.Start("ALTER TABLE notes ADD more text")))
+	waiter.Refused("25Q01")
+	s.AwaitCounts(1, 0)
+	h.Expect(s.Admin, 0, "SELECT count(*) FROM notes")
 }
 
 func TestASlowStatementThatPassedCountsAsWorkFromThenOn(t *testing.T) {
-	s := newScene(t, 0, onlyWork)
+	s := newScene(t, 0, proxy.Config{})
 	s.shut()
 	s.Admin.Exec("BEGIN; LOCK pg_seclabel")
 	slow := s.client().Exec("SET lock_timeout = '1100ms'")
@@ -218,7 +246,7 @@ func TestTwoMigratorsFinishUnderALimitOfOne(t *testing.T) {
 }
 
 func TestTagsPickTheQueueAndTheKey(t *testing.T) {
-	s := newScene(t, 0, onlyWork)
+	s := newScene(t, 0, proxy.Config{})
 	free := s.Role("rails")
 	s.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "pgslots.tag.userid"}')`, s.role.Name).
 		Exec("SELECT pgslots.create_queue('jobs', 0, max_waiting => 0), pgslots.bind_role_when('jobs', $1, 'pgslots.tag.job', '*')", free.Name)

@@ -12,7 +12,7 @@ import (
 func BenchmarkProxyThroughput(b *testing.B) {
 	db := accountsDB(b, "max_connections=100")
 	limited, free := db.LimitedRole(4), db.Role("free")
-	plain, turns := h.StartProxy(b, db.DSN, "--only-work").Address, h.StartProxy(b, db.DSN, "--only-work", "--turn", "10ms").Address
+	plain, turns := h.StartProxy(b, db.DSN).Address, h.StartProxy(b, db.DSN, "--turn", "10ms").Address
 	sessionPool, transactionPool := h.PgBouncer(b, free.DSN, "session", 32), h.PgBouncer(b, free.DSN, "transaction", 4)
 	for _, c := range []struct {
 		name, work, ours, peer, script string
@@ -34,7 +34,7 @@ func BenchmarkProxyMemory(b *testing.B) {
 	db := h.NewDBOn(b, h.OwnServer(b, "max_connections=1100"))
 	role := db.LimitedRole(4)
 	measure := func(work string, use func(dsn string)) {
-		proxy := h.StartProxy(b, db.DSN)
+		proxy := h.StartProxy(b, db.DSN, "--max-connections", "1000")
 		use(h.Via(b, proxy.Address, role.DSN))
 		fmt.Printf("| proxy's peak RSS, %s | %s MB | |\n", work, figure(peakResident(b, proxy.Pid)))
 	}
@@ -49,7 +49,7 @@ func BenchmarkProxyMemory(b *testing.B) {
 	})
 	measure("1,000 idle connections", func(dsn string) {
 		for range 1000 {
-			h.Connect(b, dsn).Exec("SELECT 1")
+			h.Connect(b, dsn).Exec("SELECT random()")
 		}
 	})
 }

@@ -58,7 +58,7 @@ func BenchmarkWaitsOnTheBench(b *testing.B) {
 		pool := h.Pool(b, dsn, int32(c.waiters))
 		work := func(ctx context.Context) error {
 			if c.way == "proxy" {
-				_, err := pool.Exec(ctx, "SELECT 1")
+				_, err := pool.Exec(ctx, "SELECT random()")
 				return err
 			}
 			return pgslots.BeginFunc(ctx, pool, pgslots.Options{}, func(pgx.Tx) error { return nil })

@@ -1,6 +1,10 @@
 package cli_test
 
 import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/pem"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -58,9 +62,9 @@ SELECT name FROM pg_prepared_statements; SHOW statement_timeout;
 	h.Equal(t, "output", h.Succeed(t, h.Tool(t, "psql", "-Xf", script, dsn)), direct)
 
 	db.Admin.Exec("CREATE TABLE kept (id integer); GRANT ALL ON kept TO PUBLIC").Exec("SELECT pgslots.pause_queue($1, true)", role.Name)
-	out := h.Run(t, h.Tool(t, "psql", "-X", "-c", "BEGIN", "-c", "ROLLBACK", "-c", "BEGIN", "-c", "INSERT INTO kept VALUES (1)", "-c", "ROLLBACK", dsn))
+	out := h.Run(t, h.Tool(t, "psql", "-X", "-c", "BEGIN", "-c", "INSERT INTO kept VALUES (1)", "-c", "INSERT INTO kept VALUES (2)", "-c", "ROLLBACK", dsn))
 	h.Contains(t, out.Stderr, "is paused", "current transaction is aborted")
-	h.Equal(t, "psql's answer", out.Stdout, "ROLLBACK\n")
+	h.Equal(t, "psql's answer", out.Stdout, "BEGIN\nROLLBACK\n")
 	h.Expect(db.Admin, 0, "SELECT count(*) FROM kept")
 }
 
@@ -81,7 +85,7 @@ func TestDumpAndRestoreThroughTheProxy(t *testing.T) {
 	_, out := dump()
 	h.Equal(t, "a plain dump under a limit of 1", out, h.Output{})
 	_, out = dump("-j2")
-	h.Contains(t, out.Stderr, "timed out after")
+	h.Contains(t, out.Stderr, "could not obtain lock")
 	limit(source, 3)
 	folder, out := dump("-j2")
 	h.Equal(t, "two jobs under a limit of 3", out, h.Output{})
@@ -98,7 +102,7 @@ func TestATerminatedProxyFinishesAndAKilledOneLeavesNoSlot(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
 	proxy := h.StartProxy(t, db.DSN, "--shutdown-timeout", "5 Min")
-	idle, holder := h.Connect(t, h.Via(t, proxy.Address, db.DSN)), h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN")
+	idle, holder := h.Connect(t, h.Via(t, proxy.Address, db.DSN)), h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN; SELECT random()")
 	h.Check(t, proxy.Signal(syscall.SIGHUP))
 	proxy.AwaitOutput("(reloaded)")
 	idle.Exec("SELECT 1")
@@ -109,9 +113,9 @@ func TestATerminatedProxyFinishesAndAKilledOneLeavesNoSlot(t *testing.T) {
 	h.Equal(t, "exit code", proxy.ExitCode(), 0)
 
 	proxy = h.StartProxy(t, db.DSN)
-	h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN")
+	h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("BEGIN; SELECT random()")
 	db.SetLimit(role, 0)
-	db.WaitIn(h.Connect(t, h.Via(t, proxy.Address, role.DSN)), "SELECT 1")
+	db.WaitIn(h.Connect(t, h.Via(t, proxy.Address, role.DSN)), "SELECT random()")
 	h.Check(t, proxy.Kill())
 	db.AwaitNoLocks()
 }
@@ -123,7 +127,7 @@ func TestANewProxyTakesThePortsBeforeOrDuringTheDrain(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
-	flags := []string{"--only-work", "--shutdown-timeout", "5m"}
+	flags := []string{"--shutdown-timeout", "5m"}
 	first := h.StartProxy(t, db.DSN, append(flags, "--metrics-listen", "127.0.0.1:0")...)
 	flags = append(flags, "--listen", first.Address, "--metrics-listen", first.AwaitOutput(`url=http://(\S+)/metrics`))
 	dsn := h.Via(t, first.Address, role.DSN)
@@ -164,6 +168,38 @@ func TestANewProxyTakesThePortsBeforeOrDuringTheDrain(t *testing.T) {
 	waiter.Admitted()
 	h.Equal(t, "exit codes", first.ExitCode()+second.ExitCode(), 0)
 	h.Contains(t, third.Scrape(), "pgslots_proxy_waiting 0")
+}
+
+func TestOnlyWorkWaitsUnlessTheFlagSaysOtherwise(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	db.Admin.Exec("SELECT pgslots.pause_queue($1, true)", role.Name)
+	begin := func(flags ...string) *h.Session {
+		return h.Connect(t, h.Via(t, h.StartProxy(t, db.DSN, flags...).Address, role.DSN)).Exec("BEGIN")
+	}
+	begin().Exec("SELECT 1").Fails("55Q02", "SELECT random()")
+	begin("--only-work").Exec("SELECT 1")
+	begin("--only-work=false").Fails("55Q02", "SELECT 1")
+}
+
+func TestACertificateRequiresTLSUnlessTheFlagSaysOtherwise(t *testing.T) {
+	t.Parallel()
+	public, private, err := ed25519.GenerateKey(nil)
+	h.Check(t, err)
+	certificate, err := x509.CreateCertificate(rand.Reader, new(x509.Certificate), new(x509.Certificate), public, private)
+	h.Check(t, err)
+	key, err := x509.MarshalPKCS8PrivateKey(private)
+	h.Check(t, err)
+	file := writeFile(t, "proxy.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}))+
+		string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})))
+	via := func(flags ...string) string {
+		return h.Via(t, h.StartProxy(t, h.Server.DSN, append(flags, "--tls-cert", file, "--tls-key", file)...).Address, h.Server.DSN)
+	}
+	strict := via()
+	h.Connect(t, strict+" sslmode=require")
+	h.Contains(t, h.Run(t, h.Tool(t, "psql", "-Xc", "SELECT 1", strict+" sslmode=disable")).Stderr, "requires TLS")
+	h.Connect(t, via("--require-tls=false")+" sslmode=disable")
 }
 
 func TestWrongProxyFlags(t *testing.T) {

@@ -42,9 +42,9 @@ func TestTheProxyCountsEveryWait(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
 	proxy := h.StartProxy(t, db.DSN, "--metrics-listen", "127.0.0.1:0")
-	client := h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("SELECT 1").Exec("SET pgslots.queue_timeout = '30ms'")
+	client := h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("SELECT random()").Exec("SET pgslots.queue_timeout = '30ms'")
 	db.Hold(role)
-	client.Fails("55Q01", "SELECT 1")
+	client.Fails("55Q01", "SELECT random()")
 	labels := func(outcome string) string {
 		return fmt.Sprintf("{database=%q,outcome=%q,role=%q", db.Name, outcome, role.Name)
 	}

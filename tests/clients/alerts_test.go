@@ -26,7 +26,7 @@ func TestTheAlertRulesFireAndNameRealMetrics(t *testing.T) {
 	role := db.LimitedRole(1)
 	db.Admin.Exec("SELECT pgslots.batch_set_destination('events')")
 	proxy := h.StartProxy(t, db.DSN, "--metrics-listen", "127.0.0.1:0")
-	h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("SELECT 1")
+	h.Connect(t, h.Via(t, proxy.Address, role.DSN)).Exec("SELECT random()")
 	waits := metrics.NewCollector()
 	waits.OnWait(t.Context(), pgslots.Wait{})
 	library, err := testutil.CollectAndFormat(waits, expfmt.TypeTextPlain, "pgslots_waits_total", "pgslots_wait_seconds")

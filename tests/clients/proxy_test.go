@@ -16,7 +16,6 @@ import (
 )
 
 func TestDriversSeeNoDifferenceThroughTheProxy(t *testing.T) {
-	// JDBC sends a statement along with its BEGIN, and so knows that it is in a transaction.
 	for file, refusals := range map[string]string{"tour.py": "55Q02\n55Q02\n1\n", "Tour.java": "55Q02\n55Q02\n25P02\n1\n"} {
 		t.Run(file, func(t *testing.T) {
 			t.Parallel()
@@ -62,7 +61,7 @@ func TestPsqlLooksAroundWithNoSlot(t *testing.T) {
 		"l,db,dA,dD,dd,dP+,dRp+,dX,dy,do,dC,dF,dL,des,drds,dconfig work_mem,sf slot_acquire,sv shown", ",") {
 		script += `\` + command + "\n"
 	}
-	dsn := h.Via(t, h.StartProxy(t, db.DSN, "--only-work").Address, direct)
+	dsn := h.Via(t, h.StartProxy(t, db.DSN).Address, direct)
 	got, want := h.Psql(t, dsn, script), h.Psql(t, direct, script)
 	h.Equal(t, "errors", got.Stderr, want.Stderr)
 	h.Contains(t, got.Stdout, "widgets_owner_fkey", "POLICY", "pairs")
@@ -79,7 +78,7 @@ func TestDriversConnectAndLookAroundWithNoSlot(t *testing.T) {
 			if args[0] == "java" && os.Getenv("CLASSPATH") == "" {
 				args[len(args)-2] += ":/usr/share/java/HikariCP.jar:/usr/share/java/slf4j-api.jar:/usr/share/java/slf4j-nop.jar"
 			}
-			dsn := h.Via(t, h.StartProxy(t, db.DSN, "--only-work").Address, direct)
+			dsn := h.Via(t, h.StartProxy(t, db.DSN).Address, direct)
 			h.Equal(t, "output", h.Succeed(t, connecting(t, dsn, args)).Stdout, want)
 		})
 	}
@@ -88,30 +87,26 @@ func TestDriversConnectAndLookAroundWithNoSlot(t *testing.T) {
 func TestAsyncpgIsNotRefusedAfterItsWorkHasCommitted(t *testing.T) {
 	db, queue, direct := shutQueue(t)
 	db.Admin.Exec("SELECT pgslots.alter_queue($1, active_limit => 1)", queue)
-	dsn := h.Via(t, h.StartProxy(t, db.DSN).Address, direct)
+	dsn := h.Via(t, h.StartProxy(t, db.DSN, "--only-work=false").Address, direct)
 	h.Equal(t, "output", h.Succeed(t, connecting(t, dsn, append(interpreter(t, absolute(t, "testdata/browse.py")), "reset"))).Stdout, "0 tickets\nSELECT 1\n")
 }
 
-func TestARefusedBeginPoisonsNoPool(t *testing.T) {
+func TestARefusalPoisonsNoPool(t *testing.T) {
 	db, queue, direct := shutQueue(t)
-	for _, flags := range [][]string{nil, {"--only-work"}} {
+	for _, flags := range [][]string{nil, {"--only-work=false"}} {
 		dsn := h.Via(t, h.StartProxy(t, db.DSN, flags...).Address, direct)
 		pool, err := sql.Open("postgres", dsn+" sslmode=disable")
 		h.Check(t, err)
 		pool.SetMaxOpenConns(1)
 		tx, err := pool.BeginTx(t.Context(), nil)
-		if err == nil {
-			_, err = tx.ExecContext(t.Context(), "INSERT INTO widgets VALUES ($1)", 1)
-			h.Check(t, tx.Rollback())
-		}
+		h.Check(t, err)
+		_, err = tx.ExecContext(t.Context(), "INSERT INTO widgets VALUES ($1)", 1)
+		h.Check(t, tx.Rollback())
 		h.Contains(t, fmt.Sprint(err), "is full")
 
 		// The program frees the queue after its own refusal, and prints what its next queries give.
 		admin := h.Config(t, db.DSN)
 		out := h.Succeed(t, connecting(t, dsn, append(interpreter(t, absolute(t, "testdata/pool.js")), fmt.Sprint(admin.Port), admin.User, admin.Password, queue)))
-		if flags == nil {
-			out.Stdout = strings.Replace(out.Stdout, "08006", "0", 1)
-		}
 		h.Equal(t, "what knex sees", out.Stdout, "55Q02 0 0 0\n")
 		rows := -1
 		h.Check(t, pool.QueryRowContext(t.Context(), "SELECT count(*) FROM widgets").Scan(&rows))

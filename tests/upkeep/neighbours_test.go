@@ -78,7 +78,7 @@ func TestARestoreWithoutPrivilegesIsDiagnosedAndCured(t *testing.T) {
 		}
 		proxy := h.StartProxy(t, db.DSN)
 		client := h.Connect(t, h.Via(t, proxy.Address, role.DSN))
-		h.Contains(t, client.Fails("42501", "SELECT 1").Hint, "pgslots migrate")
+		h.Contains(t, client.Fails("42501", "SELECT random()").Hint, "pgslots migrate")
 		proxy.AwaitOutput("pgslots migrate.*database=" + db.Name)
 
 		db.Upgrade()

@@ -15,6 +15,10 @@ RETURN CASE
 CREATE OR REPLACE FUNCTION pgslots._refuse_hazard(route pgslots._route, hazard text) RETURNS void
 LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
+    -- The proxy asks _stalls_a_holder() between slices instead.
+    IF current_setting('pgslots._watches_its_locks', true) = 'on' THEN
+        RETURN;
+    END IF;
     RAISE EXCEPTION 'cannot wait for %: this transaction %', pgslots._describe_limits(route), hazard
         USING ERRCODE = '25Q01', HINT = 'Call slot_acquire() first in the transaction.',
               DETAIL = 'A holder could need that lock, and PostgreSQL would not see the deadlock.';

@@ -32,14 +32,14 @@ class Tour {
     static void refusals(String queue, String server) throws SQLException {
         try (var admin = connect(server); var conn = connect(address); var statement = conn.createStatement()) {
             call(admin, "SELECT pgslots.pause_queue(?, true)", queue);
-            attempt(statement, "SELECT 1");
+            attempt(statement, "SELECT work()");
             if (!conn.isValid(10)) throw new AssertionError("a health check was refused");
             conn.setAutoCommit(false);
-            attempt(statement, "SELECT 1");
-            attempt(statement, "SELECT 1");
+            attempt(statement, "SELECT work()");
+            attempt(statement, "SELECT work()");
             conn.rollback();
             call(admin, "SELECT pgslots.resume_queue(?)", queue);
-            attempt(statement, "SELECT 1");
+            attempt(statement, "SELECT work()");
         }
     }
 

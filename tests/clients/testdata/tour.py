@@ -17,12 +17,12 @@ def refusals(queue, server):
     host, port = server.split(":")
     with psycopg.connect(host=host, port=port, autocommit=True) as admin, psycopg.connect(autocommit=True) as conn:
         admin.execute("SELECT pgslots.pause_queue(%s, true)", [queue])
-        attempt(conn, "SELECT 1")
+        attempt(conn, "SELECT work()")
         conn.autocommit = False
-        attempt(conn, "SELECT 1")
+        attempt(conn, "SELECT work()")
         conn.rollback()
         admin.execute("SELECT pgslots.resume_queue(%s)", [queue])
-        attempt(conn, "SELECT 1")
+        attempt(conn, "SELECT work()")
 
 
 def work(worker, together):

@@ -3,6 +3,7 @@ package sqlscan
 import (
 	"regexp"
 	"strings"
+	"unicode"
 )
 
 // Effect is what a statement does to its transaction.
@@ -13,9 +14,8 @@ const (
 	Works Effect = iota
 	// Nothing is for a statement whose outcome does not depend on whether its transaction goes on.
 	Nothing
-	// Reads takes a snapshot, to read the catalogs or no table at all.
-	Reads
-	// Pins learns or does something that a new transaction could not repeat.
+	// Pins is for every query, since its names can stand for anything, and for whatever else takes a snapshot. Nobody knows
+	// how to bring a new transaction to the same state.
 	Pins
 	Ends
 	// Chains ends a transaction, and begins another like it.
@@ -36,16 +36,23 @@ func (e Effect) Replayed() bool { return e >= Begins }
 // Statement is one that does no work.
 type Statement struct {
 	Effect Effect
-	// SQL is set if the effect is replayed.
+	// SQL is set if the effect is replayed. For a query it has the calls of set_config() with constants, if there are any.
 	SQL string
 	// Lasting says that a commit would make it outlast the transaction.
 	Lasting bool
+	// Respells says that it may change how the server reads later text.
+	Respells bool
 	// Query says that it is a SELECT or the like, and LetsGo that it frees a lock or stops a query.
 	Query, LetsGo bool
 	// Shape is the same for queries that differ only in their constants. It is 0 for one that cannot be slow.
 	Shape uint64
 	// alone says that it is no work only as the whole of its message.
 	alone bool
+}
+
+// IsPlain says that its SQL reads the same under all settings.
+func (s Statement) IsPlain() bool {
+	return !strings.ContainsFunc(s.SQL, func(r rune) bool { return r == '\\' || r > unicode.MaxASCII })
 }
 
 // phrase is the tokens of a statement, with no comments.
@@ -111,7 +118,7 @@ func classifyCommand(p phrase) Statement {
 		if p.preparesTransaction() {
 			return Statement{Effect: Ends}
 		}
-		return Statement{Effect: Nothing}
+		return Statement{Effect: Pins}
 	case "set", "reset":
 		return classifySet(p[1:])
 	case "savepoint", "release":
@@ -153,10 +160,13 @@ func classifySet(rest phrase) Statement {
 	case characteristics[strings.ToLower(rest.at(0).text)] && !rest.at(1).is("."):
 		return Statement{Effect: Characterizes}
 	}
-	return Statement{Effect: Sets, Lasting: !local}
+	return Statement{Effect: Sets, Lasting: !local, Respells: respelling[strings.ToLower(rest.at(0).text)]}
 }
 
-var characteristics = set("transaction transaction_isolation transaction_read_only transaction_deferrable")
+var (
+	characteristics = set("transaction transaction_isolation transaction_read_only transaction_deferrable")
+	respelling      = set("all names client_encoding standard_conforming_strings backslash_quote")
+)
 
 // concurrent statements wait for the snapshots of waiters, and so would deadlock if they held the slot that those want.
 var concurrent = regexp.MustCompile(`^((create (unique )?|drop )index concurrently |reindex (\( [^)]*\) )?\w+ concurrently |` +

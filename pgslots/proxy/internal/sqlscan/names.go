@@ -37,27 +37,21 @@ const (
 	measuring
 	// generating functions make rows, which is harmless only as part of a look at the catalogs.
 	generating
-	readingSetting
-	setting
 	lettingGo
-	pinning
 )
 
 var functions = func() map[string]functionKind {
 	kinds := map[string]functionKind{}
 	for kind, names := range map[functionKind]string{
-		setting:        "set_config",
-		readingSetting: "current_setting",
-		generating:     "generate_series",
-		pinning:        "now transaction_timestamp age",
-		measuring:      "pg_database_size pg_indexes_size pg_relation_size pg_table_size pg_tablespace_size pg_total_relation_size",
+		generating: "generate_series",
+		measuring:  "pg_database_size pg_indexes_size pg_relation_size pg_table_size pg_tablespace_size pg_total_relation_size",
 		lettingGo: `pg_advisory_unlock pg_advisory_unlock_shared pg_advisory_unlock_all pg_cancel_backend pg_terminate_backend
 			pg_replication_origin_session_reset pg_wal_replay_resume`,
 		cheap: `version current_database current_schema current_schemas getdatabaseencoding inet_client_addr inet_client_port
 			inet_server_addr inet_server_port pg_backend_pid pg_blocking_pids pg_client_encoding pg_is_in_recovery pg_my_temp_schema
 			pg_is_other_temp_schema pg_postmaster_start_time pg_listening_channels pg_show_all_settings clock_timestamp statement_timestamp
 			pg_last_wal_receive_lsn pg_last_wal_replay_lsn pg_last_xact_replay_timestamp pg_current_wal_lsn pg_wal_lsn_diff
-			pg_is_wal_replay_paused
+			pg_is_wal_replay_paused set_config current_setting now transaction_timestamp age
 
 			acldefault aclexplode col_description format_type obj_description oidvectortypes shobj_description pg_char_to_encoding
 			pg_column_is_updatable pg_describe_object pg_encoding_max_length pg_encoding_to_char pg_has_role pg_identify_object
@@ -87,7 +81,7 @@ var functions = func() map[string]functionKind {
 }()
 
 var ownFunctions = map[string]functionKind{
-	"is_enabled": cheap, "slot_release": lettingGo, "slot_unreserve": lettingGo, "resume_queue": lettingGo | pinning,
+	"is_enabled": cheap, "slot_release": lettingGo, "slot_unreserve": lettingGo, "resume_queue": lettingGo,
 }
 
 func kindOfFunction(schema, name string) functionKind {
@@ -110,8 +104,6 @@ var (
 		timestamp trim using values varchar varying when`)
 	afterRelations = set("where group having window order limit offset fetch union intersect except")
 	writing        = set("insert update delete merge into")
-	// clocks give the time at which the transaction began.
-	clocks = set("current_date current_time current_timestamp localtime localtimestamp")
 	// arrayBounds keep a generate_series() short.
 	arrayBounds = set("array_length array_upper cardinality indnatts indnkeyatts")
 )

@@ -3,6 +3,7 @@ package sqlscan
 import (
 	"hash/maphash"
 	"slices"
+	"strings"
 )
 
 // Past these bounds, a query counts as work.
@@ -46,10 +47,9 @@ type query struct {
 
 	relations, recursion bool
 	calls                functionKind
-	lasting              bool
 }
 
-func classifyQuery(p phrase) Statement {
+func classifyQuery(p phrase, source []byte) Statement {
 	q := query{phrase: p, scopes: make([]scope, 1, 4)}
 	for i := 0; i < len(p); i++ {
 		harmless := false
@@ -66,13 +66,8 @@ func classifyQuery(p phrase) Statement {
 		return Statement{}
 	}
 
-	statement := Statement{Effect: Reads, Query: true, LetsGo: q.calls&lettingGo != 0}
-	switch {
-	case q.calls&^readingSetting == setting && !q.relations:
-		statement.Effect, statement.Lasting = Sets, q.lasting
-	case q.calls&(setting|pinning) != 0:
-		statement.Effect = Pins
-	}
+	statement := Statement{Effect: Pins, Query: true, LetsGo: q.calls&lettingGo != 0}
+	statement.SQL, statement.Lasting = p.settings(source)
 	if (q.relations || q.calls&measuring != 0) && !statement.LetsGo {
 		statement.Shape = p.shape()
 	}
@@ -130,9 +125,6 @@ func (q *query) close(i int) bool {
 	if s.bounded = s.bounded || inner.bounded; inner.isBody && !s.recursive {
 		s.ctes = append(s.ctes, s.defining)
 	}
-	if inner.function == "set_config" && (!q.at(i-1).is("true") || !q.at(i-2).is(",")) {
-		q.lasting = true
-	}
 	// JDBC counts up to the most columns that a key can have.
 	short := q.at(i-4).is("(") && q.at(i-3).is("1") && q.at(i-2).is(",") && q.at(i-1).is("32")
 	return inner.function != "generate_series" || inner.bounded || short
@@ -168,8 +160,6 @@ func (q *query) takeName(i int) (last int, harmless bool) {
 	switch {
 	case expected == aRelation && !called:
 		return last, q.isHarmlessRelation(schema, name)
-	case bare && clocks[name]:
-		q.calls |= pinning
 	case !called, expected == anAlias, bare && syntax[name], q.at(i-1).is(":") && q.at(i-2).is(":"):
 	default:
 		kind := kindOfFunction(schema, name)
@@ -225,6 +215,21 @@ func (q *query) isHarmlessRelation(schema, name string) bool {
 	}
 	q.relations = true
 	return isCatalog(schema, name)
+}
+
+// settings gives a query that makes only this one's calls of set_config() with constants, and calls nothing of the user's.
+func (p phrase) settings(source []byte) (sql string, lasting bool) {
+	var calls []string
+	for i, t := range p {
+		if call := p[i:]; t.is("set_config") && call.at(2).kind == literal && call.at(3).is(",") && call.at(4).kind == literal && call.at(5).is(",") {
+			calls = append(calls, "pg_catalog.set_config("+string(source[call[2].start:call[4].end])+", true)")
+			lasting = lasting || !call[6:].startsWith("true", ")")
+		}
+	}
+	if calls == nil {
+		return "", false
+	}
+	return "SELECT " + strings.Join(calls, ", "), lasting
 }
 
 var shapeSeed = maphash.MakeSeed()

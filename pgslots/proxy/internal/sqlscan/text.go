@@ -35,6 +35,8 @@ type Text struct {
 type Options struct {
 	// Backslashes says that standard_conforming_strings is off.
 	Backslashes bool
+	// Unsure says that this may have changed since the server last reported it.
+	Unsure bool
 	// Cut says that this is only the start of it.
 	Cut bool
 }
@@ -59,7 +61,7 @@ type scan struct {
 // Read takes time in proportion to the text, and keeps no reference to it.
 func Read(source []byte, options Options) *Text {
 	l := newLexer(source, options.Backslashes)
-	s := scan{source: source, tokens: make([]token, 0, 16)}
+	s := scan{source: source, tokens: make([]token, 0, 16), doubt: options.Unsure && strings.Contains(l.lower, `\`)}
 	for t, found := l.next(); found; t, found = l.next() {
 		s.take(t)
 	}
@@ -120,7 +122,7 @@ func (s *scan) endStatement() {
 	if !tokens.isQuery() {
 		statement = classifyCommand(tokens)
 	} else if !s.Works {
-		statement = classifyQuery(tokens)
+		statement = classifyQuery(tokens, s.source)
 	}
 
 	switch statement.Effect {

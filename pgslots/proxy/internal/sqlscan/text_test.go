@@ -33,22 +33,23 @@ var examples = map[Effect][]string{
 		"REINDEX TABLE CONCURRENTLY t; SELECT 1", "$", "'", `"`, "SELECT 1 /* /* */", "SELECT )", "SELECT E'\x95\\'; TABLE t; --'", "SELECT E'a'\n'\\' --'; TABLE t",
 	},
 	Nothing: {
-		"SHOW all", "discard  all;", "CLOSE ALL", "DEALLOCATE p", "PREPARE p AS TABLE t", "PREPARE transaction AS TABLE t", "COMMIT PREPARED 'x'",
+		"SHOW all", "discard  all;", "CLOSE ALL", "DEALLOCATE p", "COMMIT PREPARED 'x'",
 		"Create\tUnique/**/Index\nConcurrently i ON t (a) WHERE b = 'x'", "REINDEX (CONCURRENTLY) INDEX i", `ALTER TABLE s."a b" DETACH PARTITION p CONCURRENTLY;`,
 	},
-	Reads: {
+	Pins: {
+		"PREPARE p AS TABLE t", "PREPARE transaction AS TABLE t", "SET TRANSACTION SNAPSHOT 'a'", "SELECT now(), CURRENT_TIMESTAMP",
+		"SELECT set_config('a', $1, true), pg_catalog.set_config('b', current_setting('c'), false)",
 		"SELECT 1", "select pg_catalog.version()", "SELECT CAST('x' AS VARCHAR(60)) AS anon_1", "VALUES (1), (2)", "(SELECT $1::numeric(3))", `TABLE "pg_class"`,
 		"SELECT extract(epoch FROM backend_start), 1 IS NOT DISTINCT FROM 2 FROM pg_stat_activity", "SELECT 'from t', $a$ $A$; TABLE t $a$, E'\\'; TABLE t'",
 		"SELECT FROM generate_series(1, array_upper(current_schemas(false), 1)) s(i), pg_am, LATERAL unnest('{}') WITH ORDINALITY AS u(a, b)",
 		"WITH RECURSIVE r(a) AS (SELECT oid FROM pg_type UNION TABLE r), b AS NOT MATERIALIZED (TABLE r) SELECT FROM b, r",
 		"SELECT FROM information_schema.tables JOIN (pgslots.tickets JOIN pg_am ON a = ANY (ARRAY[b, c])) USING (x) ORDER BY a, b", "SELECT pg_advisory_unlock(hashtext('a'))",
 	},
-	Pins:          {"SELECT now()", "SELECT CURRENT_TIMESTAMP", "SET TRANSACTION SNAPSHOT 'a'", "SELECT set_config(name, 'a', false) FROM pg_settings"},
 	Begins:        {"BEGIN", "; BEGIN READ ONLY", "/* a */START TRANSACTION", "--\r\nbegin"},
 	Ends:          {"ROLLBACK", "commit work;", "END; -- done", "ABORT AND NO CHAIN", "PREPARE TRANSACTION 'x'"},
 	Chains:        {"ROLLBACK AND CHAIN", "COMMIT TRANSACTION AND CHAIN"},
 	Characterizes: {"SET TRANSACTION READ ONLY", "SET LOCAL transaction_isolation = serializable"},
-	Sets:          {"SET a = 1", "RESET ALL", "SET LOCAL ROLE r", "SELECT set_config('a', $1, true), pg_catalog.set_config('b', current_setting('c'), false)"},
+	Sets:          {"SET a = 1", "RESET ALL", "SET LOCAL ROLE r"},
 	Marks:         {"SAVEPOINT a", "RELEASE a", "LISTEN a", "UNLISTEN *"},
 	Returns:       {"ROLLBACK TO a", "ROLLBACK WORK TO SAVEPOINT a"},
 }
@@ -64,6 +65,7 @@ func TestWhatStatementsDo(t *testing.T) {
 	const ambiguous = `SELECT '\' --'; TABLE t`
 	h.Equal(t, "with standard strings", read(ambiguous).Works, false)
 	h.Equal(t, "with backslashes", Read([]byte(ambiguous), Options{Backslashes: true}).Works, true)
+	h.Equal(t, "when that is not known", Read([]byte(ambiguous), Options{Unsure: true}).Works, true)
 	h.Equal(t, "the start of a long text", Read([]byte("SELECT 1"), Options{Cut: true}).Works, true)
 	for sql, want := range map[string]bool{
 		"SET a = 1": true, "SET local.a = 1": true, "SET LOCAL a = 1": false, "SELECT set_config('a', 'b', true)": false,
