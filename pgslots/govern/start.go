@@ -35,7 +35,9 @@ func (g *governor) connect(ctx context.Context, settings string) (*pgx.Conn, err
 		return nil, err
 	}
 	var direct bool
-	err = conn.QueryRow(ctx, `SELECT pg_catalog.pg_backend_pid() = $1::bigint AND coalesce(pg_catalog.current_setting('pgslots.admission', true), '') = ''`,
+	// The sleep makes this work to the proxy, which then takes a slot for it.
+	err = conn.QueryRow(ctx, `SELECT pg_catalog.pg_backend_pid() = $1::bigint AND coalesce(pg_catalog.current_setting('pgslots.admission', true), '') = ''
+		FROM pg_catalog.pg_sleep(0)`,
 		conn.PgConn().PID()).Scan(&direct)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
