@@ -157,7 +157,7 @@ func (w *worker) process(stopping context.Context, b Batch) error {
 		return w.consumer.release(stopping, b, skipped, w.ProbeInterval)
 	}
 
-	if settled && handlerErr != nil {
+	if settled && hasResults(handlerErr) {
 		return nil // Its results have been noted, and committed.
 	}
 	blamed := w.note(b, handlerErr)

@@ -85,7 +85,7 @@ func TestADelayedMessageWaitsForItsTimeAndThenForTheRules(t *testing.T) {
 		due := h.Value[time.Time](s, "SELECT now() + '300 ms' FROM pgslots.batch_send('d', 'soon', not_before => now() + '300 ms')")
 		h.Equal(t, "batch", awaitClaim(t, s, "'c'").String(), "d count: past soon")
 		h.Expect(s, true, "SELECT max(claimed_at) >= $1 FROM pgslots.batch_history", due)
-		h.Expect(s, "1 1 00:00:00", "SELECT concat_ws(' ', backlog, delayed, oldest_age) FROM pgslots.batch_status WHERE destination = 'd'")
+		h.Expect(s, "1 1 t", "SELECT concat_ws(' ', backlog, delayed, oldest_age = '0') FROM pgslots.batch_status WHERE destination = 'd'")
 		s.Fails("55006", "SELECT pgslots.batch_drop_destination('d')")
 		s.Fails("22023", "SELECT pgslots.batch_send('d', 'x', not_before => 'infinity')")
 	})

@@ -112,7 +112,7 @@ func TestBadInputIsRefusedAndLosesNothing(t *testing.T) {
 	held := claim(put(s, "d", 0, "a"), "'holder'")
 	for call, code := range map[string]string{
 		"enqueue('D', 'x')": "42704", "enqueue(NULL, 'x')": "22023", "enqueue('d', NULL)": "22023", "enqueue('d', 'long')": "54Q01",
-		"enqueue_many('d', '{x,long}')": "54Q01", "enqueue_many('d', '{x,NULL}')": "22023", "enqueue_many('d', NULL)": "22023",
+		"enqueue_many('d', '{x,long}')": "54Q01", "enqueue_many('d', ARRAY['x', NULL])": "22023", "enqueue_many('d', NULL)": "22023",
 		"set_destination('')": "22023", "set_destination(NULL)": "22023", "set_destination('n', 0)": "22023",
 		"set_destination('n', max_bytes => 0)": "22023", "set_destination('n', max_age => '-1 s')": "22023",
 		"set_destination('n', urgent_priority => 0)": "22023", "set_destination('n', max_attempts => 0)": "22023",

@@ -104,7 +104,7 @@ func TestKilledWorkersAndAServerCrashLoseAndDoubleNothing(t *testing.T) {
 func TestDeliveryRulesOnTheCommandLineAndInThePolicy(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
-	const rules = "SELECT concat_ws(' ', ordered, max_in_flight, rate, dedup_window) FROM pgslots.batch_destinations"
+	const rules = "SELECT concat_ws(' ', ordered, max_in_flight, rate, to_char(dedup_window, 'HH24:MI:SS')) FROM pgslots.batch_destinations"
 	h.Contains(t, succeed(db, "batch", "set", "events", "--ordered", "--max-in-flight", "2", "--rate", "30/Min", "--dedup-window", "5min", "--retry-for", "3d").Stdout, "30/min")
 	h.Expect(db.Admin, "t 2 0.5 00:05:00", rules)
 	exported := succeed(db, "export").Stdout

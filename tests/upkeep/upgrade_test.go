@@ -175,6 +175,8 @@ var unstable = regexp.MustCompile(`(?m)^\\(un)?restrict .*$|IF pgslots\._origin\
 func definitions(t *testing.T, dsn string) []string {
 	t.Helper()
 	var lines, privileges []string
+	// A database of a release has this setting, whatever its server has.
+	dsn += "&options=-cstandard_conforming_strings%3Don"
 	for line := range strings.Lines(unstable.ReplaceAllString(dump(t, dsn, "--schema-only"), "")) {
 		if strings.HasPrefix(line, "GRANT ") || strings.HasPrefix(line, "REVOKE ") {
 			privileges = append(privileges, line)
