@@ -89,8 +89,9 @@ func notBefore(ctx context.Context, conn *pgx.Conn, text *string) (moment time.T
 	if err != nil || *delay < 0 || strings.ContainsAny(*text, ":-") {
 		return moment, errors.New("--not-before must be a time with its zone, such as 2030-01-31T09:00:00Z, or a duration such as 10min")
 	}
-	err = conn.QueryRow(ctx, "SELECT clock_timestamp()").Scan(&moment)
-	return moment.Add(*delay), err
+	var now int64
+	err = conn.QueryRow(ctx, "SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint").Scan(&now)
+	return time.UnixMicro(now).Add(*delay), err
 }
 
 // sendAll gives the key to the first payload alone, on behalf of them all.
