@@ -3,6 +3,7 @@ package yamlfile
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -27,7 +28,7 @@ func Read(file io.Reader, kind string, maxMebibytes int, tip string) (root *yaml
 		case errors.Is(err, io.EOF):
 			return root, nil
 		case err != nil:
-			return nil, fmt.Errorf("%w (a %s is YAML in UTF-8, indented with spaces; %s)", err, kind, tip)
+			return nil, fmt.Errorf("%w (a %s is YAML in UTF-8, indented with spaces; %s)", err, kind, cmp.Or(pasted(text), tip))
 		case IsNull(document.Content[0]):
 		case root != nil:
 			return nil, fmt.Errorf("line %d: a second %s; keep one to a file", document.Line, kind)
@@ -38,6 +39,20 @@ func Read(file io.Reader, kind string, maxMebibytes int, tip string) (root *yaml
 			}
 		}
 	}
+}
+
+// pasted names what a copy from a web page or a chat has left in the text, since the parser's error does not.
+func pasted(text []byte) string {
+	number := 0
+	for line := range bytes.Lines(text) {
+		switch number++; {
+		case bytes.HasPrefix(line, []byte("```")):
+			return fmt.Sprintf("remove the ``` on line %d", number)
+		case bytes.ContainsRune(line, '\u00a0'):
+			return fmt.Sprintf("line %d has a no-break space, which YAML does not read as a space", number)
+		}
+	}
+	return ""
 }
 
 // refuseNUL is needed because an escape can spell a NUL, and pgx drops one from a name that it quotes.

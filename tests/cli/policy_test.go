@@ -193,6 +193,8 @@ func TestAWrongPolicyNamesItsLineAndChangesNothing(t *testing.T) {
 		start + "  reprots: {queue: web}":                         {"line 4", `nearest is "reports"`},
 		start + "  web: {}":                                       {"line 4", "already defined"},
 		start + "\tqueue: web":                                    {"line 4", "indented with spaces"},
+		start + "    queue:\u00a0web\n    observe: true":          {"line 4 has a no-break space"},
+		"```yaml\n" + start + "```":                               {"remove the ``` on line 1"},
 		start + "queues: {web: {}}":                               {"line 2", "line 4 defines another"},
 		start + "destinations:\n  e:\n    max_count: 0":           {"line 6", "at least 1"},
 		start + "destinations:\n  e:\n    max_age: none":          {"line 6", "cannot be none"},
