@@ -1,6 +1,7 @@
 package load_test
 
 import (
+	"encoding/hex"
 	"fmt"
 	"strings"
 	"testing"
@@ -45,8 +46,8 @@ func TestValuesAndKeysOutliveAwkwardSettings(t *testing.T) {
 				rows, err := run(t.Context(), source, plan, load.Options{})
 				h.Check(t, err)
 				r := rows[0].Same
-				h.Equal(t, mode+", "+name+", "+how, fmt.Sprint(r.K, " ", rows[0].Day.Format(time.DateOnly), r.Span, r.Bytes, r.Texts[0], " ", *r.Texts[1]),
-					"0.3333333333333333 2020-02-01{7200000000 -1 0 true} [0 255] <nil> NULL")
+				h.Equal(t, mode+", "+name+", "+how, fmt.Sprint(r.K, " ", rows[0].Day.Format(time.DateOnly), r.Span, hex.EncodeToString(r.Bytes), r.Texts[0], " ", *r.Texts[1]),
+					"0.3333333333333333 2020-02-01{7200000000 -1 0 true}00ff<nil> NULL")
 			}
 		}
 		var callers string
