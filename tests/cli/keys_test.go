@@ -82,7 +82,7 @@ queues:
   "null": {active_limit: 10}
 `
 	first := apply(t, db, policy)
-	h.Equal(t, "warnings of the role's queue", strings.Count(first.Stderr, `the waiters of queue "app"`), 1)
+	h.Equal(t, "warnings", first.Stderr, "")
 	h.Contains(t, first.Stdout, "+ queue app: key_from app.tenant\n", "+ queue bulk: parent null\n", "+ role app: when application_name=worker* queue bulk\n")
 	h.Equal(t, "applying it again", apply(t, db, policy).Stdout, "No changes.\n")
 	h.Contains(t, exportAppliesWithNoChange(t, db), `parent: "null"`, "application_name=worker*: bulk")
