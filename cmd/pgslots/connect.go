@@ -14,9 +14,32 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots"
 )
 
+type configurer func(*cli.Command) (*pgx.ConnConfig, error)
+
+// connectionConfig is for a command that runs only SQL of ours.
 func connectionConfig(cmd *cli.Command) (*pgx.ConnConfig, error) {
+	config, err := plainConfig(cmd)
+	if err == nil {
+		config.AfterConnect = pinSearchPath
+	}
+	return config, err
+}
+
+// pinSearchPath keeps a database's own functions and operators from standing in for built-in ones. Behind a pooler, which gives
+// out process ids of its own, the setting would stay for other clients.
+func pinSearchPath(ctx context.Context, conn *pgconn.PgConn) error {
+	// At read committed, since a DEFERRABLE default would make the query wait.
+	return conn.Exec(ctx, fmt.Sprintf(`BEGIN ISOLATION LEVEL READ COMMITTED;
+		SELECT pg_catalog.set_config('search_path', 'pg_catalog', false) WHERE pg_catalog.pg_backend_pid() OPERATOR(pg_catalog.=) %d;
+		COMMIT`, conn.PID())).Close()
+}
+
+// plainConfig keeps the user's search_path, and sends no query, which the proxy might make wait.
+func plainConfig(cmd *cli.Command) (*pgx.ConnConfig, error) {
 	if cmd.IsSet("dsn") {
 		// An unset shell variable must not send the command to some other database.
 		if cmd.String("dsn") == "" {
@@ -58,8 +81,12 @@ func parseDSN(source, dsn string) (*pgx.ConnConfig, error) {
 
 // connected makes an action of a function that needs a connection. The server's warnings go to standard error.
 func connected(action func(context.Context, *cli.Command, *pgx.Conn) error) cli.ActionFunc {
+	return connectedBy(connectionConfig, action)
+}
+
+func connectedBy(configure configurer, action func(context.Context, *cli.Command, *pgx.Conn) error) cli.ActionFunc {
 	return func(ctx context.Context, cmd *cli.Command) error {
-		config, err := connectionConfig(cmd)
+		config, err := configure(cmd)
 		if err != nil {
 			return err
 		}
@@ -75,16 +102,22 @@ func connected(action func(context.Context, *cli.Command, *pgx.Conn) error) cli.
 			return err
 		}
 		defer func() { _ = conn.Close(ctx) }()
-		return action(ctx, cmd, conn)
+		err = action(ctx, cmd, conn)
+		if errors.Is(err, pgslots.ErrNotInstalled) {
+			return err
+		}
+		return missingObjects.Classify(err)
 	}
 }
+
+var missingObjects = pgcall.Errors{"3F000": pgslots.ErrNotInstalled, "42P01": pgslots.ErrNotInstalled, "42703": pgslots.ErrNotInstalled}
 
 func warn(message string) {
 	fmt.Fprintln(os.Stderr, "warning:", display.Text(message))
 }
 
-func openPool(ctx context.Context, cmd *cli.Command, size int) (*pgxpool.Pool, error) {
-	connConfig, err := connectionConfig(cmd)
+func openPool(ctx context.Context, cmd *cli.Command, size int, configure configurer) (*pgxpool.Pool, error) {
+	connConfig, err := configure(cmd)
 	if err != nil {
 		return nil, err
 	}

@@ -70,7 +70,7 @@ func runGovernor(ctx context.Context, cmd *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	connection, err := connectionConfig(cmd)
+	connection, err := plainConfig(cmd)
 	if err != nil {
 		return err
 	}

@@ -77,7 +77,7 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 	if err != nil {
 		return err
 	}
-	pool, err := openPool(ctx, cmd, opts.Lanes)
+	pool, err := openPool(ctx, cmd, opts.Lanes, plainConfig)
 	if err != nil {
 		return err
 	}

@@ -29,7 +29,7 @@ func metricsCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			pool, err := openPool(ctx, cmd, 1)
+			pool, err := openPool(ctx, cmd, 1, connectionConfig)
 			if err != nil {
 				return err
 			}

@@ -97,7 +97,7 @@ func originOf(listener net.Listener) string {
 
 // openMonitorPool gives the sessions the name by which the views know that they are no part of the workload.
 func openMonitorPool(ctx context.Context, cmd *cli.Command, size int) (*pgxpool.Pool, error) {
-	pool, err := openPool(ctx, cmd, size)
+	pool, err := openPool(ctx, cmd, size, connectionConfig)
 	if err != nil {
 		return nil, err
 	}

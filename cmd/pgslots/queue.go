@@ -63,7 +63,7 @@ func change(path, argsUsage, example, usage, done string, apply func(context.Con
 	return &cli.Command{
 		Name: path[strings.LastIndex(path, " ")+1:], ArgsUsage: argsUsage, Usage: usage,
 		Description: "Example:\n  pgslots " + path + " " + example,
-		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+		Action: connectedBy(plainConfig, func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 			first, second := argument(cmd, 0), argument(cmd, 1)
 			if err := apply(ctx, conn, first, second); err != nil {
 				return err

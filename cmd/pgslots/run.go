@@ -38,7 +38,7 @@ func runCommand() *cli.Command {
 			&cli.StringFlag{Name: "kill-after", Value: "10s", Usage: "once the slot is lost, the `duration` from SIGTERM to SIGKILL"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
-			err := connected(runHoldingSlot)(ctx, cmd)
+			err := connectedBy(plainConfig, runHoldingSlot)(ctx, cmd)
 			_, hasCode := errors.AsType[exitError](err)
 			if _, isUsage := errors.AsType[usageError](err); err == nil || hasCode || isUsage {
 				return err

@@ -25,7 +25,7 @@ func topCommand() *cli.Command {
 			if !term.IsTerminal(int(os.Stdout.Fd())) {
 				return errors.New(`top needs a terminal; "pgslots status" prints the same once`)
 			}
-			pool, err := openPool(ctx, cmd, 1)
+			pool, err := openPool(ctx, cmd, 1, connectionConfig)
 			if err != nil {
 				return err
 			}

@@ -33,5 +33,6 @@ var errorsBySQLState = pgcall.Errors{
 	"22021": pgslots.ErrInvalid,
 	"3F000": pgslots.ErrNotInstalled,
 	"42883": pgslots.ErrNotInstalled,
+	"42703": pgslots.ErrNotInstalled,
 	"42P01": pgslots.ErrNotInstalled,
 }

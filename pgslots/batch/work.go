@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
@@ -86,6 +87,10 @@ func checkStart(ctx context.Context, l *link) error {
 		return err
 	}
 	defer l.put(conn)
+	// A schema with no retry_for would refuse the results of an outage, and take each such batch for a crash.
+	if _, err := conn.Exec(ctx, "SELECT retry_for FROM pgslots.batch_destinations LIMIT 0", pgx.QueryExecModeExec); err != nil {
+		return errorsBySQLState.Classify(err)
+	}
 	return checkExist(ctx, conn, slices.DeleteFunc(slices.Clone(l.destinations), isPattern))
 }
 

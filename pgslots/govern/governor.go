@@ -42,7 +42,7 @@ func (g *governor) report(level slog.Level, state string, args ...any) {
 // serve stands by and governs on one connection, until that fails.
 func (g *governor) serve(ctx context.Context) error {
 	// The server ends a session that falls silent, so a governor that hangs or is cut off withholds nothing for long.
-	conn, err := g.connect(ctx, fmt.Sprintf("SET idle_session_timeout = %d; SET statement_timeout = %[1]d; SET lock_timeout = 0; SET search_path = pg_catalog",
+	conn, err := g.connect(ctx, fmt.Sprintf("SET idle_session_timeout = %d; SET statement_timeout = %[1]d; SET lock_timeout = 0; "+pinSearchPath,
 		answerTimeout.Milliseconds()))
 	if err != nil {
 		return err

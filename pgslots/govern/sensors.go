@@ -39,7 +39,7 @@ func (c Config) sensors() (sensors []*sensor) {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "replica_lag", Goal: c.ReplicaLag.Seconds(), Seconds: true}, title: "the replica lag",
 			pause: pause, timeout: timeout, read: (&lagMeter{roll: roll{log: c.logger()}}).read,
-			setup: "SET search_path = pg_catalog",
+			setup: pinSearchPath,
 		})
 	}
 	for i, s := range c.Signals {

@@ -21,6 +21,10 @@ const (
 	answerTimeout = 10 * time.Second
 	// largestLimit bounds the governor's share of the lock table, since each withheld slot is a lock.
 	largestLimit = 1000
+
+	// pinSearchPath is for the sessions that run no SQL of the user's.
+	pinSearchPath = "SET search_path = pg_catalog"
+	admittedSQL   = "(coalesce(pg_catalog.current_setting('pgslots.admission', true), '') OPERATOR(pg_catalog.<>) '')"
 )
 
 var errIndirect = errors.New("the governor needs a connection to the server itself, not through a pooler or the proxy")
@@ -36,8 +40,7 @@ func (g *governor) connect(ctx context.Context, settings string) (*pgx.Conn, err
 	}
 	var direct bool
 	// The sleep makes this work to the proxy, which then takes a slot for it.
-	err = conn.QueryRow(ctx, `SELECT pg_catalog.pg_backend_pid() = $1::bigint AND coalesce(pg_catalog.current_setting('pgslots.admission', true), '') = ''
-		FROM pg_catalog.pg_sleep(0)`,
+	err = conn.QueryRow(ctx, `SELECT pg_catalog.pg_backend_pid() OPERATOR(pg_catalog.=) $1::bigint AND NOT `+admittedSQL+` FROM pg_catalog.pg_sleep(0)`,
 		conn.PgConn().PID()).Scan(&direct)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
@@ -78,7 +81,7 @@ func (g *governor) awaitServer(ctx context.Context) error {
 
 // checkServer finds what no later try would mend.
 func (g *governor) checkServer(ctx context.Context) error {
-	conn, err := g.connect(ctx, "")
+	conn, err := g.connect(ctx, pinSearchPath)
 	if err != nil {
 		return err
 	}
@@ -137,7 +140,7 @@ func (g *governor) checkSensor(ctx context.Context, s *sensor) error {
 	}
 	var admitted bool
 	if _, err = s.read(ctx, conn); err == nil {
-		err = conn.QueryRow(ctx, "SELECT coalesce(pg_catalog.current_setting('pgslots.admission', true), '') <> ''").Scan(&admitted)
+		err = conn.QueryRow(ctx, "SELECT "+admittedSQL).Scan(&admitted)
 	}
 	switch code := pgcall.SQLState(err); {
 	case admitted || code == "55Q01" || code == "55Q02":
