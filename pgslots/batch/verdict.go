@@ -58,7 +58,8 @@ func Dead(err error) error {
 }
 
 // RetryAfter is a handler's error for a message that should be tried again after the delay. It spends no attempt, and
-// can be repeated for the destination's RetryFor.
+// can be repeated for the destination's RetryFor. A message that keeps failing waits longer and longer, up to five minutes
+// or the delay, whichever is more.
 func RetryAfter(err error, delay time.Duration) error {
 	const longest = 99 * 365 * 24 * time.Hour
 	return verdict{

@@ -14,9 +14,9 @@ BEGIN
 END
 $$;
 
--- The wait after a failure that spends no attempt. It grows with the trouble, but slowly, so that its end is soon noticed.
-CREATE OR REPLACE FUNCTION pgslots._batch_pause(rules pgslots._batch_destination, failing_for interval) RETURNS interval
-LANGUAGE sql IMMUTABLE RETURN rules.retry_delay + least(failing_for / 4, interval '5 min');
+-- The least wait after a failure that spends no attempt. It grows with the trouble, but slowly, so that its end is soon noticed.
+CREATE OR REPLACE FUNCTION pgslots._batch_least_pause(failing_for interval) RETURNS interval
+LANGUAGE sql IMMUTABLE RETURN least(failing_for / 4, interval '5 min');
 
 -- Everyone may call this, since it reaches only a batch that the caller's own role has claimed and may acknowledge.
 CREATE OR REPLACE FUNCTION pgslots._batch_settle(batch bigint, ids bigint[], outcomes text[], errors text[], delays interval[])
@@ -58,17 +58,18 @@ BEGIN
         IF result.at_fault THEN
             struck := struck + 1;
             dies := result.outcome = 'dead' OR struck >= rules.max_attempts;
-            pause := pgslots._batch_backoff(rules, struck, 0);
+            pause := jitter * pgslots._batch_backoff(rules, struck, 0);
         ELSE
             since := coalesce(since, failed);
             dies := failed - since >= rules.retry_for;
-            pause := pgslots._batch_pause(rules, failed - since);
+            pause := pgslots._batch_least_pause(failed - since);
+            pause := greatest(pause, coalesce(result.delay, jitter * (rules.retry_delay + pause)));
         END IF;
         UPDATE pgslots._batch_retry r SET
             batch_id = CASE WHEN dies THEN r.batch_id END, strikes = struck, failing_since = since,
             attempts = r.attempts + (result.outcome <> 'unavailable' OR dies)::integer,
             cohort = CASE WHEN result.outcome = 'unavailable' THEN r.cohort ELSE result.cohort END,
-            due_at = failed + coalesce(result.delay, jitter * pause), failed_at = failed, error = pgslots._batch_error_kept(result.error, dies)
+            due_at = failed + pause, failed_at = failed, error = pgslots._batch_error_kept(result.error, dies)
         WHERE r.id = result.id;
         IF dies THEN
             spent := array_append(spent, result.id);

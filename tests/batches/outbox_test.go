@@ -79,6 +79,18 @@ func TestAFailureThatSpendsNoAttemptIsRetriedWithGrowingPausesUntilRetryFor(t *t
 	h.Expect(s.Exec("SELECT pgslots.batch_settle($1, $2, '{unknown,unavailable}')", c.ID, c.MessageIDs), "2 0 0", counts)
 }
 
+func TestAHandlersShortDelayGrowsWhileItsMessageKeepsFailing(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_age => '0', retry_delay => '1 hour'")
+	put(s, "d", 0, "a")
+	for _, step := range []struct{ passed, delay, minutes int }{{0, 1, 1}, {2, 1, 1}, {10, 1, 3}, {60, 0, 5}, {0, 30, 30}} {
+		s.Exec("UPDATE pgslots._batch_retry SET due_at = now(), failing_since = failing_since - $1 * interval '1 min'", step.passed)
+		c := claim(s, "'c'")
+		s.Exec("SELECT pgslots.batch_settle($1, $2, '{retry}', '{busy}', ARRAY[$3 * interval '1 min'])", c.ID, c.MessageIDs, step.delay)
+		h.Expect(s, step.minutes, "SELECT (extract(epoch FROM due_at - failed_at) / 60)::integer FROM pgslots._batch_retry")
+	}
+}
+
 func TestADelayedMessageWaitsForItsTimeAndThenForTheRules(t *testing.T) {
 	eitherKind(t, "max_count => 2, max_age => '1 h'", "", func(t *testing.T, _ *h.DB, s *h.Session) {
 		s.Exec("SELECT pgslots.batch_send('d', 'next year', 100, now() + '1 year'), pgslots.batch_send('d', 'past', not_before => now() - interval '1 h')")
