@@ -58,6 +58,7 @@ func TestQueueCommands(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	role := db.Role("analysts")
+	db.Admin.Exec("SET IntervalStyle = postgres")
 	const state = "SELECT coalesce(min(concat_ws(' ', active_limit, max_waiting, idle_timeout, roles, granted_to)), '') FROM pgslots.queues"
 	for _, step := range []struct{ command, want string }{
 		{"create help 2 --max-waiting 3 --idle-timeout 2s", "2 3 00:00:02 {} {}"},

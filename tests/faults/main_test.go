@@ -77,7 +77,7 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 			w.startOnTheRelease()
 			w.migrate()
 			w.startToday()
-			source := h.Value[string](w.admin, "SELECT pg_get_functiondef($1::text::regproc)", "pgslots."+mutant.function)
+			source := h.Value[string](w.admin.Exec("SET quote_all_identifiers = off"), "SELECT pg_get_functiondef($1::text::regproc)", "pgslots."+mutant.function)
 			h.Contains(t, source, mutant.old)
 			w.admin.Exec(strings.Replace(source, mutant.old, mutant.broken, 1))
 			w.setLimit(2)

@@ -44,6 +44,8 @@ const setUpToday = `
 
 // startOnTheRelease installs the released schema, and starts the clients that need no more than that.
 func (w *world) startOnTheRelease() {
+	// The release itself fails under other values.
+	w.admin.Exec("ALTER ROLE early SET array_nulls = on; ALTER ROLE rush SET array_nulls = on")
 	w.admin.Exec(h.ReleasedScripts(w.t)[2]).Exec(setUpRelease)
 	for _, kind := range []string{"released", "bulk", "rush"} {
 		w.clients = append(w.clients, w.start(w.spec(kind, "server", "")))
