@@ -127,7 +127,7 @@ func (h *Hold) value(ctx context.Context, expr string) (value string, err error)
 func holdInTransaction(ctx context.Context, conn *pgconn.PgConn, call Call) (*Hold, error) {
 	h := &Hold{conn: conn}
 	var results []*pgconn.Result
-	first := beginSQL
+	first := beginSQL + call.forProxySQL()
 	// Any message may be the one that admits, and an idle timeout starts as soon as it ends.
 	attempt := Attempt{Call: func(bool) Call { return call }, Ask: func(ctx context.Context, statements, query string) (value string, err error) {
 		statements, first = first+statements, ""

@@ -42,13 +42,16 @@ func (c Call) ShareExpr(leaderPID int) string {
 	return fmt.Sprintf("pgslots.slot_share(%d, %s)", leaderPID, sqltext.Literal(c.Queue))
 }
 
-// keyExpr spells out bytes that PostgreSQL's text cannot hold, since a key often comes straight from a request.
-func (c Call) keyExpr() string {
-	key := c.Key
-	if !utf8.ValidString(key) || strings.ContainsRune(key, 0) {
-		key = strconv.Quote(key)
+// storableKey spells out bytes that PostgreSQL's text cannot hold, since a key often comes straight from a request.
+func (c Call) storableKey() string {
+	if !utf8.ValidString(c.Key) || strings.ContainsRune(c.Key, 0) {
+		return strconv.Quote(c.Key)
 	}
-	return "pg_catalog.set_config('pgslots.key', " + sqltext.Literal(key) + ", true)"
+	return c.Key
+}
+
+func (c Call) keyExpr() string {
+	return "pg_catalog.set_config('pgslots.key', " + sqltext.Literal(c.storableKey()) + ", true)"
 }
 
 // prepareSQL goes before a wait, in each of its transactions.
@@ -75,3 +78,17 @@ func orDoze(wait string) string {
 }
 
 func isolationSQL(level string) string { return "SET TRANSACTION ISOLATION LEVEL " + level + "; " }
+
+// forProxySQL tells the proxy what the call is for, since it acquires before the call can run.
+func (c Call) forProxySQL() (statements string) {
+	timeout := ""
+	if c.Timeout != 0 {
+		timeout = *pgcall.Interval(&c.Timeout)
+	}
+	for _, setting := range [][2]string{{"queue", c.Queue}, {"key", c.storableKey()}, {"queue_timeout", timeout}} {
+		if setting[1] != "" {
+			statements += "SET LOCAL pgslots." + setting[0] + " = " + sqltext.Literal(setting[1]) + "; "
+		}
+	}
+	return statements
+}

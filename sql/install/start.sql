@@ -3,6 +3,7 @@ DO $$
 DECLARE
     installed integer;
 BEGIN
+    PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
     IF pg_catalog.current_setting('server_version_num')::integer < 140000 THEN
         RAISE EXCEPTION 'pgslots needs PostgreSQL 14 or later, and this server is %',
             pg_catalog.current_setting('server_version') USING ERRCODE = '0A000';
@@ -13,7 +14,6 @@ BEGIN
     PERFORM pg_catalog.pg_advisory_xact_lock(x'7073f00000000000'::bigint);
     -- Behind a long reader, give up rather than make others queue behind us.
     PERFORM pg_catalog.set_config('lock_timeout', '5s', true);
-    PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
 
     IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'pgslots') THEN
         IF NOT has_database_privilege(current_database(), 'CREATE') THEN

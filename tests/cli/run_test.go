@@ -73,6 +73,7 @@ func TestRunStopsItsCommandWhenTheSlotIsLost(t *testing.T) {
 func TestRunKeepsTheLimitBehindAPoolerAndTheProxy(t *testing.T) {
 	db := cronDB(t)
 	role := db.LimitedRole(1)
+	db.Admin.Exec("SELECT pgslots.create_queue('other', 1), pgslots.grant_queue('other', 'public')")
 	routes := []string{h.Via(t, h.StartProxy(t, db.DSN).Address, role.DSN)}
 	if pooled := h.Route(t, role.DSN); pooled != role.DSN {
 		routes = append(routes, pooled)
@@ -83,6 +84,8 @@ func TestRunKeepsTheLimitBehindAPoolerAndTheProxy(t *testing.T) {
 		second := h.Start(t, h.CLI(t, nil, "run", "--dsn", dsn, "--", "echo", "second"))
 		db.AwaitCounts(1, 1)
 		h.Equal(t, "the second's output so far", second.Output.String(), "")
+		h.Equal(t, "after a timeout", h.Run(t, h.CLI(t, nil, "run", "--dsn", dsn, "--timeout", "10ms", "--", "true")).Code, 125)
+		h.Equal(t, "in another queue", h.Run(t, h.CLI(t, nil, "run", "--dsn", dsn, "--queue", "other", "--", "true")), h.Output{})
 		h.Check(t, first.Signal(syscall.SIGTERM))
 		h.Equal(t, "the second's exit code", second.ExitCode(), 0)
 		h.Equal(t, "its output", second.Output.String(), "second\n")
