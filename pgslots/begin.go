@@ -3,6 +3,7 @@ package pgslots
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -51,18 +52,18 @@ func BeginFunc[D DB](ctx context.Context, db D, opts Options, fn func(pgx.Tx) er
 	return tx.Commit(ctx)
 }
 
-// Acquire waits for a slot in a transaction that is already open, and should be its first statement: one that has
-// written or read a table gets ErrHoldsLocks instead of a wait. Unlike with Begin, a REPEATABLE READ snapshot dates
+// Acquire waits for a slot in a transaction that is already open, and should be its first statement: one whose
+// locks hold others up gets ErrHoldsLocks. Unlike with Begin, a REPEATABLE READ snapshot dates
 // from before the wait, and a concurrent index build waits for the transaction. Options.Line and Options.TxOptions must be
 // unset. After an error, roll the transaction back.
 func Acquire(ctx context.Context, tx pgx.Tx, opts Options) error {
-	return acquire(ctx, opts, tx.Conn().PgConn().CancelRequest, func(ctx context.Context, statements, query string) (value string, err error) {
-		if statements != "" {
-			if _, err := tx.Exec(ctx, statements); err != nil {
+	return acquire(ctx, opts, tx.Conn().PgConn().CancelRequest, func(ctx context.Context, statements []string, expr string) (value string, err error) {
+		if statements != nil {
+			if _, err := tx.Exec(ctx, strings.Join(statements, "; ")); err != nil {
 				return "", err
 			}
 		}
-		err = tx.QueryRow(ctx, query, pgx.QueryExecModeExec).Scan(&value)
+		err = tx.QueryRow(ctx, "SELECT "+expr, pgx.QueryExecModeExec).Scan(&value)
 		return value, err
 	})
 }
@@ -71,7 +72,7 @@ func acquire(ctx context.Context, opts Options, cancel func(context.Context) err
 	if opts.Line != nil || opts.TxOptions != (pgx.TxOptions{}) {
 		return fmt.Errorf("%w: Options.Line and Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
-	return attempt(ctx, &request{Options: opts, mayWait: true}, func(ctx context.Context, r *request) error {
+	return attempt(ctx, &request{Options: opts, mayWait: true, keepalives: true}, func(ctx context.Context, r *request) error {
 		return interrupt.Gently(ctx, cancel, r.newAttempt(ask).Acquire)
 	})
 }
@@ -99,7 +100,7 @@ func (r *request) beginOn(ctx context.Context, db DB) (pgx.Tx, error) {
 	}
 	if r.accepts != (turnKind{}) {
 		// Behind a pooler, a session's slot would go to someone else.
-		if direct, err := admit.IsDirect(ctx, conn.PgConn()); err != nil {
+		if direct, err := admit.IsDirect(ctx, conn); err != nil {
 			release()
 			return nil, err
 		} else if direct {
@@ -110,9 +111,8 @@ func (r *request) beginOn(ctx context.Context, db DB) (pgx.Tx, error) {
 			return r.beginIn(ctx, t)
 		}
 	}
-	a := r.newAttempt(admit.AskerFor(conn, "BEGIN "+modesSQL(r.TxOptions)+"; "))
-	if err := interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return r.admit(ctx, a) }); err != nil {
-		admit.Abandon(ctx, conn.PgConn(), a.MayHoldLocks(err))
+	a := r.newAttempt(admit.InNewTransaction(conn, "BEGIN "+modesSQL(r.TxOptions)))
+	if err := a.Run(ctx, conn.PgConn(), func(ctx context.Context) error { return r.admit(ctx, a) }); err != nil {
 		release()
 		return nil, err
 	}

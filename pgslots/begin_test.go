@@ -262,9 +262,14 @@ func TestAcquireRefusesWhatCouldDeadlock(t *testing.T) {
 		c := f.connect(1)
 		_, err := c.acquire(t.Context(), "SELECT slot_acquire()", pgslots.Options{Weight: 2})
 		h.ErrorIs(t, err, pgslots.ErrAlreadyAdmitted)
-		f.Hold(f.role)
-		_, err = c.acquire(t.Context(), "SELECT pg_advisory_xact_lock(1)", pgslots.Options{})
-		h.ErrorIs(t, err, pgslots.ErrHoldsLocks)
+		holder := f.Hold(f.role)
+		late := h.Go(func() error {
+			_, err := c.acquire(t.Context(), "SELECT pg_advisory_xact_lock(1)", pgslots.Options{})
+			return err
+		})
+		f.AwaitCounts(1, 1)
+		holder.Exec("SELECT pg_advisory_xact_lock(1)")
+		h.ErrorIs(t, h.Receive(t, "the refusal", late), pgslots.ErrHoldsLocks)
 		_, err = c.acquire(t.Context(), "SELECT", at(pgx.Serializable))
 		h.ErrorIs(t, err, pgslots.ErrInvalid)
 	})

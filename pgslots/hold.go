@@ -17,7 +17,7 @@ import (
 // Hold's error then match ErrSlotLost. Others can be admitted from that moment, so fn should stop promptly. When ctx ends,
 // fn's context does too, but the slot is kept until fn returns.
 //
-// The connection keeps no snapshot, and the server's idle timeouts do not end it. Through a pooler or a proxy it keeps a
+// The connection keeps no snapshot, and the server ends it only if the process is frozen for 20 seconds. Through a pooler or a proxy it keeps a
 // transaction open.
 func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context) error) error {
 	if opts.TxOptions != (pgx.TxOptions{}) {
@@ -37,9 +37,7 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 			return err
 		}
 		release = giveBack
-		if hold, err = admit.NewHold(ctx, conn.PgConn(), r.call(true)); err == nil && r.NameQueue {
-			r.queueName, err = hold.Queue(ctx)
-		}
+		hold, err = admit.NewHold(ctx, conn, r.newAttempt)
 		return err
 	})
 	if err != nil {

@@ -16,7 +16,7 @@ func (f fixture) awaitYoungSnapshots(waiters int) {
 
 func TestALongWaitHoldsNothingBackAndKeepsItsPlaceAndKey(t *testing.T) {
 	forBothDrivers(t, func(t *testing.T, f fixture) {
-		f.Impatient().Crowded().Admin.Exec("CREATE TABLE hot (n integer)").Exec(`SELECT pgslots.configure_queue($1, '{"active_limit": 0, "key_limit": 1}')`, f.role.Name)
+		f.Impatient().Admin.Exec("CREATE TABLE hot (n integer)").Exec(`SELECT pgslots.configure_queue($1, '{"active_limit": 0, "key_limit": 1}')`, f.role.Name)
 		c := f.connect(6)
 		var line []<-chan outcome
 		for i, level := range bothForms {
@@ -44,7 +44,6 @@ func TestALongWaitHoldsNothingBackAndKeepsItsPlaceAndKey(t *testing.T) {
 			f.AwaitCounts(1, 2-i)
 			h.Expect(f.Admin, `"tenant\x00\xff'"`, "SELECT key FROM pgslots.tickets WHERE state = 'active'")
 			h.Equal(t, "isolation", tx.value("SHOW transaction_isolation"), []string{"read committed", "repeatable read"}[i])
-			h.Equal(t, "a note of the wait", tx.value("SELECT current_setting('pgslots._waiter')"), "")
 			h.Check(t, tx.commit())
 		}
 		tx := admitted(t, inOpenTransaction)
@@ -56,7 +55,7 @@ func TestALongWaitHoldsNothingBackAndKeepsItsPlaceAndKey(t *testing.T) {
 
 func TestAHoldsLongWaitHoldsNothingBack(t *testing.T) {
 	t.Parallel()
-	f := fixture{DB: h.NewDB(t).Impatient().Crowded()}
+	f := fixture{DB: h.NewDB(t).Impatient()}
 	f.role = f.LimitedRole(0)
 	pool := h.Pool(t, h.Route(t, f.role.DSN), 2)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -80,13 +79,14 @@ func TestAHoldsLongWaitHoldsNothingBack(t *testing.T) {
 
 func TestBeginWaitsInADatabaseThatIsYetToBeUpgraded(t *testing.T) {
 	t.Parallel()
-	db := h.NewReleasedDB(t, 2)
+	db := h.NewReleasedDB(t, 3).Impatient()
 	role := db.LimitedRole(1)
 	c := pgxClient(t, h.Route(t, role.DSN), 1)
 	for _, level := range bothForms {
 		holder := db.Hold(role)
 		pending := start(t.Context(), c.begin, at(level))
 		db.AwaitCounts(1, 1)
+		fixture{DB: db, role: role}.awaitYoungSnapshots(1)
 		holder.Exec("COMMIT")
 		tx := admitted(t, pending)
 		db.AwaitCounts(1, 0)

@@ -61,7 +61,7 @@ func Classify(err error) error {
 		return classified
 	}
 	refusal := &Refusal{Cause: cause, err: classified}
-	_ = json.Unmarshal([]byte(detailOf(err)), refusal) // Before schema version 3 there is none.
+	_ = json.Unmarshal([]byte(detailOf(err)), refusal)
 	return refusal
 }
 

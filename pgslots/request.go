@@ -5,7 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
+	"strings"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/admit"
 )
@@ -14,6 +18,8 @@ import (
 type request struct {
 	Options
 	mayWait bool
+	// keepalives is for a connection that may or may not have been seen before.
+	keepalives bool
 	// deadline is the earlier of the context's and the one that Timeout gives, or zero.
 	deadline time.Time
 	// serverDeadline is when the server was told to give up.
@@ -116,4 +122,24 @@ func (r *request) admit(ctx context.Context, a *admit.Attempt) error {
 		return ErrBusy
 	}
 	return err
+}
+
+// modesSQL is what follows BEGIN or SET TRANSACTION.
+func modesSQL(tx pgx.TxOptions) string {
+	modes := string(tx.AccessMode) + " " + string(tx.DeferrableMode)
+	if tx.IsoLevel != "" {
+		modes = "ISOLATION LEVEL " + string(tx.IsoLevel) + " " + modes
+	}
+	return strings.TrimSpace(modes)
+}
+
+// call gives the server the time that is left, if the call is to wait.
+func (r *request) call(forWait bool) admit.Call {
+	call := admit.Call{Queue: r.Queue, Key: r.Key, Weight: r.Weight, Keepalives: r.keepalives}
+	if left := time.Until(r.deadline); forWait && !r.deadline.IsZero() && left.Milliseconds() <= math.MaxInt32 {
+		// A little early, so that the refusal is back by the deadline.
+		call.Timeout = max(left-min(left/20, 20*time.Millisecond), time.Millisecond).Truncate(time.Millisecond)
+		r.serverDeadline = time.Now().Add(call.Timeout)
+	}
+	return call
 }

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"fmt"
+	"strings"
 
 	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
@@ -50,7 +51,7 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 		return nil, fmt.Errorf("%w: database/sql has no TxOptions.CommitQuery", ErrInvalid)
 	}
 	var tx *sql.Tx
-	err := attempt(callers, &request{Options: opts, mayWait: mayWait}, func(ctx context.Context, r *request) error {
+	err := attempt(callers, &request{Options: opts, mayWait: mayWait, keepalives: true}, func(ctx context.Context, r *request) error {
 		conn, err := db.Conn(ctx)
 		if err != nil {
 			return err
@@ -91,16 +92,16 @@ type sqlSession struct {
 }
 
 // ask sends the query by itself, since drivers return rows for single statements only.
-func (s *sqlSession) ask(ctx context.Context, statements, query string) (value string, err error) {
+func (s *sqlSession) ask(ctx context.Context, statements []string, expr string) (value string, err error) {
 	if s.modes != "" {
-		statements, s.modes = "SET TRANSACTION "+s.modes+"; "+statements, ""
+		statements, s.modes = append([]string{"SET TRANSACTION " + s.modes}, statements...), ""
 	}
-	if statements != "" {
-		if _, err := s.tx.ExecContext(ctx, statements); err != nil {
+	if statements != nil {
+		if _, err := s.tx.ExecContext(ctx, strings.Join(statements, "; ")); err != nil {
 			return "", err
 		}
 	}
-	err = s.tx.QueryRowContext(ctx, query).Scan(&value)
+	err = s.tx.QueryRowContext(ctx, "SELECT "+expr).Scan(&value)
 	return value, err
 }
 
@@ -112,7 +113,7 @@ func (s *sqlSession) abandon(ctx context.Context, conn *sql.Conn, mayHoldLocks b
 	if s.tx != nil {
 		finish, clean := s.tx.Rollback, true
 		if mayHoldLocks {
-			if _, err := s.tx.ExecContext(ctx, admit.UnreserveSQL); err == nil {
+			if _, err := s.tx.ExecContext(ctx, admit.Unreserve); err == nil {
 				finish = s.tx.Commit
 			} else {
 				clean = false

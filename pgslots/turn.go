@@ -2,7 +2,6 @@ package pgslots
 
 import (
 	"context"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -13,11 +12,11 @@ import (
 
 // turn is a connection whose session holds a slot, for one transaction after another.
 type turn struct {
+	admit.Turn
 	kind    turnKind
 	conn    *pgx.Conn
-	hold    *admit.Hold
+	held    bool
 	release func()
-	until   time.Time
 	// queue is the name that Options.NameQueue asked for.
 	queue string
 }
@@ -50,18 +49,16 @@ func (l *Line) turnKindFor(db DB, opts Options) turnKind {
 
 // startTurn takes over the connection, also when it fails.
 func (r *request) startTurn(ctx context.Context, conn *pgx.Conn, release func()) (*turn, error) {
-	hold, err := admit.HoldForTurn(ctx, conn.PgConn(), r.call(true))
+	t, a := &turn{kind: r.accepts, conn: conn, release: release}, r.newAttempt(admit.InOwnTransactions(conn))
+	err := a.Run(ctx, conn.PgConn(), func(ctx context.Context) (err error) {
+		t.Turn, t.held, err = a.Turn(ctx, r.Line.config.Turn)
+		return err
+	})
 	if err != nil {
 		release()
 		return nil, err
 	}
-	t := &turn{kind: r.accepts, conn: conn, hold: hold, release: release, until: time.Now().Add(r.Line.config.Turn)}
-	if r.NameQueue {
-		if t.queue, err = hold.Queue(ctx); err != nil {
-			t.end(ctx)
-			return nil, err
-		}
-	}
+	t.queue = r.queueName
 	return t, nil
 }
 
@@ -78,13 +75,13 @@ func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
 	r.queueName = t.queue
 	return &transaction{conn: t.conn, commitQuery: r.TxOptions.CommitQuery, release: func() {
 		usable := !t.conn.IsClosed() && !t.conn.PgConn().IsBusy() && t.conn.PgConn().TxStatus() == 'I'
-		if !usable || time.Now().After(t.until) || !r.Line.handOn(r.Key, t) {
+		if !usable || t.Left() < 0 || !r.Line.handOn(r.Key, t) {
 			t.end(ctx)
 		}
 	}}, nil
 }
 
 func (t *turn) end(ctx context.Context) {
-	t.hold.Release(ctx)
+	admit.Release(ctx, t.conn.PgConn(), t.held)
 	t.release()
 }

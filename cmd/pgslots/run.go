@@ -103,7 +103,10 @@ func holdSlot(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (hold *admi
 			return nil, err
 		}
 	}
-	switch hold, err = admit.NewHold(ctx, conn.PgConn(), call); {
+	attempt := func(ask admit.Asker) *admit.Attempt {
+		return &admit.Attempt{Ask: ask, Call: func(bool) admit.Call { return call }}
+	}
+	switch hold, err = admit.NewHold(ctx, conn, attempt); {
 	case ctx.Err() != nil:
 		return nil, ctx.Err()
 	case pgcall.SQLState(err) == "3F000":

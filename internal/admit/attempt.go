@@ -1,139 +1,82 @@
 package admit
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"strings"
+	"fmt"
+	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
-// Asker sends statements, each ended by a semicolon, and then a query. It returns the query's one value.
-type Asker func(ctx context.Context, statements, query string) (string, error)
+// Asker runs the statements, and then selects the expression and returns its value as text. It is all the input and output
+// that an Attempt has.
+type Asker func(ctx context.Context, statements []string, expr string) (string, error)
 
-// AskerFor asks in one message of the simple protocol, which prepares nothing and so passes through any pooler. first
-// goes in front of the first message. The connection's tracer sees each message, which pgx would not show it.
-func AskerFor(conn *pgx.Conn, first string) Asker {
-	return func(ctx context.Context, statements, query string) (value string, err error) {
-		statements, first = first+statements+query, ""
-		if tracer := tracerOf(conn); tracer != nil {
-			ctx = tracer.TraceQueryStart(ctx, conn, pgx.TraceQueryStartData{SQL: statements})
-			defer func() { tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{Err: err}) }()
-		}
-		results, err := conn.PgConn().Exec(ctx, statements).ReadAll()
-		if err != nil {
-			return "", err
-		}
-		if n := len(results); n > 0 && len(results[n-1].Rows) == 1 && len(results[n-1].Rows[0]) == 1 {
-			return string(results[n-1].Rows[0][0]), nil
-		}
-		return "", errors.New("pgslots: the server's answer has no value")
-	}
-}
-
-// tracerOf copies the connection's configuration only once.
-func tracerOf(conn *pgx.Conn) pgx.QueryTracer {
-	const key = "pgslots: tracer"
-	noted := conn.PgConn().CustomData()
-	if _, known := noted[key]; !known {
-		noted[key] = conn.Config().Tracer
-	}
-	tracer, _ := noted[key].(pgx.QueryTracer)
-	return tracer
-}
-
-const queueExpr = "pgslots.current_queue()"
-
-// Naming makes each answer also set queue, once the caller has one.
-func Naming(ask Asker, queue *string) Asker {
-	return func(ctx context.Context, statements, query string) (string, error) {
-		answer, err := ask(ctx, statements, "SELECT pg_catalog.concat(("+query+"), ':', "+queueExpr+")")
-		value, name, _ := strings.Cut(answer, ":")
-		*queue = cmp.Or(name, *queue)
-		return value, err
-	}
-}
-
-const (
-	stillWaiting = "waiting"
-	unlimited    = "unlimited"
-	noFunction   = "42883"
-	// refusedExpr is the answer to a try that failed: the isolation level, which the server's default may have set.
-	refusedExpr = "pg_catalog.current_setting('transaction_isolation')"
-)
-
-// Attempt takes a slot for a transaction.
+// Attempt is one caller's way to a slot.
 type Attempt struct {
 	Ask Asker
 	// Call is asked for anew before a wait, whose timeout counts from then.
 	Call func(forWait bool) Call
 
-	reserved, carried bool
+	// lending says that a call that gives the session something was sent, and lent that one has succeeded.
+	lending, lent, forSession bool
 }
 
-// MayHoldLocks reports whether an attempt that ended in err can have left the session a slot or a place, which UnreserveSQL
-// gives up. A refusal comes before any slot is taken.
-func (a *Attempt) MayHoldLocks(err error) bool { return a.carried || a.reserved && !isRefusal(err) }
+const (
+	isolationExpr = "pg_catalog.current_setting('transaction_isolation')"
+	readCommitted = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+	waiting       = "waiting"
+)
 
-func isRefusal(err error) bool {
-	switch pgcall.SQLState(err) {
-	case "55Q01", "55Q02", "55Q03", "25Q01", "25Q02", "42704", "42501", "22023", "22003", "3F000":
-		return true
-	}
-	return false
+// Unreserve gives up what MayHoldLocks has reported. It stays inside a transaction throughout, so that a pooler cannot hand the
+// lock to someone else. Commit after it, or the session goes on believing that it has a place in line.
+const Unreserve = "ROLLBACK AND CHAIN; SELECT pgslots.slot_unreserve()"
+
+// MayHoldLocks reports whether an attempt that ended in err can have left the session a slot or a place. A refusal comes
+// before anything is given to the session, but a cancel, say, can land after.
+func (a *Attempt) MayHoldLocks(err error) bool {
+	refusals := []string{"55Q01", "55Q02", "55Q03", "25Q01", "25Q02", "40P01", "42704", "42501", "42883", "22023", "22003", "3F000"}
+	return a.lent || a.lending && !slices.Contains(refusals, pgcall.SQLState(err))
 }
 
-// Abandon follows a failed attempt. It leaves the connection idle and holding nothing, or else closed.
-func Abandon(ctx context.Context, conn *pgconn.PgConn, mayHoldLocks bool) {
-	ctx, cancel := interrupt.CleanupContext(ctx)
-	defer cancel()
-	statements := "ROLLBACK"
-	if mayHoldLocks {
-		statements = UnreserveSQL + "; COMMIT"
-	} else if conn.TxStatus() == 'I' {
-		return
+// wait is the one loop. It sends first before the first call of slot_wait(), and between before each of the others.
+func (a *Attempt) wait(ctx context.Context, call Call, first, between []string, hold bool) (state string, err error) {
+	prepare, wait := "SELECT pgslots.prepare_wait(), "+call.settings(), call.expr("slot_wait", fmt.Sprint(hold))
+	for before := first; ; before = between {
+		a.lending = hold
+		if state, err = a.Ask(ctx, append(slices.Clip(before), prepare), wait); err != nil || state != waiting {
+			return state, err
+		}
+		a.lent = hold || between != nil
 	}
-	if conn.Exec(ctx, statements).Close() != nil {
-		_ = conn.Close(ctx)
+}
+
+// Hold takes a slot for the session, and says whether there is one to release. The Asker must commit each call. The server
+// ends the session if it stays idle between transactions for the lease.
+func (a *Attempt) Hold(ctx context.Context, lease time.Duration) (held bool, err error) {
+	setting := []string{fmt.Sprint("SET LOCAL pgslots.hold_timeout = ", lease.Milliseconds())}
+	a.forSession = true
+	state, err := a.wait(ctx, a.Call(true), setting, setting, true)
+	a.lent = a.lent || state == "admitted"
+	return state == "admitted", err
+}
+
+// Acquire waits in a transaction that is the caller's, and so must go on.
+func (a *Attempt) Acquire(ctx context.Context) error {
+	admitted, err := a.Ask(ctx, nil, "("+a.Call(false).TryExpr()+")::text")
+	if admitted != "true" && err == nil {
+		_, err = a.wait(ctx, a.Call(true), nil, nil, false)
 	}
+	return err
 }
 
 // TryBegin admits a transaction that has only begun, if there is no need to wait.
 func (a *Attempt) TryBegin(ctx context.Context, asked pgx.TxIsoLevel) (admitted bool, err error) {
 	isolation, err := a.tryBegin(ctx, string(asked))
 	return isolation == "" && err == nil, err
-}
-
-// tryBegin returns nothing if the transaction is admitted, and otherwise its isolation level.
-func (a *Attempt) tryBegin(ctx context.Context, asked string) (string, error) {
-	if keepsSnapshot(asked) {
-		return a.tryBeforeSnapshot(ctx, "", asked)
-	}
-	// The server's default may have set a level that keeps this statement's snapshot.
-	isolation, err := a.Ask(ctx, "", "SELECT CASE WHEN "+refusedExpr+" IN ('repeatable read', 'serializable') THEN "+refusedExpr+
-		" WHEN "+a.Call(false).TryExpr()+" THEN '' ELSE "+refusedExpr+" END")
-	if keepsSnapshot(isolation) {
-		return a.tryBeforeSnapshot(ctx, "ROLLBACK AND CHAIN; ", isolation)
-	}
-	return isolation, err
-}
-
-// Acquire waits in a transaction that is the caller's, and so must go on. Each of its statements is short.
-func (a *Attempt) Acquire(ctx context.Context) error {
-	if admitted, err := a.Ask(ctx, "", "SELECT ("+a.Call(false).TryExpr()+")::text"); admitted == "true" || err != nil {
-		return err
-	}
-	call := a.Call(true)
-	state, err := a.Ask(ctx, call.prepareSQL(), "SELECT "+call.expr("slot_wait"))
-	for err == nil && state == stillWaiting {
-		state, err = a.Ask(ctx, "", "SELECT "+call.expr("slot_wait"))
-	}
-	return err
 }
 
 // Begin admits a transaction that has only begun, with a snapshot from after the wait. Only a caller who has to wait pays
@@ -143,40 +86,46 @@ func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) error {
 	if isolation == "" || err != nil {
 		return err
 	}
-
-	call, restart := a.Call(true), ""
+	var restart []string
 	if keepsSnapshot(isolation) {
-		restart = "ROLLBACK AND CHAIN; " + isolationSQL(string(pgx.ReadCommitted))
+		restart = []string{"ROLLBACK AND CHAIN", readCommitted}
 	}
-	state, err := a.Ask(ctx, restart+call.prepareSQL(), "SELECT "+call.expr("slot_wait"))
-	if pgcall.SQLState(err) == noFunction {
-		// The database is yet to be upgraded.
-		state, err = a.Ask(ctx, "ROLLBACK AND CHAIN; "+isolationSQL(string(pgx.ReadCommitted))+call.prepareSQL(), "SELECT "+call.expr("slot_acquire"))
-	}
-	for err == nil && state == stillWaiting {
-		// A concurrent index build waits for a transaction to end, however young its snapshot.
-		a.carried = true
-		state, err = a.Ask(ctx, "SELECT pgslots.keep_place(); COMMIT AND CHAIN; "+call.prepareSQL(), "SELECT "+orDoze(call.expr("slot_wait")))
-	}
+	// A concurrent index build waits for a transaction to end, however young its snapshot.
+	call := a.Call(true)
+	_, err = a.wait(ctx, call, restart, []string{"SELECT pgslots.keep_place()", "COMMIT AND CHAIN"}, false)
 	// The commit also clears the session's note of its place, which a rollback by the caller would bring back.
-	if err == nil && (a.carried || keepsSnapshot(isolation)) {
-		a.reserved = true
-		_, err = a.Ask(ctx, "SELECT "+call.expr("slot_reserve")+"; COMMIT AND CHAIN; "+isolationSQL(isolation), "SELECT pgslots.slot_adopt()")
+	if err == nil && (a.lent || keepsSnapshot(isolation)) {
+		a.lent = true
+		_, err = a.Ask(ctx, carry("SELECT "+call.expr("slot_reserve"), isolation, "SELECT pgslots.slot_adopt(), "+call.settings()), "true")
 	}
 	return err
 }
 
-// tryBeforeSnapshot tries in a transaction of its own. A plain try would take its snapshot just before the last holder's commit.
-func (a *Attempt) tryBeforeSnapshot(ctx context.Context, restart, isolation string) (string, error) {
-	const outcome = "'pgslots._tried'"
-	call := a.Call(false)
-	a.reserved = true
-	refused, err := a.Ask(ctx, restart+isolationSQL(string(pgx.ReadCommitted))+
-		"SELECT pg_catalog.set_config("+outcome+", CASE WHEN "+call.TryExpr()+" THEN "+call.expr("slot_reserve")+"::text ELSE '' END, false); "+
-		"COMMIT AND CHAIN; "+isolationSQL(isolation),
-		"SELECT CASE WHEN pg_catalog.current_setting("+outcome+") = '' THEN "+refusedExpr+" WHEN pgslots.slot_adopt() THEN '' END")
-	a.reserved = refused == ""
-	return refused, err
+// tryBegin returns nothing if the transaction is admitted, and otherwise its isolation level.
+func (a *Attempt) tryBegin(ctx context.Context, isolation string) (_ string, err error) {
+	call, restart := a.Call(false), []string{readCommitted}
+	if !keepsSnapshot(isolation) {
+		// The server's default may have set a level that keeps this statement's snapshot.
+		isolation, err = a.Ask(ctx, nil, "CASE WHEN "+isolationExpr+" IN ('repeatable read', 'serializable') THEN "+isolationExpr+
+			" WHEN "+call.TryExpr()+" THEN '' ELSE "+isolationExpr+" END")
+		if !keepsSnapshot(isolation) {
+			return isolation, err
+		}
+		restart = []string{"ROLLBACK AND CHAIN", readCommitted}
+	}
+	// A try in the transaction itself would take its snapshot just before the last holder's commit.
+	const outcome = "pg_catalog.current_setting('pgslots.tried')"
+	try := "SELECT pg_catalog.set_config('pgslots.tried', CASE WHEN " + call.TryExpr() + " THEN " + call.expr("slot_reserve") + "::text ELSE '' END, false)"
+	a.lending = true
+	isolation, err = a.Ask(ctx, append(restart, carry(try, isolation, "SELECT pgslots.slot_adopt(), "+call.settings()+" WHERE "+outcome+" <> ''")...),
+		"CASE WHEN "+outcome+" = '' THEN "+isolationExpr+" ELSE '' END")
+	a.lending = err != nil || isolation == ""
+	return isolation, err
+}
+
+// carry takes a reserved slot into a new transaction, in one message, so that a client cannot stop halfway.
+func carry(reserve, isolation, adopt string) []string {
+	return []string{reserve, "COMMIT AND CHAIN", "SET TRANSACTION ISOLATION LEVEL " + isolation, adopt}
 }
 
 func keepsSnapshot(isolation string) bool {

@@ -127,14 +127,9 @@ func (s Slice) SQL() string {
 	wait, checks := "pgslots.slot_wait(hold => true)", ""
 	if s.Schema == SchemaReleased {
 		wait = "CASE WHEN pgslots.slot_hold() IS NULL THEN 'unlimited' ELSE 'admitted' END"
-	} else if s.Continues {
-		wait = orDoze(wait)
 	}
 	if s.CheckShared {
 		checks = " WHEN " + otherBackendSQL + " OR " + markSQL + differs + "ALL (ARRAY['', $2]) OR " + leaveMarkSQL + " IS NULL THEN 'shared'"
-	}
-	if s.CheckBlocking && s.Schema == SchemaCurrent {
-		checks += " WHEN pgslots._stalls_a_holder() THEN 'blocking'"
 	}
 	if checks != "" {
 		wait = "CASE" + checks + " ELSE " + wait + " END"

@@ -1,4 +1,4 @@
-// Package admit has the admission statements and the watched hold, for every Go caller.
+// Package admit is how every Go caller and the proxy ask for a slot. It uses only SQL that the manual documents.
 package admit
 
 import (
@@ -12,10 +12,6 @@ import (
 	"github.com/pgslots/pgslots/internal/sqltext"
 )
 
-// UnreserveSQL stays inside a transaction throughout, so that a pooler cannot hand the lock to someone else. Commit after
-// it, or the session goes on believing that it has a place in line.
-const UnreserveSQL = "ROLLBACK AND CHAIN; SELECT pgslots.slot_unreserve()"
-
 // Call is what a caller asks of a queue.
 type Call struct {
 	// Queue is empty for the role's own, and Key for whatever the session has set.
@@ -23,15 +19,29 @@ type Call struct {
 	Weight     int
 	// Timeout is the server's, or zero for none.
 	Timeout time.Duration
+	// Keepalives adds KeepalivesExpr, for a caller that cannot tell a new connection from an old one.
+	Keepalives bool
+}
+
+// KeepalivesExpr has the server notice within 40 seconds that the session's host has vanished. It lasts for the session,
+// and leaves alone what someone has set to be quick.
+const KeepalivesExpr = "CASE WHEN pg_catalog.current_setting('tcp_keepalives_idle')::integer OPERATOR(pg_catalog.>) 60 THEN pg_catalog.concat(" +
+	"pg_catalog.set_config('tcp_keepalives_idle', '15', false), pg_catalog.set_config('tcp_keepalives_interval', '5', false), " +
+	"pg_catalog.set_config('tcp_keepalives_count', '4', false), " +
+	// Not every system has this one.
+	"CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~~) '%linux%' AND pg_catalog.current_setting('client_connection_check_interval') " +
+	"OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('client_connection_check_interval', '5s', false) END) END"
+
+// UnansweredExpr covers a host that vanishes while data is on its way to it, when no keepalive is sent. It also ends a client that
+// reads nothing of a large result for that long, so it should last only as long as the slot.
+func UnansweredExpr(local bool) string {
+	return fmt.Sprintf("CASE WHEN pg_catalog.current_setting('tcp_user_timeout') OPERATOR(pg_catalog.=) '0' "+
+		"THEN pg_catalog.set_config('tcp_user_timeout', '45s', %t) END", local)
 }
 
 // TryExpr is an expression that takes the slots if there is no need to wait, and says whether it did.
 func (c Call) TryExpr() string {
-	try := fmt.Sprintf("pgslots.slot_try_acquire(%s, (%d)::integer)", sqltext.Literal(c.Queue), c.Weight)
-	if c.Key == "" {
-		return try
-	}
-	return fmt.Sprintf("CASE WHEN %s IS NOT NULL THEN %s END", c.keyExpr(), try)
+	return fmt.Sprintf("CASE WHEN ARRAY[%s] IS NOT NULL THEN pgslots.slot_try_acquire(%s, (%d)::integer) END", c.settings(), sqltext.Literal(c.Queue), c.Weight)
 }
 
 // WidenExpr is an expression that adds free slots to an admission, and gives its weight, or NULL under no limit.
@@ -42,6 +52,18 @@ func (c Call) ShareExpr(leaderPID int) string {
 	return fmt.Sprintf("pgslots.slot_share(%d, %s)", leaderPID, sqltext.Literal(c.Queue))
 }
 
+// settings lists the expressions that each transaction of the call needs.
+func (c Call) settings() string {
+	settings := UnansweredExpr(true)
+	if c.Keepalives {
+		settings += ", " + KeepalivesExpr
+	}
+	if c.Key != "" {
+		settings += ", pg_catalog.set_config('pgslots.key', " + sqltext.Literal(c.storableKey()) + ", true)"
+	}
+	return settings
+}
+
 // storableKey spells out bytes that PostgreSQL's text cannot hold, since a key often comes straight from a request.
 func (c Call) storableKey() string {
 	if !utf8.ValidString(c.Key) || strings.ContainsRune(c.Key, 0) {
@@ -50,16 +72,18 @@ func (c Call) storableKey() string {
 	return c.Key
 }
 
-func (c Call) keyExpr() string {
-	return "pg_catalog.set_config('pgslots.key', " + sqltext.Literal(c.storableKey()) + ", true)"
-}
-
-// prepareSQL goes before a wait, in each of its transactions.
-func (c Call) prepareSQL() string {
-	if c.Key == "" {
-		return "SELECT pgslots.prepare_wait(); "
+// forProxy gives statements that tell the proxy what the call is for, since it acquires before the call can run.
+func (c Call) forProxy() (statements string) {
+	timeout := ""
+	if c.Timeout != 0 {
+		timeout = *pgcall.Interval(&c.Timeout)
 	}
-	return "SELECT pgslots.prepare_wait(), " + c.keyExpr() + "; "
+	for _, setting := range [][2]string{{"queue", c.Queue}, {"key", c.storableKey()}, {"queue_timeout", timeout}} {
+		if setting[1] != "" {
+			statements += "; SET LOCAL pgslots." + setting[0] + " = " + sqltext.Literal(setting[1])
+		}
+	}
+	return statements
 }
 
 // expr calls slot_acquire or one of its kin.
@@ -70,25 +94,4 @@ func (c Call) expr(function string, more ...string) string {
 	}
 	arguments := append([]string{sqltext.Literal(c.Queue), timeout, fmt.Sprintf("(%d)::integer", c.Weight)}, more...)
 	return "pgslots." + function + "(" + strings.Join(arguments, ", ") + ")"
-}
-
-// orDoze makes a call of slot_wait() cheap for a waiter far back, whose place the session holds.
-func orDoze(wait string) string {
-	return "CASE WHEN pgslots._doze() THEN '" + stillWaiting + "' ELSE " + wait + " END"
-}
-
-func isolationSQL(level string) string { return "SET TRANSACTION ISOLATION LEVEL " + level + "; " }
-
-// forProxySQL tells the proxy what the call is for, since it acquires before the call can run.
-func (c Call) forProxySQL() (statements string) {
-	timeout := ""
-	if c.Timeout != 0 {
-		timeout = *pgcall.Interval(&c.Timeout)
-	}
-	for _, setting := range [][2]string{{"queue", c.Queue}, {"key", c.storableKey()}, {"queue_timeout", timeout}} {
-		if setting[1] != "" {
-			statements += "SET LOCAL pgslots." + setting[0] + " = " + sqltext.Literal(setting[1]) + "; "
-		}
-	}
-	return statements
 }

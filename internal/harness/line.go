@@ -59,24 +59,17 @@ func (s *Session) StartSlices(first, between, call string) <-chan error {
 	return result
 }
 
-// Impatient makes new sessions of the database sit down after 20 ms instead of most of a second.
+// Impatient makes new sessions of the database sit down after 20 ms instead of half a second.
 func (db *DB) Impatient() *DB {
 	db.T.Helper()
 	db.Admin.Exec("ALTER DATABASE " + db.Name + " SET pgslots._patience = 20")
 	return db
 }
 
-// Crowded makes a waiter far back as soon as one sits ahead of it.
-func (db *DB) Crowded() *DB {
-	db.T.Helper()
-	db.Admin.Exec("CREATE OR REPLACE FUNCTION pgslots._crowd() RETURNS integer IMMUTABLE RETURN 1")
-	return db
-}
-
 // AwaitSeated waits until the session has a place on a bench.
 func (db *DB) AwaitSeated(pid int) {
 	db.T.Helper()
-	AwaitValue(db.Admin, true, "SELECT EXISTS (SELECT FROM pgslots._locks() WHERE pid = $1 AND pgslots._kind_of(key) = 'place' AND mode = 'ShareLock')", pid)
+	AwaitValue(db.Admin, true, "SELECT EXISTS (SELECT FROM pgslots._locks() WHERE pid = $1 AND pgslots._kind_of(key) = 'place' AND mode = 'ShareLock' AND granted)", pid)
 }
 
 // AwaitInLine returns once the server shows the waiter, which has sent sql, in the line.

@@ -1,0 +1,33 @@
+-- What a caller has of a queue: a place in line, or an admission. Times are in milliseconds since 1970.
+CREATE TYPE pgslots._ticket AS (
+    role       text,
+    -- The queue that it named, if any.
+    asked      text,
+    queue_id   integer,
+    key        text,
+    -- Its locks. The last is its stamp.
+    keys       bigint[],
+    -- Whether the session owns them, and not the transaction.
+    of_session boolean,
+    -- The two idle timeouts as they were, and as they are while this ticket stands.
+    usual_idle text[],
+    our_idle   text[],
+
+    -- The rest describes a wait.
+    weight     integer,
+    arrived    bigint,
+    -- The caller's own timeout.
+    timeout    double precision,
+    seats      bigint[],
+    -- Its place on the bench of its key, its queue and the parent, or 0 for none. NULL once it is admitted.
+    places     bigint[],
+    -- When it became the first in the line where it waits.
+    first_since bigint,
+    -- The cursor that owns a waiter's locks for its transaction.
+    keeper     text,
+    -- When it last heard the alarm, and whether that was for it.
+    heard      bigint,
+    accused    boolean,
+    -- The idle timeout of its queue, when it is admitted.
+    idle_timeout_ms integer
+);

@@ -103,7 +103,7 @@ func (g *Group) tryToLead(ctx context.Context) error {
 	if g.lanes[0].conn.PgConn().CustomData()[uninstalledKey] != nil && g.opts.Queue == "" {
 		weightSQL = "CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NOT NULL THEN 0 END"
 	}
-	return g.lead(ctx, g.beginSQL(g.imported), weightSQL)
+	return g.lead(ctx, append(admit.Greeting(g.lanes[0].conn), g.beginSQL(g.imported)...), weightSQL)
 }
 
 func (g *Group) waitToLead(ctx context.Context) error {

@@ -22,7 +22,7 @@ func (s scene) awaitNextSlice(pid int) {
 
 func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
-	s.Crowded().Admin.Exec("CREATE TABLE arrivals (turn serial, who text); GRANT ALL ON arrivals, arrivals_turn_seq TO PUBLIC; INSERT INTO items VALUES (1)")
+	s.Admin.Exec("CREATE TABLE arrivals (turn serial, who text); GRANT ALL ON arrivals, arrivals_turn_seq TO PUBLIC; INSERT INTO items VALUES (1)")
 	s.Admin.Exec("SELECT pgslots.pause_queue($1)", s.role.Name)
 	var line []h.Waiter
 	for _, who := range []string{"a", "b", "c"} {
@@ -43,7 +43,6 @@ func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
 
 func TestLeavingTheBenchFromFarBackLeavesNothing(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
-	s.Crowded()
 	first := s.WaitIn(s.impatient(), work)
 	doze := func(session *h.Session) h.Waiter {
 		waiter := s.WaitIn(session, "INSERT INTO items VALUES (1)")

@@ -27,7 +27,10 @@ var ErrInUse = errors.New("pgslots: still in use")
 // lack it. Migrate those first, and then call MigratePublisher.
 var ErrPublished = errors.New("pgslots: nothing was changed")
 
-const versionTable = "pgslots.schema_version"
+const (
+	versionTable = "pgslots.schema_version"
+	beginSQL     = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; SET LOCAL client_min_messages = warning"
+)
 
 // Result says what Migrate did. From is 0 after a first install, and equals To when there was nothing to upgrade.
 type Result struct {
@@ -68,8 +71,21 @@ func install(ctx context.Context, config *pgx.ConnConfig, subscribersReady bool)
 				return fmt.Errorf("%s: %w", m.Name, err)
 			}
 		}
-		_, err := conn.Exec(ctx, src.code)
-		return err
+		if _, err := conn.Exec(ctx, src.code); err != nil {
+			return err
+		}
+		if result.From == 0 || result.From == result.To {
+			_, err := conn.Exec(ctx, src.retire)
+			return err
+		}
+		if _, err := conn.Exec(ctx, "COMMIT"); err != nil {
+			return err
+		}
+		// The upgrade stands, whatever becomes of this.
+		if _, err := conn.Exec(ctx, beginSQL+"; "+src.retire+"COMMIT"); err != nil {
+			result.Warnings = append(result.Warnings, fmt.Sprintf("the earlier release's private functions are still there (%v). Migrate again to remove them.", err))
+		}
+		return nil
 	})
 	if err != nil {
 		return Result{}, err
@@ -175,10 +191,10 @@ func inTransaction(ctx context.Context, config *pgx.ConnConfig, work func(*pgx.C
 	}
 	defer func() { _ = conn.Close(ctx) }()
 
-	if _, err = conn.Exec(ctx, "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; SET LOCAL client_min_messages = warning"); err == nil {
+	if _, err = conn.Exec(ctx, beginSQL); err == nil {
 		err = work(conn)
 	}
-	if err == nil {
+	if err == nil && conn.PgConn().TxStatus() == 'T' {
 		_, err = conn.Exec(ctx, "COMMIT")
 	}
 	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {

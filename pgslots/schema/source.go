@@ -23,7 +23,7 @@ type source struct {
 	// One of these looks for publications that would carry the migrations' changes.
 	warnIfPublished, refuseIfPublished string
 	migrations                         []*migrate.Migration
-	code                               string
+	code, retire                       string
 }
 
 var loadSource = sync.OnceValues(func() (source, error) {
@@ -55,7 +55,7 @@ var loadSource = sync.OnceValues(func() (source, error) {
 		return text.String()
 	}
 	src := source{
-		begin: step("start.sql", ""), migrations: loader.Migrations, code: code,
+		begin: step("start.sql", ""), migrations: loader.Migrations, code: code, retire: step("retire.sql", ""),
 		warnIfPublished: step("publications.sql", "WARNING"), refuseIfPublished: step("publications.sql", "EXCEPTION"),
 	}
 	return src, err
@@ -96,7 +96,7 @@ BEGIN
         set_config('search_path', caller[3], true);
 END
 $pgslots$;
-`, len(src.migrations), execute(src.opening(subscribersReady)), steps.String(), execute(src.code)), nil
+`, len(src.migrations), execute(src.opening(subscribersReady)), steps.String(), execute(src.code+src.retire)), nil
 }
 
 func execute(statements string) string {

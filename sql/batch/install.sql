@@ -18,4 +18,3 @@
 {{ template "batch/take.sql" . }}
 {{ template "batch/claim.sql" . }}
 {{ template "batch/views.sql" . }}
-{{ template "batch/version2.sql" . }}

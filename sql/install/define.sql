@@ -2,8 +2,9 @@
 --
 -- There is no list to keep: add, change or delete the CREATE OR REPLACE. An upgrade first rehearses the definitions with
 -- every private function out of the way, notes the shapes that result, and rolls that back. A function whose shape is
--- among them is replaced in place and keeps its OID. The others are renamed, so that the views stay valid until their new
--- definitions let go of them, and are then dropped. No view is dropped, so grants and users' views over ours stay.
+-- among them is replaced in place and keeps its OID. One that is in a new one's way is renamed, so that the views stay valid
+-- until their new definitions let go of it, and is then dropped. The rest are left to retire.sql. No view is dropped, so grants
+-- and users' views over ours stay.
 -- A function that a table uses, in a column, constraint or index, is its migration's and is left alone.
 DO $define$
 DECLARE
@@ -27,6 +28,8 @@ $definitions$;
     set_aside CONSTANT text := 'ALTER ROUTINE %s RENAME TO _retired_%s';
     wanted     jsonb := '{}';
     retired    regprocedure[] := '{}';
+    in_the_way regprocedure[] := '{}';
+    gone       text[] := '{}';
     dependents text;
 BEGIN
     IF current_setting('pgslots.installed_version') <> '0' THEN
@@ -38,7 +41,7 @@ BEGIN
             END LOOP;
             EXECUTE definitions;
             FOR f IN private LOOP
-                wanted := wanted || jsonb_build_object(f.shape, f.defaults);
+                wanted := wanted || jsonb_build_object(f.shape, f.defaults, f.signature, true);
             END LOOP;
             RAISE SQLSTATE 'PS000';
         EXCEPTION WHEN SQLSTATE 'PS000' THEN
@@ -46,8 +49,13 @@ BEGIN
         END;
         FOR f IN private LOOP
             CONTINUE WHEN (wanted -> f.shape)::integer >= f.defaults;
-            EXECUTE format(set_aside, f.signature, f.oid);
             retired := retired || f.oid::regprocedure;
+            IF wanted ? f.signature THEN
+                EXECUTE format(set_aside, f.signature, f.oid);
+                in_the_way := in_the_way || f.oid::regprocedure;
+            ELSE
+                gone := gone || f.signature;
+            END IF;
         END LOOP;
     END IF;
 
@@ -60,8 +68,9 @@ BEGIN
         RAISE EXCEPTION 'cannot upgrade pgslots, because other objects use private functions that it replaces: %', dependents
             USING ERRCODE = '2BP01', HINT = 'Make them use only names in schema pgslots that do not start with an underscore.';
     END IF;
-    IF retired <> '{}' THEN
-        EXECUTE 'DROP ROUTINE ' || array_to_string(retired, ', ');
+    IF in_the_way <> '{}' THEN
+        EXECUTE format('DROP ROUTINE %s CASCADE', array_to_string(in_the_way, ', '));
     END IF;
+    PERFORM set_config('pgslots.retired', array_to_string(gone, ', '), false);
 END
 $define$;

@@ -12,15 +12,16 @@ import (
 const outcome = `SELECT concat_ws(' | ', a.role, a.asked, a.queue_id, a.key, cardinality(a.keys), current_setting('idle_in_transaction_session_timeout'),
 	(SELECT string_agg(DISTINCT concat_ws(' ', pgslots._kind_of(key), mode, key = ANY (a.keys), CASE WHEN pgslots._kind_of(key) <> 'admitted' THEN pgslots._line_of(key) END,
 		CASE WHEN pgslots._kind_of(key) = 'limit' THEN pgslots._number_of(key) END), ', ') FROM pgslots._locks() WHERE pid = pg_backend_pid() AND key IS NOT NULL))
-	FROM pgslots._read_record('pgslots.admission') a`
+	FROM pgslots._read_ticket('pgslots.admission') a`
 
-func TestTheExpressLaneDoesWhatTheGeneralPathDoesOrNothing(t *testing.T) {
+func TestTheExpressLaneDoesWhatTheGeneralPathDoes(t *testing.T) {
 	t.Parallel()
 	taken, tries := 0, 0
 	rapid.Check(t, func(t *rapid.T) {
 		db := h.NewDB(t)
 		role, group := db.Role("app"), db.LimitedRole(1)
 		db.Admin.Exec("SELECT pgslots.create_queue('total', 2), pgslots.create_queue('q', 3), pgslots.bind_role('q', $1), pgslots.grant_queue('q', 'public')", role.Name)
+		db.Admin.Exec("ALTER ROLE " + role.Name + " SET track_functions = pl")
 		s, holders := db.Connect(role), []*h.Session{db.Connect(role), db.Connect(role), db.Connect(role)}
 		setting := func(values ...string) func(*rapid.T) {
 			return func(t *rapid.T) { configure(db, "q", rapid.SampledFrom(values).Draw(t, "settings")) }
@@ -41,17 +42,14 @@ func TestTheExpressLaneDoesWhatTheGeneralPathDoesOrNothing(t *testing.T) {
 				holders[rapid.IntRange(0, 2).Draw(t, "holder")].Exec("ROLLBACK; BEGIN; SELECT slot_try_acquire('q')")
 			},
 			"": func(t *rapid.T) {
-				untouched := h.Value[string](s.Exec("BEGIN"), outcome)
-				express := h.Value[bool](s, "SELECT pgslots._express()")
-				tries++
-				got := h.Value[string](s, outcome)
-				s.Exec("ROLLBACK; BEGIN; SELECT pgslots._admit(NULL, NULL, 1, 'try', false)")
-				if want := h.Value[string](s, outcome); express {
-					h.Equal(t, "what the lane did", got, want)
+				const general = "SELECT coalesce(pg_stat_get_xact_function_calls('pgslots._admit'::regproc), 0)"
+				before := h.Value[int](s.Exec("BEGIN"), general)
+				got := h.Value[string](s.Exec("SELECT slot_try_acquire()"), outcome)
+				if tries++; h.Value[int](s, general) == before {
 					taken++
-				} else {
-					h.Equal(t, "what the lane left", got, untouched)
 				}
+				s.Exec("ROLLBACK; BEGIN; SELECT pgslots._admit(NULL, NULL, 1, 'try', false)")
+				h.Equal(t, "what the call left", got, h.Value[string](s, outcome))
 				s.Exec("ROLLBACK")
 			},
 		})

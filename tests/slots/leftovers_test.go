@@ -27,7 +27,7 @@ func TestASessionNeverWaitsForItsOwnForgottenSlot(t *testing.T) {
 	role := db.LimitedRole(1)
 	s := db.Connect(role).Exec("SELECT pgslots.slot_hold(), pgslots.slot_release()").Exec("BEGIN; SELECT pgslots.slot_hold(); ROLLBACK")
 	waiter := db.Wait(role)
-	h.Contains(t, s.Fails("25Q01", "SELECT pgslots.slot_hold()").Message, "slot_release")
+	h.Contains(t, s.Fails("25Q01", "SELECT pgslots.slot_hold()").Hint, "slot_release")
 	s.Exec("SELECT pgslots.slot_release()")
 	waiter.Admitted()
 }
@@ -62,4 +62,13 @@ func TestNoSettingOfTheCallersMisreadsOurNotes(t *testing.T) {
 			db.AwaitNoLocks()
 		}
 	}
+}
+
+func TestAHoldThatARollbackRecallsAdmitsNobody(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role := db.LimitedRole(1)
+	s := db.Connect(role).Exec("SELECT pgslots.slot_hold()").Exec("BEGIN; SELECT pgslots.slot_release(); ROLLBACK")
+	db.Hold(role)
+	h.Equal(t, "a try", tries(s), false)
 }

@@ -1,8 +1,8 @@
 package slots_test
 
 import (
+	"fmt"
 	"testing"
-	"time"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 )
@@ -39,7 +39,7 @@ func TestTheHeadLooksLessOftenTheLongerItWaits(t *testing.T) {
 	db.Admin.Exec("ALTER ROLE " + role.Name + " SET track_functions = pl")
 	db.Hold(role)
 	s := db.Connect(role).Exec(`BEGIN; DO $$ BEGIN PERFORM slot_acquire(timeout => '4s'); EXCEPTION WHEN SQLSTATE '55Q01' THEN END $$`)
-	if looks := h.Value[int](s, "SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = '_gather'"); looks < 2 || looks > 250 {
+	if looks := h.Value[int](s, "SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = '_has_room'"); looks < 2 || looks > 250 {
 		t.Errorf("it looked for a slot %d times in 4 seconds", looks)
 	}
 }
@@ -120,18 +120,6 @@ func TestGivingUpAPlaceRestoresTheStatementTimeout(t *testing.T) {
 	h.Expect(s.Exec("SELECT pgslots.slot_unreserve()"), "1min", "SHOW statement_timeout")
 }
 
-func TestAClientThatStaysAwayLosesItsSessionAndNotTheLine(t *testing.T) {
-	t.Parallel()
-	db := h.NewDB(t).Impatient()
-	role := db.LimitedRole(0)
-	db.Admin.Exec("CREATE OR REPLACE FUNCTION pgslots._longest_absence() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 300")
-	h.Expect(db.Connect(role).Exec("BEGIN"), "waiting", "SELECT pgslots.slot_wait()")
-	h.Expect(db.Connect(role), "waiting", "SELECT pgslots.slot_wait(hold => true)")
-	behind := db.Wait(role)
-	db.SetLimit(role, 1)
-	behind.Admitted()
-}
-
 func TestTimeoutsAndChangesReachTheBench(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t).Impatient()
@@ -141,8 +129,9 @@ func TestTimeoutsAndChangesReachTheBench(t *testing.T) {
 	h.Contains(t, db.Connect(role).Fails("55Q01", "SELECT slot_acquire(timeout => '150 ms')").Detail, `"cause":"timeout"`, `"ahead":3`)
 	db.Connect(role).Exec("SET statement_timeout = 150").Fails("57014", "SELECT slot_acquire()")
 
-	// Long after the change, only the bench shows that some came before it.
-	db.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 3)", role.Name).Exec("UPDATE pgslots._queue SET bounded_at = 1")
+	// Long after the change, only their own locks show that some came before it.
+	db.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 3)", role.Name)
+	h.AwaitValue(db.Admin, true, "SELECT pgslots._now() > bounded_at + 3000 FROM pgslots._queue")
 	db.Connect(role).Fails("55Q02", h.Acquire)
 	db.Admin.Exec("SELECT pgslots.alter_queue($1, queue_timeout => '100 ms')", role.Name)
 	for _, w := range line {
@@ -151,84 +140,78 @@ func TestTimeoutsAndChangesReachTheBench(t *testing.T) {
 	db.AwaitNoLocks()
 }
 
-func TestOnlyAFirstOrALongWaitLooksAtTheLockTable(t *testing.T) {
-	t.Parallel()
-	db := h.NewDB(t)
-	role := db.LimitedRole(1)
-	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
-	s, holder := db.Connect(role).Exec("SET pgslots._patience = 100000"), db.Hold(role)
-	const readFirst = "BEGIN; SELECT FROM ledger; SELECT slot_acquire()"
-	s.Fails("25Q01", readFirst)
-	s.Exec("ROLLBACK").Fails("55Q01", "SELECT slot_acquire(timeout => '1 ms')")
-	short := db.WaitIn(s, readFirst)
-	holder.Exec("COMMIT")
-	short.Admitted().Exec("ROLLBACK; SET pgslots._patience = 20")
-
-	holder.Exec(h.Acquire)
-	h.Contains(t, s.Fails("25Q01", readFirst).Message, "lock on", "ledger")
-	s.Exec("ROLLBACK; SET pgslots._patience = 100000").Fails("25Q01", "BEGIN; INSERT INTO ledger VALUES (1); SELECT slot_acquire()")
-}
-
-func TestAWaiterThatADeferrableHolderWaitsForIsRefused(t *testing.T) {
+func TestTheLockTableIsReadOnlyByTheWatch(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t).Impatient()
-	role := db.LimitedRole(2)
-	reader, other := db.Connect(role).Exec("SELECT pgslots.slot_hold()"), db.Hold(role)
-	head := db.Wait(role)
-	writer := db.WaitIn(db.Connect(role), "BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT slot_acquire()")
-	read := reader.Start("BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY DEFERRABLE; SELECT 1")
-	h.AwaitValue(db.Admin, true, "SELECT $2 = ANY (pg_safe_snapshot_blocking_pids($1))", reader.PID, writer.PID)
-
-	// While another holder can end, it is only a delay.
-	db.StaysAtHead(head, 200*time.Millisecond)
-	db.AwaitCounts(2, 2)
-	db.SetLimit(role, 1)
-	other.Exec("COMMIT")
-	h.Contains(t, writer.Refused("40P01").Hint, "slot_reserve")
-	h.Check(t, h.Receive(t, "the safe snapshot", read))
+	role := db.LimitedRole(0)
+	db.Admin.Exec("ALTER ROLE " + role.Name + " SET track_functions = pl")
+	db.AwaitSeated(db.Wait(role).PID)
+	behind := db.Wait(role)
+	db.AwaitSeated(behind.PID)
+	db.SetLimit(role, 2)
+	h.Expect(behind.Admitted(), "", `SELECT coalesce(string_agg(funcname, ' '), '') FROM pg_stat_xact_user_functions
+		WHERE funcname IN ('_sessions', '_blocking_waiters')`)
 }
 
-func TestAWaiterDozesOnlyWhileNothingCanConcernIt(t *testing.T) {
+func TestPlacesCloseUpSoThatTheBenchNeverRunsOut(t *testing.T) {
 	t.Parallel()
-	const carry = "SELECT pgslots.keep_place(); COMMIT AND CHAIN"
-	for name, wake := range map[string]func(db *h.DB, ahead *h.Session){
-		"the rules change":   func(db *h.DB, _ *h.Session) { db.Admin.Exec("SELECT pgslots.create_queue('other', 1)") },
-		"queuing is off":     func(db *h.DB, _ *h.Session) { db.Admin.Exec("SELECT pgslots.set_enabled(false)") },
-		"the one ahead goes": func(_ *h.DB, ahead *h.Session) { ahead.Exec("ROLLBACK") },
-		"its time is up":     nil,
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			db := h.NewDB(t).Impatient().Crowded()
-			role, timeout := db.LimitedRole(0), "1h"
-			if wake == nil {
-				timeout = "3s"
-			}
-			ahead, behind := db.Connect(role).Exec("BEGIN"), db.Connect(role).Exec("BEGIN")
-			h.Expect(ahead, "waiting", "SELECT pgslots.slot_wait()")
-			h.Expect(behind, "waiting", "SELECT pgslots.slot_wait(timeout => '"+timeout+"')")
-			h.Expect(behind, "waiting", "SELECT pgslots.slot_wait()") // The first slice only seats it.
-			h.Expect(behind.Exec(carry), true, "SELECT pgslots._doze()")
-			h.Expect(db.Admin, 2, "SELECT position FROM pgslots.tickets WHERE pid = $1", behind.PID)
-			if wake == nil {
-				h.Await(t, "dozing", false, func() bool { return h.Value[bool](behind.Exec(carry), "SELECT pgslots._doze()") })
-				return
-			}
-			wake(db, ahead)
-			h.Expect(behind.Exec(carry), false, "SELECT pgslots._doze()")
-		})
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(0)
+	first := db.Wait(role)
+	db.AwaitSeated(first.PID)
+	// It stands in for the last of some 65,000 who came and went behind the first.
+	passing := h.Connect(t, db.DSN).Exec(`BEGIN; SELECT pg_advisory_xact_lock(pgslots._key('place', id, 65533)),
+		pg_advisory_xact_lock_shared(pgslots._row_key(id, 65533)), pg_advisory_xact_lock_shared(pgslots._section_key(id, 65533))
+		FROM (SELECT (pgslots._route_of('` + role.Name + `')).queue_id) q (id)`)
+	line := []h.Waiter{first, db.Wait(role), db.WaitInSlices(db.Connect(role), begin, h.NextSlice, "slot_wait()")}
+	const last = "SELECT max(pgslots._number_of(key)) FROM pgslots._locks() WHERE pgslots._kind_of(key) = 'place' AND mode = 'ShareLock' AND granted"
+	h.AwaitValue(db.Admin, 65535, last)
+	h.Contains(t, db.Connect(role).Fails("55Q02", h.Acquire).Message, "no place left")
+	passing.Exec("ROLLBACK")
+	h.AwaitValue(db.Admin, true, "SELECT ("+last+") < 10")
+	line = append(line, db.Wait(role))
+	db.SetLimit(role, 1)
+	for _, next := range line {
+		leave(next.Admitted())
 	}
 }
 
-func TestACancelledDozeGivesUpThePlace(t *testing.T) {
+func TestHeavyWaitersNeedFewEntriesInTheLockTable(t *testing.T) {
 	t.Parallel()
-	db := h.NewDB(t).Impatient().Crowded()
-	role := db.LimitedRole(0)
-	db.Connect(role).Exec("BEGIN; SELECT pgslots.slot_wait()")
-	behind := db.Connect(role).Exec("BEGIN; SELECT pgslots.slot_wait(); SELECT pgslots.slot_wait(); SELECT pgslots.keep_place(); COMMIT AND CHAIN")
-	dozing := behind.Exec("SET LOCAL pgslots._patience = 10000").Start("SELECT pgslots._doze()")
-	h.AwaitValue(db.Admin, true, "SELECT cardinality(pg_blocking_pids($1)) > 0", behind.PID)
-	db.Admin.Exec("SELECT pg_cancel_backend($1)", behind.PID)
-	h.WantSQLState(t, "the doze", h.Receive(t, "the cancel", dozing), "57014")
-	h.Expect(db.Admin, 0, "SELECT count(key) FROM pgslots._locks() WHERE pid = $1", behind.PID)
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(600)
+	configure(db, role.Name, `{"key_limit": 600}`)
+	holder := db.Hold(role)
+	var line []h.Waiter
+	for key := range 40 {
+		line = append(line, db.WaitIn(db.Connect(role), fmt.Sprintf("SET pgslots.key = %d; %s", key, weighing(600))))
+	}
+	db.AwaitSeated(line[39].PID)
+	h.Expect(db.Admin, true, "SELECT count(key) < 40 * 20 FROM pgslots._locks()")
+	holder.Exec("COMMIT")
+	for _, next := range line {
+		next.Admitted().Exec("COMMIT")
+	}
+}
+
+func TestSwitchingKeysOnKeepsTheOrderOfThoseWhoWait(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(1)
+	holder := db.Hold(role)
+	var line []h.Waiter
+	join := func(keys ...string) {
+		for _, key := range keys {
+			line = append(line, forms[len(line)%len(forms)].wait(db, db.Connect(role).Exec("SET pgslots.key = "+key), 1))
+		}
+	}
+	join("a", "a", "b", "a", "c", "b")
+	configure(db, role.Name, `{"key_limit": 1, "active_limit": 0}`)
+	leave(holder)
+	join("d", "a")
+	h.AwaitValue(db.Admin, 8, "SELECT count(*) FROM pgslots._sessions() WHERE queue_rank[1] = 0")
+	configure(db, role.Name, `{"key_limit": 2, "active_limit": 1}`)
+	for _, next := range line {
+		leave(next.Admitted())
+	}
 }

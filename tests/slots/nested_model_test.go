@@ -77,9 +77,12 @@ func (n *nested) acquire(t *rapid.T) {
 	n.waiters = append(n.waiters, c)
 }
 
-// noteAdmissions reads the lock table once, so that it judges those admitted together as one step.
+// noteAdmissions reads the lock table once, so that it judges those admitted together as one step, and counts against a
+// waiter only those admitted after it was seen in its queue's line.
 func (n *nested) noteAdmissions(t *rapid.T) {
-	active := h.Value[[]int](n.db.Admin, "SELECT array_agg(pid) FROM pgslots.tickets WHERE state = 'active'")
+	seen := h.Value[map[string][]int](n.db.Admin, `SELECT jsonb_build_object('active', array_agg(pid) FILTER (WHERE active),
+		'in line', array_agg(pid) FILTER (WHERE queue_rank IS NOT NULL AND NOT active)) FROM pgslots._sessions()`)
+	active := seen["active"]
 	for _, c := range slices.Clone(n.waiters) {
 		if !slices.Contains(active, c.PID) {
 			continue
@@ -97,6 +100,11 @@ func (n *nested) noteAdmissions(t *rapid.T) {
 			}
 		}
 	}
+	for _, c := range n.waiters {
+		if c.passedBy == nil && slices.Contains(seen["in line"], c.PID) {
+			c.passedBy = map[string]int{}
+		}
+	}
 }
 
 func (n *nested) check(t *rapid.T) {
@@ -104,12 +112,6 @@ func (n *nested) check(t *rapid.T) {
 		n.noteAdmissions(t)
 		return slices.ContainsFunc(n.waiters, func(c *caller) bool { return !n.mayWait(c) })
 	})
-	inQueueLine := h.Value[[]int](n.db.Admin, "SELECT array_agg(pid) FROM pgslots._sessions() WHERE queue_rank IS NOT NULL AND NOT active")
-	for _, c := range n.waiters {
-		if c.passedBy == nil && slices.Contains(inQueueLine, c.PID) {
-			c.passedBy = map[string]int{}
-		}
-	}
 }
 
 // resize only raises: a lowering races with admissions under way, and the tests of each kind of line cover it.

@@ -111,11 +111,16 @@ func TestAChangeBetweenTheTwoLooksAtTheRulesApplies(t *testing.T) {
 			first.Exec(lock)
 			call := s.Start("SELECT set_config('test.passed', slot_try_acquire(" + arguments + ")::text, false)")
 			h.AwaitValue(db.Admin, true, blocked, s.PID, first.PID)
-			locked := second.Start(lock)
-			h.AwaitValue(db.Admin, true, blocked, second.PID, first.PID)
-			first.Exec("COMMIT")
-			h.Check(t, h.Receive(t, "the second lock", locked))
-			h.AwaitValue(db.Admin, true, blocked, s.PID, second.PID)
+			// The express path has only the second look.
+			if arguments == "" {
+				first, second = second, first
+			} else {
+				locked := second.Start(lock)
+				h.AwaitValue(db.Admin, true, blocked, second.PID, first.PID)
+				first.Exec("COMMIT")
+				h.Check(t, h.Receive(t, "the second lock", locked))
+				h.AwaitValue(db.Admin, true, blocked, s.PID, second.PID)
+			}
 			h.Expect(db.Admin, true, "SELECT count(*) > 1 FROM pg_locks WHERE pid = $1 AND locktype = 'advisory'", s.PID)
 			second.Exec("SELECT pgslots.set_role_limit($1, $2)", role.Name, limit).Exec("COMMIT")
 			if err := h.Receive(t, "the call", call); arguments != "" && limit > 0 {
@@ -160,7 +165,7 @@ func TestNobodyTakesAFreeSlotPastTheHead(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(4)
 	holder, s := db.Hold(role), db.Connect(role)
-	head := h.Connect(t, db.DSN).Exec("BEGIN; SELECT pg_advisory_xact_lock(pgslots._key('gate', id, 0)) FROM pgslots._queue")
+	head := h.Connect(t, db.DSN).Exec("BEGIN; SELECT pg_advisory_xact_lock_shared(pgslots._key('weight', id, 1)), pg_advisory_xact_lock(pgslots._key('gate', id, 0)) FROM pgslots._queue")
 	h.Equal(t, "a plain call", passes(s), false)
 	h.Expect(s, false, "SELECT slot_try_acquire($1)", role.Name)
 	h.Expect(holder, 1, "SELECT pgslots.slot_widen(2)")

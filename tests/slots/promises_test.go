@@ -249,39 +249,6 @@ func TestATransactionAdmittedWithNoLimitStaysAdmitted(t *testing.T) {
 	h.Equal(t, "try in the next transaction", tries(early.Exec("COMMIT")), false)
 }
 
-func TestATransactionWithLocksMayNotWait(t *testing.T) {
-	t.Parallel()
-	db := h.NewDB(t)
-	role := db.LimitedRole(1)
-	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
-	s := db.Connect(role)
-	firsts := map[string]string{
-		"SELECT FROM ledger":              "ledger",
-		"INSERT INTO ledger VALUES (1)":   "already written",
-		"SELECT pg_advisory_xact_lock(7)": "advisory lock",
-	}
-	for first := range firsts {
-		s.Exec("BEGIN; " + first + "; SELECT slot_acquire(); ROLLBACK")
-	}
-	db.Hold(role)
-	for first, cause := range firsts {
-		h.Contains(t, s.Fails("25Q01", "BEGIN; "+first+"; SELECT slot_acquire()").Message, role.Name, cause)
-		s.Exec("ROLLBACK")
-	}
-	db.WaitIn(s, "BEGIN; SELECT count(*) FROM pg_type; SELECT slot_acquire()")
-}
-
-func TestAnEarlierTransactionsPredicateLocksDoNotForbidWaiting(t *testing.T) {
-	t.Parallel()
-	db := h.NewDB(t)
-	role := db.LimitedRole(1)
-	db.Admin.Exec("CREATE TABLE ledger (n integer); GRANT ALL ON ledger TO PUBLIC")
-	db.Connect(role).Exec("BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT slot_acquire()")
-	s := db.Connect(role).Exec("BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT FROM ledger; COMMIT")
-	h.Expect(db.Admin, 1, "SELECT count(*) FROM pg_locks WHERE pid = $1 AND mode = 'SIReadLock'", s.PID)
-	db.WaitIn(s, h.Acquire)
-}
-
 func TestTheCallersSettingsAreKept(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)

@@ -138,22 +138,13 @@ func TestAWeightAboveTheLimitIsRefused(t *testing.T) {
 
 func TestAWaiterIsNotRefusedByALimitThatHasSinceRisen(t *testing.T) {
 	t.Parallel()
-	db := h.NewDB(t)
+	db := h.NewDB(t).Impatient()
 	role := db.LimitedRole(0)
-	// This stops a waiter after it has read the limit, and before it sees who is ahead.
-	db.Admin.Exec(`ALTER FUNCTION pgslots._survey RENAME TO _real_survey;
-		CREATE FUNCTION pgslots._survey(waiter pgslots._waiter, route pgslots._route, for_session boolean) RETURNS bigint[]
-		LANGUAGE plpgsql AS $$ BEGIN
-			PERFORM pg_advisory_lock(1), pg_advisory_unlock(1);
-			RETURN pgslots._real_survey(waiter, route, for_session);
-		END $$;
-		SELECT pg_advisory_lock(1)`)
-	heavy := db.WaitIn(db.Connect(role).Exec("SET pgslots._patience = 100000"), weighing(2))
+	heavy := db.Connect(role).Exec("BEGIN")
+	h.Expect(heavy, "waiting", "SELECT pgslots.slot_wait(weight => 2)")
 	db.SetLimit(role, 1)
-	h.AwaitValue(db.Admin, true, "SELECT pg_backend_pid() = ANY (pg_blocking_pids($1))", heavy.PID)
 	db.SetLimit(role, 2)
-	db.Admin.Exec("SELECT pg_advisory_unlock(1)")
-	heavy.Admitted()
+	h.Expect(heavy, "admitted", "SELECT pgslots.slot_wait(weight => 2)")
 }
 
 func TestDroppingAQueueLetsItsWaitersThrough(t *testing.T) {

@@ -2,8 +2,6 @@ package upkeep_test
 
 import (
 	"fmt"
-	"sync"
-	"sync/atomic"
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
@@ -88,52 +86,4 @@ func TestManyQueuesArePublishedInShards(t *testing.T) {
 	db.StaysAtHead(waiter, 0)
 	holder.Exec("COMMIT")
 	waiter.Admitted()
-}
-
-// Each client sends what the released library, proxy or manual does, before, during and after the upgrade.
-func TestReleasedClientsWorkStraightThroughAnUpgrade(t *testing.T) {
-	fromEachRelease(t, func(t *testing.T, db *h.DB, upgrade func()) {
-		limited, roomy, free := db.LimitedRole(2), db.LimitedRole(100), db.Role("free")
-		gauge := db.Gauge(2)
-		const wait = "SELECT pgslots.prepare_wait(); "
-		var stop atomic.Bool
-		var clients sync.WaitGroup
-		var rounds []*atomic.Int64
-		repeat := func(s *h.Session, messages ...string) {
-			count := new(atomic.Int64)
-			rounds = append(rounds, count)
-			clients.Go(func() {
-				for ; !stop.Load(); count.Add(1) {
-					for _, message := range messages {
-						if err := s.Try(message); err != nil {
-							t.Errorf("%s: %v", message, err)
-						}
-					}
-				}
-			})
-		}
-		repeat(db.Connect(limited), h.Acquire, "SELECT work(); COMMIT")
-		repeat(db.Connect(limited), "BEGIN; SELECT pgslots.slot_try_acquire(NULL, (1)::integer)",
-			wait+"SELECT pgslots.slot_acquire(NULL, '60000 ms', (1)::integer), pgslots.slot_widen(2)", "SELECT work(); COMMIT")
-		repeat(db.Connect(limited), "BEGIN; "+wait+"SELECT pgslots.slot_reserve(NULL, NULL, (2)::integer); COMMIT AND CHAIN; "+
-			"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT pgslots.slot_adopt()", "SELECT work(); COMMIT")
-		repeat(db.Connect(limited), wait+"SELECT pgslots.slot_hold()", "SELECT work()", "SELECT pgslots.slot_release()")
-		repeat(db.Connect(roomy), "SELECT slot_acquire()")
-		repeat(db.Connect(free), "SELECT slot_acquire()")
-		awaitProgress := func() {
-			for _, count := range rounds {
-				earlier := count.Load()
-				h.Await(t, "rounds of a client", true, func() bool { return count.Load() > earlier+1 || t.Failed() })
-			}
-		}
-		defer clients.Wait()
-		defer stop.Store(true)
-		awaitProgress()
-		upgrade()
-		awaitProgress()
-		stop.Store(true)
-		clients.Wait()
-		h.Equal(t, "calls beyond the limit", gauge.Excess(), 0)
-		db.AwaitNoLocks()
-	})
 }

@@ -64,19 +64,12 @@ func rowsOf(s *h.Session, view, columns string) string {
 	return h.Value[string](s, fmt.Sprintf("SELECT string_agg(r::text, E'\n' ORDER BY r::text) FROM (SELECT %s FROM pgslots.%s) r", columns, view))
 }
 
-func TestAnUpgradeKeepsLimitsGrantsAndTheLine(t *testing.T) {
+func TestAnUpgradeKeepsLimitsGrantsAndHolders(t *testing.T) {
 	fromEachRelease(t, func(t *testing.T, db *h.DB, upgrade func()) {
 		s := hire(db)
 		furnish(db, s)
 		holder := db.Hold(s.reports)
-		line := []h.Waiter{
-			db.Wait(s.reports),
-			db.WaitIn(db.Connect(s.reports), "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT slot_acquire()"),
-			db.Wait(s.reports),
-		}
 		keeper := db.Connect(s.bound).Exec("SELECT pgslots.slot_hold(weight => 2)")
-		guest := db.WaitIn(db.Connect(s.guest), "BEGIN; SELECT slot_acquire('etl')")
-		paused := db.WaitIn(db.Connect(s.guest), "BEGIN; SELECT slot_acquire('paused')")
 		state := func() string {
 			return rowsOf(db.Admin, "queues", `queue, active_limit, active, waiting, waiting_since, queue_timeout, max_waiting, idle_timeout,
 				roles, granted_to, own_role, observe, paused, rejecting`) + "\n" +
@@ -87,13 +80,15 @@ func TestAnUpgradeKeepsLimitsGrantsAndTheLine(t *testing.T) {
 		upgrade()
 		h.Equal(t, "queues and tickets", state(), before)
 		deputy := db.Connect(s.deputy)
-		h.Expect(deputy, "1 3", "SELECT concat_ws(' ', active, waiting) FROM dashboard WHERE queue = $1", s.reports.Name)
+		h.Expect(deputy, "1 0", "SELECT concat_ws(' ', active, waiting) FROM dashboard WHERE queue = $1", s.reports.Name)
 		deputy.Fails("42501", "SELECT FROM pgslots.bypassers")
 		deputy.Fails("42501", "SELECT slot_try_acquire('etl')")
 
-		// A newcomer runs the new code, behind those who are still inside the old.
-		line = append(line, db.Wait(s.reports))
+		line := []h.Waiter{db.Wait(s.reports), db.Wait(s.reports)}
+		guest := db.WaitIn(db.Connect(s.guest), "BEGIN; SELECT slot_acquire('etl')")
+		paused := db.WaitIn(db.Connect(s.guest), "BEGIN; SELECT slot_acquire('paused')")
 		holder.Exec("SELECT slot_acquire()")
+		keeper.Exec("SELECT slot_acquire()")
 		for i, next := range line {
 			db.StaysAtHead(next, 0)
 			holder.Exec("COMMIT")

@@ -3,10 +3,7 @@
 {{ define "slot_acquire" -}}
 slot_acquire(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
 RETURNS double precision LANGUAGE plpgsql AS $body$
-BEGIN
-    IF pgslots._has_no_arguments(queue, timeout, weight) AND pgslots._express() THEN
-        RETURN 0::double precision;
-    END IF;
+{{ template "express" (dict "timeout" "timeout" "admitted" "0::double precision") }}
     RETURN pgslots._admit(queue, timeout, weight, 'wait', false);
 END
 $body$
@@ -14,10 +11,7 @@ $body$
 {{- define "slot_try_acquire" -}}
 slot_try_acquire(queue text DEFAULT NULL, weight integer DEFAULT 1)
 RETURNS boolean LANGUAGE plpgsql AS $body$
-BEGIN
-    IF pgslots._has_no_arguments(queue, NULL, weight) AND pgslots._express() THEN
-        RETURN true;
-    END IF;
+{{ template "express" (dict "timeout" "NULL" "admitted" "true") }}
     RETURN pgslots._admit(queue, NULL, weight, 'try', false) IS NOT NULL;
 END
 $body$
@@ -26,10 +20,23 @@ $body$
 CREATE OR REPLACE FUNCTION pgslots.{{ template "slot_acquire" }};
 CREATE OR REPLACE FUNCTION pgslots.{{ template "slot_try_acquire" }};
 
+-- The server arms its timeouts before a statement starts, so only an earlier statement can lift them for a wait.
 CREATE OR REPLACE FUNCTION pgslots.prepare_wait() RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    saved text[] := ARRAY[current_setting('statement_timeout'), coalesce(current_setting('transaction_timeout', true), '0'),
+                          current_setting('client_connection_check_interval')];
 BEGIN
-    RETURN (current_setting('pgslots.suspended', true) <> '') IS TRUE OR pgslots._suspend_timeouts();
+    IF (current_setting('pgslots.suspended', true) <> '') IS NOT TRUE THEN
+        PERFORM set_config('pgslots.suspended', saved::text, true), set_config('statement_timeout', '0', true),
+                CASE WHEN saved[2] <> '0' THEN set_config('transaction_timeout', '0', true) END;
+        BEGIN
+            PERFORM set_config('client_connection_check_interval', '1s', true) WHERE saved[3] = '0';
+        EXCEPTION WHEN invalid_parameter_value THEN
+            NULL; -- This operating system cannot report a closed socket.
+        END;
+    END IF;
+    RETURN true;
 END
 $$;
 
@@ -43,20 +50,10 @@ BEGIN
 END
 $$;
 
--- Lets a waiter's place outlive its transaction, until the next slot_wait(). It says whether there is a place.
-CREATE OR REPLACE FUNCTION pgslots.keep_place() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    waiter pgslots._waiter := pgslots._read_waiter();
-BEGIN
-    RETURN waiter.kept IS NOT NULL AND (waiter.carried OR pgslots._carry(waiter));
-END
-$$;
-
 -- The queue that has admitted this transaction or session, or in which it is between two calls of slot_wait().
 CREATE OR REPLACE FUNCTION pgslots.current_queue() RETURNS text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN pgslots._queue_name(coalesce((pgslots._read_record('pgslots.admission')).queue_id, (pgslots._read_waiter()).queue_id));
+    RETURN pgslots._queue_name((pgslots._read_ticket('pgslots.admission')).queue_id);
 END
 $$;

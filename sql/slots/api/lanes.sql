@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION pgslots.slot_widen(up_to integer) RETURNS integer
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    admission pgslots._admission := pgslots._read_record('pgslots.admission');
+    admission pgslots._ticket := pgslots._read_ticket('pgslots.admission');
     weight    integer;
     version   text := pgslots._version(pgslots._published(), pgslots._enabled());
     route     pgslots._route;
@@ -13,14 +13,14 @@ DECLARE
 BEGIN
     IF admission.keys = '{}' THEN
         RETURN NULL;
-    ELSIF admission.keys IS NULL THEN
+    ELSIF admission.keys IS NULL OR admission.places IS NOT NULL THEN
         RAISE EXCEPTION 'this transaction has not been admitted' USING ERRCODE = '55000', HINT = 'Call slot_acquire() first.';
     ELSIF (up_to BETWEEN 1 AND 10000) IS NOT TRUE THEN
         PERFORM pgslots._check_range('up_to', up_to, 1, 'Give the most weight that the work can use.');
     END IF;
     weight := pgslots._weight_of(admission.keys);
     route := pgslots._route_now(admission.queue_id, admission.key);
-    IF pgslots._is_held(admission) THEN
+    IF admission.of_session THEN
         -- Behind the proxy, each further connection would queue for a slot of its own.
         RETURN greatest(weight, 1);
     ELSIF weight = 0 THEN
@@ -33,7 +33,7 @@ BEGIN
         admission.keys := taken;
         weight := weight + 1;
     END LOOP;
-    RETURN CASE WHEN set_config('pgslots.admission', pgslots._record_text(admission), true) <> '' THEN weight END;
+    RETURN CASE WHEN pgslots._record(admission.asked, admission.queue_id, admission.keys, admission.key) THEN weight END;
 END
 $$;
 

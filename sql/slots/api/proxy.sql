@@ -40,37 +40,3 @@ BEGIN
     key := left(route.key, 100);
 END
 $$;
-
--- Whether a holder in the caller's queue waits for a lock that the caller alone keeps from it. The caller can then work in that
--- holder's stead, and must, if either is ever to finish. If its transaction keeps anyone else from a table or a row, directly or
--- through others, it may wait no longer. It reads the lock table.
-CREATE OR REPLACE FUNCTION pgslots._stalls_a_holder() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    stalled      integer[];
-    in_their_way boolean;
-BEGIN
-    WITH RECURSIVE blocked AS MATERIALIZED (
-        SELECT l.pid, l.locktype, pg_blocking_pids(l.pid) AS blockers FROM pgslots._locks() l
-        WHERE NOT l.granted AND pgslots._kind_of(l.key) IS NULL
-    ), behind AS (
-        -- An advisory lock can be the session's, which a refusal would not free.
-        SELECT b.pid, b.locktype FROM blocked b WHERE pg_backend_pid() = ANY (b.blockers) AND b.locktype <> 'advisory'
-        UNION
-        SELECT b.pid, b.locktype FROM blocked b JOIN behind ON behind.pid = ANY (b.blockers)
-    )
-    SELECT ARRAY(SELECT b.pid FROM blocked b WHERE b.blockers = ARRAY[pg_backend_pid()]),
-           -- CREATE INDEX CONCURRENTLY expects to wait for transactions.
-           EXISTS (SELECT FROM behind b WHERE b.locktype <> 'virtualxid')
-    INTO stalled, in_their_way;
-
-    IF stalled <> '{}' AND EXISTS (SELECT FROM pgslots._sessions() s
-                                   WHERE s.active AND s.queue_id = (pgslots._own_route()).queue_id AND s.pid = ANY (stalled)) THEN
-        RETURN true;
-    ELSIF in_their_way THEN
-        RAISE EXCEPTION 'cannot go on waiting for a slot: another session waits for a lock that this transaction holds'
-            USING ERRCODE = '25Q01', HINT = 'Try the transaction again. With --only-work=false, the proxy takes the slot before its first query.';
-    END IF;
-    RETURN false;
-END
-$$;

@@ -8,7 +8,7 @@
 -- locks one and lets it go again, with no subtransaction. It always returns true.
 CREATE OR REPLACE FUNCTION pgslots._refresh() RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN pg_indexes_size('pgslots._refresh_target'::regclass) = 0;
+RETURN pg_indexes_size('pgslots._refresh_target'::regclass) IS NOT NULL;
 
 -- Differs after a restore or pg_upgrade, when the copy's role numbers, or its rows, may no longer be the tables'.
 CREATE OR REPLACE FUNCTION pgslots._origin() RETURNS text
@@ -165,7 +165,7 @@ BEGIN
         PERFORM pgslots._define(s.shard, 'BEGIN RETURN NULL; END')
         FROM (SELECT p.proname::text AS shard FROM pg_proc p WHERE p.pronamespace = 'pgslots'::regnamespace AND p.proname ~ '^_shard_[0-9]+$'
               EXCEPT SELECT pgslots._shard_of(name) FROM jsonb_object_keys(config) name) s;
-        config := jsonb_strip_nulls(jsonb_build_object('sharded', true, 'version', config -> 'version', 'bound', config -> 'bound', 'plan', config -> 'plan'));
+        config := jsonb_strip_nulls(jsonb_build_object('sharded', true, 'version', config -> 'version', 'bound', config -> 'bound'));
     END IF;
     PERFORM pgslots._define('_published', pgslots._constant_body(config::text, 'jsonb', '_read_entries'));
     PERFORM set_config('pgslots.changing', '', true);

@@ -46,13 +46,12 @@ LANGUAGE sql IMMUTABLE
 RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
 
 -- The entries are:
---   route ID   the queue's route, as text
---   queue ID   its name, its owner, and the roles that may name it
---   name NAME  its id
---   role OID   the role's bindings, in the order in which they are tried
---   plan NAME  the role's plan for the express path, if it has a plain queue with one line at most
---   bound      the roles that have bindings, unless they are too many to test one by one
---   plan       the express path's plan for all other roles
+--   route ID      the queue's route, as text
+--   queue ID      its name, its owner, and the roles that may name it
+--   name NAME     its id
+--   role OID      the role's bindings, in the order in which they are tried
+--   express NAME  what the express path needs to admit the role, if its plain queue has no keys, parent or children
+--   bound         the roles that have bindings, unless they are too many to test one by one
 CREATE OR REPLACE FUNCTION pgslots._entries() RETURNS TABLE (name text, entry jsonb)
 LANGUAGE sql STABLE
 BEGIN ATOMIC
@@ -71,15 +70,16 @@ BEGIN ATOMIC
                      ORDER BY length(replace(m.pattern, '*', '')) DESC NULLS LAST, length(m.pattern), m.setting COLLATE "C", m.pattern COLLATE "C")
     FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL GROUP BY m.role_oid
     UNION ALL
-    SELECT 'plan ' || m.seen_name, to_jsonb(ROW(m.role_oid, NULL, r.queue_id, r.idle_timeout_ms, CASE WHEN l.higher_limits IS NOT NULL THEN l::text END,
-                                                least(l.capacity, CASE WHEN l.id IS NOT NULL THEN 8 END), l.capacity,
-                                                l.gate, l.bench, l.first_slot, l.limit_key)::text)
+    SELECT 'express ' || m.seen_name, jsonb_strip_nulls(jsonb_build_object(
+               'role', m.role_oid::bigint, 'queue', r.queue_id, 'idle_timeout_ms', r.idle_timeout_ms,
+               'note', ARRAY[replace(m.seen_name, '%', '%%'), NULL, r.queue_id::text, format('{%%s,%s,%%s}', l.limit_key)]::text,
+               'capacity', l.capacity, 'waiters_mark', pgslots._key('weight', l.id, 1), 'first_slot', l.first_slot, 'limit_key', l.limit_key,
+               'lowered_line', CASE WHEN l.higher_limits IS NOT NULL THEN l::text END))
     FROM pgslots._queue_role m JOIN routes r ON r.queue_id = m.queue_id, unnest(ARRAY[r.lines[1]]) l
     WHERE m.relation IN ('owns', 'bound') AND m.role_oid IS NOT NULL AND r.key_from IS NULL AND r.observed IS NULL AND (r.lines[2]).id IS NULL
+      AND NOT EXISTS (SELECT FROM pgslots._queue child WHERE child.parent_id = r.queue_id)
       AND NOT EXISTS (SELECT FROM pgslots._queue_role c WHERE c.role_oid = m.role_oid AND c.relation = 'when')
     UNION ALL
-    SELECT e.name, to_jsonb(e.entry)
-    FROM (SELECT coalesce(array_agg(DISTINCT m.role_oid), '{}') AS roles FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL) b,
-         LATERAL (VALUES ('bound', b.roles::text), ('plan', ROW(NULL, b.roles, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::text)) e (name, entry)
-    WHERE cardinality(b.roles) <= 250;
+    SELECT 'bound', to_jsonb(coalesce(array_agg(DISTINCT m.role_oid), '{}')::text) FROM pgslots._queue_role m
+    WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL HAVING count(DISTINCT m.role_oid) <= 250;
 END;

@@ -1,99 +1,115 @@
--- Sitting on a bench. The setting pgslots._ahead lists the places that were ahead of the waiter's, the youngest first.
--- It is 'unknown' until the waiter has looked.
+-- The bench: numbered places, which keep the order of those who wait long. A sitter holds its place shared for as long as it
+-- waits, and exclusively as well while it is present. It also holds a key for its row of 32 places, one for its section of
+-- 1,024, and one for the whole bench, so that probes can skip what is empty. Nobody reads the lock table.
 
--- Reads the lock table, once for each new place. It returns the older places on that bench, and refuses a waiter that
--- holds a lock which a holder could need.
-CREATE OR REPLACE FUNCTION pgslots._survey(waiter pgslots._waiter, route pgslots._route, for_session boolean) RETURNS bigint[]
-LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
-DECLARE
-    line_id integer := waiter.benches[cardinality(waiter.benches)];
-    own     bigint := waiter.places[cardinality(waiter.places)];
-    me      integer := pg_backend_pid();
-    bench   bigint := pgslots._key('bench', line_id, 0);
-    mark    bigint := pgslots._key('weight', line_id, 0);
-    ahead   bigint[];
-    hazard  text;
-BEGIN
-    WITH locks AS (
-        -- OFFSET 0 has each key worked out once.
-        SELECT l.pid, l.locktype, l.relation, l.mode, l.key FROM pgslots._locks() l
-        WHERE l.granted AND (l.pid = me OR l.mode = 'ShareLock') OFFSET 0
-    ), sessions AS (
-        SELECT l.pid <> me AND bool_or(l.key = bench) AS sits,
-               -- A place tells its line only by its depth, which is 1 if the sitter has marked this line as its queue.
-               CASE WHEN pgslots._is_line_of_key(line_id) THEN max(l.key) FILTER (WHERE pgslots._is_place(l.key, 0))
-                    WHEN bool_or(l.key BETWEEN mark AND mark + 65535) THEN max(l.key) FILTER (WHERE pgslots._is_place(l.key, 1))
-                    ELSE max(l.key) FILTER (WHERE pgslots._is_place(l.key, 2)) END AS place,
-               max(pgslots._hazard(l.locktype, l.relation, l.mode, l.key, for_session))
-                   FILTER (WHERE l.pid = me AND (l.key = ANY (waiter.kept)) IS NOT TRUE) AS hazard
-        FROM locks l GROUP BY l.pid
-    )
-    SELECT array_agg(s.place ORDER BY pgslots._seniority(s.place, own)) FILTER (WHERE s.sits AND pgslots._seniority(s.place, own) > 0),
-           max(s.hazard)
-    INTO ahead, hazard FROM sessions s;
-    PERFORM pgslots._refuse_hazard(route, hazard);
-    RETURN coalesce(ahead, '{}');
-END
-$$;
-
--- A waiter with this many ahead of it is far back. Tests lower it.
-CREATE OR REPLACE FUNCTION pgslots._crowd() RETURNS integer
+CREATE OR REPLACE FUNCTION pgslots._row_key(line_id integer, number integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
-RETURN 100;
+RETURN pgslots._key('bench', line_id, 128 + number / 32);
 
--- In milliseconds. Breaks cost the server something, so in a crowd they are rare.
-CREATE OR REPLACE FUNCTION pgslots._slice(crowded boolean) RETURNS integer
-LANGUAGE sql STABLE
-RETURN pgslots._patience() * CASE WHEN crowded THEN 11 ELSE 2 END;
+CREATE OR REPLACE FUNCTION pgslots._section_key(line_id integer, number integer) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN pgslots._key('bench', line_id, 1 + number / 1024);
 
--- Returns the waiter's horizon.
-CREATE OR REPLACE FUNCTION pgslots._note_those_ahead(places bigint[]) RETURNS bigint
+-- A sitter that steps away holds a lease for the second in which it left.
+CREATE OR REPLACE FUNCTION pgslots._lease(place bigint, seconds_ago integer) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN pgslots._signal(place, pgslots._now() / 1000 - seconds_ago);
+
+CREATE OR REPLACE FUNCTION pgslots._is_present(place bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN NOT pgslots._nobody_waits(place);
+
+-- One that has been away for three to four seconds holds nobody up. It keeps its place, should it come back.
+CREATE OR REPLACE FUNCTION pgslots._is_absent(place bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM set_config('pgslots._ahead', array_to_string(places, ','), true);
-    RETURN places[pgslots._crowd()];
-END
-$$;
-
--- Blocks until the place is given up, or until that time. It says which. Meanwhile it holds the other key, if there is one.
-CREATE OR REPLACE FUNCTION pgslots._await_place(place bigint, until double precision, other bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    -- A timeout that comes with the grant is raised at the next statement, which must be in this block too.
-    IF concat(pg_advisory_xact_lock_shared(other), pgslots._lock_timeout_until(until)) <> '' THEN
-        RETURN pgslots._await(place) AND pgslots._undo();
-    END IF;
-    RETURN false;
-EXCEPTION
-    WHEN SQLSTATE 'PS000' THEN RETURN true;
-    WHEN lock_not_available THEN RETURN false;
-END
-$$;
-
--- Waits for those ahead to go, or until the deadline, or for one slice of time from sliced_from. It says whether the waiter is
--- now the first on its bench. Those far back hold seat 0, which tells the others that there is a crowd.
-CREATE OR REPLACE FUNCTION pgslots._await_turn(waiter pgslots._waiter, deadline double precision, sliced_from bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    crowd    bigint := pgslots._key('seat', waiter.queue_id, 0);
-    far_back boolean := waiter.horizon IS NOT NULL AND NOT pgslots._nobody_holds(waiter.horizon);
-    until    double precision := least(deadline, sliced_from + pgslots._slice(far_back OR NOT pgslots._nobody_sits(crowd)));
-    ahead    text := current_setting('pgslots._ahead');
-    place    bigint;
-    rest     bigint[];
-BEGIN
-    WHILE ahead <> '' LOOP
-        IF NOT pgslots._await_place(split_part(ahead, ',', 1)::bigint, until, CASE WHEN far_back THEN crowd END) THEN
+    FOR seconds_ago IN 0 .. 3 LOOP
+        IF pgslots._is_present(place) OR NOT pgslots._nobody_holds(pgslots._lease(place, seconds_ago)) THEN
             RETURN false;
         END IF;
-        -- The youngest has gone. Usually it was admitted, and so were all before it.
-        rest := '{}';
-        FOREACH place IN ARRAY string_to_array(ahead, ',')::bigint[] LOOP
-            CONTINUE WHEN cardinality(rest) = 0 AND pgslots._nobody_holds(place);
-            rest := array_append(rest, place);
-        END LOOP;
-        ahead := set_config('pgslots._ahead', array_to_string(rest, ','), true);
     END LOOP;
-    RETURN true;
+    RETURN NOT pgslots._is_present(place);
+END
+$$;
+
+-- The nearest taken place below that number, or 0.
+CREATE OR REPLACE FUNCTION pgslots._number_before(line_id integer, below integer, counting_absent boolean) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    number integer := below - 1;
+    place  bigint;
+BEGIN
+    WHILE number > 0 LOOP
+        IF number % 1024 = 1023 AND pgslots._nobody_holds(pgslots._section_key(line_id, number)) THEN
+            number := number - 1024;
+        ELSIF number % 32 = 31 AND pgslots._nobody_holds(pgslots._row_key(line_id, number)) THEN
+            number := number - 32;
+        ELSE
+            place := pgslots._key('place', line_id, number);
+            IF NOT pgslots._nobody_holds(place) AND (counting_absent OR NOT pgslots._is_absent(place)) THEN
+                RETURN number;
+            END IF;
+            number := number - 1;
+        END IF;
+    END LOOP;
+    RETURN 0;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._nobody_sits(line_id integer, bench bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._nobody_holds(bench) OR pgslots._number_before(line_id, 65536, false) = 0;
+
+-- Takes the place behind all that are below that number, or returns NULL if the bench ends there.
+CREATE OR REPLACE FUNCTION pgslots._take_place(line_id integer, below integer) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- A try can fail because of another's probe.
+    FOR number IN pgslots._number_before(line_id, below, true) + 1 .. least(below, 65535) LOOP
+        IF pg_try_advisory_xact_lock(pgslots._key('place', line_id, number)) THEN
+            RETURN pgslots._key('place', line_id, number);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- Numbers rise for as long as the bench is never empty, so those in its upper half close up on those ahead.
+CREATE OR REPLACE FUNCTION pgslots._should_close_up(place bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._number_of(place) > 32768
+   AND pgslots._number_of(place) > pgslots._number_before(pgslots._line_of(place), pgslots._number_of(place), true) + 64;
+
+-- Whether anyone sits well over a hundred places from this one.
+CREATE OR REPLACE FUNCTION pgslots._is_in_a_crowd(place bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._number_of(place) >= 160 AND NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) - 160))
+    OR place <> 0 AND NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) + 160));
+
+-- All that a waiter holds, apart from gates and its presence.
+CREATE OR REPLACE FUNCTION pgslots._waiting_keys(waiter pgslots._ticket, route pgslots._route) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    -- Every waiter has the mark of weight 1 too, which is all that the express path probes.
+    keys  bigint[] := waiter.seats || ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, waiter.weight)];
+    line  pgslots._line;
+    place bigint;
+BEGIN
+    IF route.key <> '' THEN
+        keys := keys || pgslots._spell(route.key);
+    END IF;
+    IF waiter.keys IS NOT NULL THEN
+        FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
+            place := waiter.places[line.depth + 1];
+            IF place <> 0 THEN
+                keys := keys || ARRAY[place, pgslots._row_key(line.id, pgslots._number_of(place)),
+                                      pgslots._section_key(line.id, pgslots._number_of(place)), line.bench, pgslots._lease(place, 0)];
+            END IF;
+            IF waiter.arrived < route.bounded_at + 3000 THEN
+                keys := keys || pgslots._key('seat', line.id, 0);
+            END IF;
+        END LOOP;
+    END IF;
+    RETURN keys || pgslots._key('arrived', 0, waiter.arrived);
 END
 $$;

@@ -1,77 +1,119 @@
--- The express path takes the commonest call in under half the time: no arguments, one line at most, nobody waiting. It makes
--- the moves of _take() and _admit() with the same probes, and at any doubt leaves the call to them. A differential test
--- compares the two. It saves most by not pinning search_path, so it must leave no unqualified name to resolve.
+-- The express path takes the commonest call in half the time: no arguments, one line at most, nobody waiting. It makes the moves
+-- of _take() and _admit(), and at any doubt leaves the call to them. A differential test compares the two.
+-- The planner folds the role's plan into each expression, so only what applies to that role is left to run. It does not
+-- pin search_path, so it must leave no unqualified name to resolve.
 
--- Whether the call is all that its transaction does. The two times are equal in a transaction's first message, but only in
--- the simple protocol: nothing cheap tells the same of a prepared statement.
-CREATE OR REPLACE FUNCTION pgslots._is_bare_call() RETURNS boolean
-LANGUAGE sql VOLATILE
-RETURN statement_timestamp() = transaction_timestamp() AND coalesce(left(current_query(), 300) COLLATE "C" ~*
-       E'^\\s*select\\s+([*]\\s*from\\s+)?(\\w+[.])?slot_(acquire|try_acquire|wait)\\s*[(][^()]*[)](\\s*(as\\s+)?\\w+)?[\\s;]*$', false);
-
--- Also takes in others' changes.
-CREATE OR REPLACE FUNCTION pgslots._nothing_is_set() RETURNS boolean
-LANGUAGE sql VOLATILE
-RETURN concat(current_setting('pgslots.admission', true), current_setting('pgslots._waiter', true), current_setting('pgslots.suspended', true),
-              current_setting('pgslots.queue', true), current_setting('pgslots.queue_timeout', true)) = '' AND pgslots._refresh();
-
-CREATE OR REPLACE FUNCTION pgslots._has_no_arguments(queue text, timeout interval, weight integer) RETURNS boolean
+CREATE OR REPLACE FUNCTION pgslots._is_bare_call(query text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
-RETURN queue IS NULL AND timeout IS NULL AND weight IS NOT DISTINCT FROM 1;
+RETURN left(query, 300) COLLATE "C" ~* E'^\\s*select\\s+([*]\\s*from\\s+)?(\\w+[.])?slot_(acquire|try_acquire|wait)\\s*[(][^()]*[)](\\s*(as\\s+)?\\w+)?[\\s;]*$';
 
--- Immutable so that it is read once a plan. The path checks at each call that the plan is the current role's.
-CREATE OR REPLACE FUNCTION pgslots._plan_express(config jsonb, enabled boolean) RETURNS pgslots._express_plan
-LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN enabled THEN coalesce(pgslots._entry(config, 'plan ' || current_user::text) #>> '{}', config ->> 'plan')
-            ELSE '(,{},,,,,,,,,)' END::pgslots._express_plan;
-
-CREATE OR REPLACE FUNCTION pgslots._is_for_caller(role oid, bound oid[]) RETURNS boolean
-LANGUAGE sql STABLE
-RETURN CASE WHEN role IS NOT NULL THEN pg_get_userbyid(role) = current_user
-            ELSE session_user = current_user AND NOT pgslots._is_member_of_any(bound) END;
-
-CREATE OR REPLACE FUNCTION pgslots._is_version(version text, config jsonb) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN version = config ->> 'version';
-
--- Says whether the caller is admitted.
-CREATE OR REPLACE FUNCTION pgslots._express() RETURNS boolean
+-- Always true.
+CREATE OR REPLACE FUNCTION pgslots._warn_if_bare() RETURNS boolean
 LANGUAGE plpgsql AS $$
-DECLARE
-    version pg_catalog.text;
-    plan    pgslots._express_plan;
-    slot    bigint;
-    stamp   bigint;
 BEGIN
-    IF NOT pgslots._nothing_is_set() THEN
-        RETURN false;
+    IF pgslots._is_bare_call(pg_catalog.current_query()) THEN
+        RAISE WARNING 'a slot can only be held in a transaction block' USING ERRCODE = '25P01',
+            DETAIL = 'Under autocommit the slot ends with this statement, and limits nothing.', HINT = 'Send BEGIN first.';
     END IF;
-    version := pgslots._version(pgslots._published(), true);
-    plan := pgslots._plan_express(pgslots._published(), pgslots._enabled());
-    IF pgslots._is_for_caller(plan.role, plan.bound) IS NOT true THEN
-        RETURN false;
-    ELSIF plan.gate IS NULL THEN
-        RETURN pgslots._record(NULL, plan.queue_id, '{}', NULL);
-    ELSIF pgslots._is_bare_call() OR NOT pgslots._is_empty(plan.gate, plan.bench) THEN
-        RETURN false;
-    END IF;
-    BEGIN
-        FOR turn IN 1 .. plan.tries LOOP
-            slot := pgslots._nth_try(plan.first_slot, plan.capacity, turn);
-            CONTINUE WHEN NOT pg_catalog.pg_try_advisory_xact_lock(slot);
-            EXIT WHEN NOT (pg_catalog.pg_try_advisory_xact_lock_shared(plan.limit_key) AND pgslots._refresh());
-            EXIT WHEN NOT pgslots._is_version(version, pgslots._published());
-            IF plan.lowered_line IS NOT NULL OR plan.idle_timeout_ms IS NOT NULL THEN
-                EXIT WHEN plan.lowered_line IS NOT NULL AND NOT pgslots._fits_beside_earlier_holders(plan.lowered_line::pgslots._line, 1);
-                EXIT WHEN plan.idle_timeout_ms IS NOT NULL AND pgslots._shorten('idle_in_transaction_session_timeout', plan.idle_timeout_ms, true) IS NULL;
-            END IF;
-            stamp := pgslots._stamp('admitted');
-            RETURN pg_catalog.pg_advisory_xact_lock_shared(stamp) IS NOT NULL
-               AND pgslots._record(NULL, plan.queue_id, ARRAY[slot, plan.limit_key, stamp], NULL);
-        END LOOP;
-        RAISE SQLSTATE 'PS000';
-    EXCEPTION WHEN SQLSTATE 'PS000' THEN
-        RETURN false;
-    END;
+    RETURN true;
 END
 $$;
+
+-- Warns if the call is all that its transaction does. The two times are equal in a transaction's first message, but only in
+-- the simple protocol: nothing cheap tells the same of a prepared statement. Always true.
+CREATE OR REPLACE FUNCTION pgslots._check_autocommit() RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN statement_timestamp() <> current_timestamp OR current_query() LIKE '%;%(%' OR pgslots._warn_if_bare();
+
+-- A role's entry, or else the roles that have queues. Immutable so that it is read once a plan; each call checks that the
+-- plan is the current role's.
+CREATE OR REPLACE FUNCTION pgslots._express_plan_of(config jsonb, enabled boolean) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN CASE WHEN enabled THEN coalesce(pgslots._entry(config, 'express ' || current_user), jsonb_build_object('bound', config -> 'bound'))
+                ELSE '{"bound": "{}"}' END;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._is_for_caller(plan jsonb) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN CASE WHEN plan ? 'role' THEN pg_get_userbyid((plan -> 'role')::bigint::oid) = current_user
+            ELSE session_user = current_user AND NOT pgslots._is_member_of_any(pgslots._oids(plan ->> 'bound')) END;
+
+-- The key of the limit, if the caller may try for a slot, or 0 if it may need none. That one takes in others' changes here.
+CREATE OR REPLACE FUNCTION pgslots._express_entry(plan jsonb, queue text, timeout interval, weight integer) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN queue IS NULL AND timeout IS NULL AND weight = 1
+             AND format('%s%s%s%s', current_setting('pgslots.admission', true), current_setting('pgslots.suspended', true),
+                        current_setting('pgslots.queue', true), current_setting('pgslots.queue_timeout', true)) = ''
+             AND CASE WHEN plan ? 'limit_key' THEN pgslots._nobody_holds((plan -> 'waiters_mark')::bigint) ELSE pgslots._refresh() END
+            THEN coalesce((plan -> 'limit_key')::bigint, 0) END;
+
+CREATE OR REPLACE FUNCTION pgslots._express_passes(plan jsonb, limit_key bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN NOT plan ? 'limit_key' AND limit_key IS NOT DISTINCT FROM 0 AND pgslots._is_for_caller(plan) IS TRUE
+   AND pgslots._record(NULL, (plan -> 'queue')::integer, '{}', NULL);
+
+-- Tries a few slots, and returns the one that it took, or NULL.
+CREATE OR REPLACE FUNCTION pgslots._try_slots(first_slot bigint, capacity integer) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    FOR turn IN 1 .. least(capacity, 8) LOOP
+        IF pg_catalog.pg_try_advisory_xact_lock(pgslots._nth_try(first_slot, capacity, turn)) THEN
+            RETURN pgslots._nth_try(first_slot, capacity, turn);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
+-- Immutable so that a session works out its first try once a plan.
+CREATE OR REPLACE FUNCTION pgslots._first_try(first_slot bigint, capacity integer) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN pgslots._nth_try(first_slot, nullif(capacity, 0), 0);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._express_slot(plan jsonb, limit_key bigint) RETURNS bigint
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN limit_key = (plan -> 'limit_key')::bigint AND pg_try_advisory_xact_lock_shared(limit_key) THEN
+       CASE WHEN pg_try_advisory_xact_lock(pgslots._first_try((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer))
+            THEN pgslots._first_try((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer)
+            ELSE pgslots._try_slots((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer) END END;
+
+-- The second look at the rules: if they have changed, this has been planned again.
+CREATE OR REPLACE FUNCTION pgslots._express_confirms(plan jsonb, limit_key bigint, slot bigint, stamp bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN limit_key = (plan -> 'limit_key')::bigint AND pgslots._is_for_caller(plan)
+             AND (NOT plan ? 'lowered_line' OR pgslots._fits_beside_earlier_holders((plan ->> 'lowered_line')::pgslots._line, 1))
+             AND pg_try_advisory_xact_lock_shared(stamp)
+            THEN (NOT plan ? 'idle_timeout_ms'
+                  OR pgslots._shorten('idle_in_transaction_session_timeout', (plan -> 'idle_timeout_ms')::integer, true) IS NOT NULL)
+             AND set_config('pgslots.admission', format(plan ->> 'note', slot, stamp), true) IS NOT NULL
+             AND pgslots._check_autocommit() END;
+
+{{/* The start of a function's body. A call of another function would cost a tenth more. */}}
+{{- define "express" -}}
+{{ $plan := "pgslots._express_plan_of(pgslots._published(), pgslots._enabled())" -}}
+DECLARE
+    limit_key bigint;
+    slot      bigint;
+    stamp     bigint;
+BEGIN
+    limit_key := pgslots._express_entry({{ $plan }}, queue, {{ .timeout }}, weight);
+    IF limit_key OPERATOR(pg_catalog.>) 0 THEN
+        BEGIN
+            slot := pgslots._express_slot({{ $plan }}, limit_key);
+            stamp := CASE WHEN slot IS NOT NULL AND pgslots._refresh() THEN pgslots._stamp('admitted') END;
+            IF pgslots._express_confirms({{ $plan }}, limit_key, slot, stamp) THEN
+                RETURN {{ .admitted }};
+            END IF;
+            RAISE SQLSTATE 'PS000';
+        EXCEPTION WHEN SQLSTATE 'PS000' THEN
+            NULL;
+        END;
+    ELSIF pgslots._express_passes({{ $plan }}, limit_key) THEN
+        RETURN {{ .admitted }};
+    END IF;
+{{- end }}

@@ -21,28 +21,23 @@ BEGIN
 END
 $$;
 
--- Locks the keys, shared, in a new keeper's name. Always true.
-CREATE OR REPLACE FUNCTION pgslots._keep(keeper refcursor, keys bigint[]) RETURNS boolean
+-- Locks the keys, shared, in a new keeper's name.
+CREATE OR REPLACE FUNCTION pgslots._entrust(keeper refcursor, keys bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    passed text := set_config('pgslots._keys', keys::text, true);
 BEGIN
+    PERFORM set_config('pgslots._keys', keys::text, true);
     MOVE keeper;
-    RETURN passed IS NOT NULL;
 END
 $$;
 
--- Releases what a keeper has kept, and closes it. It returns false if the keeper had ended already.
+-- Releases what a keeper has kept, and closes it.
 CREATE OR REPLACE FUNCTION pgslots._dismiss(keeper refcursor) RETURNS boolean
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
     MOVE keeper;
     RETURN false;
-EXCEPTION
-    WHEN SQLSTATE 'PS000' THEN
-        CLOSE keeper;
-        RETURN true;
-    WHEN invalid_cursor_name OR object_not_in_prerequisite_state THEN
-        RETURN false;
+EXCEPTION WHEN SQLSTATE 'PS000' THEN
+    CLOSE keeper;
+    RETURN true;
 END
 $$;

@@ -2,7 +2,7 @@
 
 CREATE OR REPLACE FUNCTION pgslots._kinds() RETURNS text[]
 LANGUAGE sql IMMUTABLE
-RETURN '[0:15]={spelling,gate,slot,limit,seat,weight,arrived,admitted,lane,consumer,destination,observed,trace,bench,place,install}'::text[];
+RETURN '[0:15]={spelling,gate,slot,limit,seat,weight,arrived,admitted,lane,consumer,destination,observed,signal,bench,place,install}'::text[];
 
 -- 16 bits of 0x7073, 4 of kind, 28 of line and 16 of number. A kind that belongs to no line has all 44 for its number.
 CREATE OR REPLACE FUNCTION pgslots._key(kind text, queue_id integer, number bigint) RETURNS bigint
@@ -49,23 +49,10 @@ CREATE OR REPLACE FUNCTION pgslots._stamp(kind text) RETURNS bigint
 LANGUAGE sql VOLATILE
 RETURN pgslots._key(kind, 0, 0) + pgslots._now();
 
--- A place on a bench: 42 bits of the time in steps of 10 microseconds, and 2 of the line's depth.
-CREATE OR REPLACE FUNCTION pgslots._new_place(depth integer) RETURNS bigint
-LANGUAGE sql VOLATILE
-RETURN pgslots._key('place', 0, pgslots._long_number_of((date_part('epoch', clock_timestamp()) * 100000)::bigint << 2) + depth);
-
-CREATE OR REPLACE FUNCTION pgslots._depth_of(place bigint) RETURNS integer
+-- A key that says something of a subject. Two that collide cause no more than a needless look.
+CREATE OR REPLACE FUNCTION pgslots._signal(subject bigint, what bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
-RETURN (place & 3)::integer;
-
-CREATE OR REPLACE FUNCTION pgslots._is_place(key bigint, depth integer) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN key >> 44 = pgslots._key('place', 0, 0) >> 44 AND pgslots._depth_of(key) = depth;
-
--- Above zero if place is the older. The time wraps round, so the difference is read as a signed number of 44 bits.
-CREATE OR REPLACE FUNCTION pgslots._seniority(place bigint, other bigint) RETURNS bigint
-LANGUAGE sql IMMUTABLE
-RETURN ((other - place) << 20) >> 20;
+RETURN pgslots._key('signal', 0, pgslots._long_number_of(hashint8extended(subject, what)));
 
 -- The first 25 bytes of a user's key, five to a lock, each after 4 bits that number it.
 CREATE OR REPLACE FUNCTION pgslots._spell(key text) RETURNS bigint[]
@@ -103,53 +90,21 @@ CREATE OR REPLACE FUNCTION pgslots._nobody_holds(key bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock(key) THEN pg_advisory_unlock(key) ELSE false END;
 
--- Shared, so that two newcomers do not take each other for a line.
-CREATE OR REPLACE FUNCTION pgslots._nobody_waits(gate bigint) RETURNS boolean
+-- Whether nobody holds or wants the key exclusively. Two such probes do not notice each other.
+CREATE OR REPLACE FUNCTION pgslots._nobody_waits(key bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN CASE WHEN pg_try_advisory_lock_shared(gate) THEN pg_advisory_unlock_shared(gate) ELSE false END;
+RETURN CASE WHEN pg_try_advisory_lock_shared(key) THEN pg_advisory_unlock_shared(key) ELSE false END;
 
--- Those who sit hold the key shared. If it is held exclusively, or free at a second try, a probe has only met another.
-CREATE OR REPLACE FUNCTION pgslots._is_only_probed(bench bigint) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN NOT pgslots._nobody_waits(bench) OR pgslots._nobody_holds(bench);
-END
-$$;
-
-CREATE OR REPLACE FUNCTION pgslots._nobody_sits(bench bigint) RETURNS boolean
-LANGUAGE sql VOLATILE
-RETURN pgslots._nobody_holds(bench) OR pgslots._is_only_probed(bench);
-
--- The gate first, since a waiter takes the bench before it drops the gate.
-CREATE OR REPLACE FUNCTION pgslots._is_empty(gate bigint, bench bigint) RETURNS boolean
-LANGUAGE sql VOLATILE
-RETURN pgslots._nobody_waits(gate) AND pgslots._nobody_sits(bench);
-
--- Always true. On the path of an acquire, a call is assigned or tested, since a PERFORM costs several times as much.
+-- Always true.
 CREATE OR REPLACE FUNCTION pgslots._lock_shared(keys bigint[]) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    key    bigint;
-    locked boolean := true;
+    key bigint;
 BEGIN
     FOREACH key IN ARRAY keys LOOP
-        locked := pg_advisory_xact_lock_shared(key) IS NOT NULL;
+        EXIT WHEN pg_advisory_xact_lock_shared(key) IS NULL;
     END LOOP;
-    RETURN locked;
-END
-$$;
-
--- The same for the session. Such locks count: each must be released as often as it was taken.
-CREATE OR REPLACE FUNCTION pgslots._lock_for_session(keys bigint[]) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    key    bigint;
-    locked boolean := true;
-BEGIN
-    FOREACH key IN ARRAY keys LOOP
-        locked := pg_advisory_lock_shared(key) IS NOT NULL;
-    END LOOP;
-    RETURN locked;
+    RETURN true;
 END
 $$;
 
@@ -164,6 +119,25 @@ BEGIN
         had := pg_advisory_unlock_shared(key) AND had;
     END LOOP;
     RETURN had;
+END
+$$;
+
+-- Blocks until it has the key, or fails with lock_not_available at that time. Hundreds of waiters that each ran the deadlock
+-- detector would stall the server, so this runs as the owner, only to raise deadlock_timeout meanwhile.
+CREATE OR REPLACE FUNCTION pgslots._await(key bigint, exclusive boolean, until double precision) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
+DECLARE
+    usual text := current_setting('deadlock_timeout');
+BEGIN
+    BEGIN
+        PERFORM set_config('deadlock_timeout', '24d', true);
+    EXCEPTION WHEN insufficient_privilege THEN
+        usual := NULL;
+    END;
+    -- The timeout errs on the late side, since _now() is rounded.
+    PERFORM CASE WHEN until IS NOT NULL THEN set_config('lock_timeout', least(greatest(until - pgslots._now() + 1, 1), 2e9)::integer::text, true) END,
+            CASE WHEN exclusive THEN pg_advisory_xact_lock(key) ELSE pg_advisory_xact_lock_shared(key) END,
+            CASE WHEN usual IS NOT NULL THEN set_config('deadlock_timeout', usual, true) END;
 END
 $$;
 

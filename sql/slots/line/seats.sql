@@ -1,13 +1,13 @@
 -- Joining a line: a waiter takes a seat in each line that has a max_waiting. If no queue on its route has one, it takes a
 -- shared seat, in line 0.
 
--- When each of the others arrived who wait for a queue, its children included, or in a key's line. It reads the lock table.
-CREATE OR REPLACE FUNCTION pgslots._arrivals(line_id integer) RETURNS bigint[]
+-- How many others wait for a queue, its children included, or in a key's line. It reads the lock table.
+CREATE OR REPLACE FUNCTION pgslots._count_waiters(line_id integer) RETURNS integer
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN ARRAY(SELECT s.since FROM pgslots._sessions() s
-                 WHERE NOT s.active AND s.pid <> pg_backend_pid()
-                   AND (line_id IN (s.queue_id, s.key_line) OR line_id = ((pgslots._queue_route(s.queue_id)).lines[2]).id));
+    RETURN (SELECT count(*)::integer FROM pgslots._sessions() s
+            WHERE NOT s.active AND s.pid <> pg_backend_pid()
+              AND (line_id IN (s.queue_id, s.key_line) OR line_id = ((pgslots._queue_route(s.queue_id)).lines[2]).id));
 END
 $$;
 
@@ -66,26 +66,15 @@ BEGIN
 END
 $$;
 
--- Those who came before max_waiting was set or lowered may have no seat below it. While there can be any, which is just after
--- the change or on a bench, this counts the waiters. Otherwise the seats are exact, and it returns NULL.
+-- Those who came before max_waiting was set or lowered may have no seat below it. They hold seat 0 once they have learnt of the
+-- change, which on a standby is a little late. While there can be any, this counts the waiters. Otherwise it returns NULL.
 CREATE OR REPLACE FUNCTION pgslots._count_if_some_lack_seats(route pgslots._route, line pgslots._line) RETURNS integer
 LANGUAGE plpgsql AS $$
-DECLARE
-    -- A standby learns of the change a little late.
-    doubtful_until bigint := route.bounded_at + 3000;
-    memo           text := 'pgslots._all_seated_' || line.depth::text;
-    settled        text := concat(line.id, '/', route.bounded_at);
-    arrivals       bigint[];
 BEGIN
-    IF pgslots._now() > doubtful_until AND (current_setting(memo, true) = settled
-            OR pgslots._nobody_sits(line.bench) AND pgslots._nobody_sits(pgslots._key('bench', line.id, 1))) THEN
+    IF pgslots._now() > route.bounded_at + 3000 AND pgslots._nobody_holds(pgslots._key('seat', line.id, 0)) THEN
         RETURN NULL;
     END IF;
-    arrivals := pgslots._arrivals(line.id);
-    IF doubtful_until < ALL (arrivals || pgslots._now()) THEN
-        PERFORM set_config(memo, settled, false);
-    END IF;
-    RETURN cardinality(arrivals);
+    RETURN pgslots._count_waiters(line.id);
 END
 $$;
 

@@ -1,4 +1,5 @@
--- Taking slots. A newcomer and the head of a line use the same two steps: _gather() in each line, then _confirm().
+-- Taking slots. A newcomer and a waiter take them in one way: _gather() in each line, then _confirm().
+-- This is the path of a free slot, so it assigns or tests calls that it would otherwise PERFORM, which saves a fifth of its time.
 
 -- Whether the slots held, ours included, fit the line's capacity. Only holders from before a lowering can make this false.
 CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(line pgslots._line, weight integer) RETURNS boolean
@@ -27,6 +28,22 @@ BEGIN
         PERFORM set_config(memo, settled, false);
     END IF;
     RETURN true;
+END
+$$;
+
+-- Whether the line has that many free slots. It takes none, so that a waiter needs few entries in the lock table whatever it weighs.
+CREATE OR REPLACE FUNCTION pgslots._has_room(line pgslots._line, weight integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    free integer := 0;
+BEGIN
+    FOR turn IN 1 .. line.capacity LOOP
+        CONTINUE WHEN NOT pgslots._nobody_holds(pgslots._nth_try(line.first_slot, line.capacity, turn));
+        free := free + 1;
+        CONTINUE WHEN free < weight;
+        RETURN line.higher_limits IS NULL OR pgslots._fits_beside_earlier_holders(line, weight);
+    END LOOP;
+    RETURN line.capacity < 0;
 END
 $$;
 
@@ -67,23 +84,15 @@ BEGIN
 END
 $$;
 
--- Takes in others' changes, and says whether the route, which was read at that version, still stands.
-CREATE OR REPLACE FUNCTION pgslots._still_stands(route pgslots._route, version text) RETURNS boolean
+-- Takes in others' changes, and says whether the rules still have that version.
+CREATE OR REPLACE FUNCTION pgslots._is_current(version text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
     -- Two statements, so that the second is planned anew if the first finds a change.
     IF pgslots._refresh() THEN
-        RETURN version = pgslots._version(pgslots._published(), pgslots._enabled())
-            OR pgslots._is_unchanged(route);
+        RETURN version = pgslots._version(pgslots._published(), pgslots._enabled());
     END IF;
     RETURN false;
-END
-$$;
-
-CREATE OR REPLACE FUNCTION pgslots._is_unchanged(route pgslots._route) RETURNS boolean
-LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN route::text = pgslots._route_now(route.queue_id, route.key)::text;
 END
 $$;
 
@@ -97,7 +106,7 @@ DECLARE
     -- Before the next statement, so that it is planned anew if this one finds a change.
     done  boolean := pgslots._refresh();
 BEGIN
-    IF version <> pgslots._version(pgslots._published(), pgslots._enabled()) AND NOT pgslots._is_unchanged(route) THEN
+    IF version <> pgslots._version(pgslots._published(), pgslots._enabled()) THEN
         RETURN NULL;
     ELSIF cardinality(route.lines) > 1 OR route.observed IS NOT NULL THEN
         marks := pgslots._marks(route, weight);
@@ -108,31 +117,43 @@ BEGIN
 END
 $$;
 
--- The keys of an admission on a route with no lines, or NULL if the route has changed.
-CREATE OR REPLACE FUNCTION pgslots._pass_freely(route pgslots._route, version text, weight integer) RETURNS bigint[]
-LANGUAGE sql VOLATILE
-RETURN CASE WHEN route.observed IS NULL THEN '{}' ELSE pgslots._confirm(route, version, weight, NULL) END;
-
--- Takes the whole weight in every line, if nobody waits in any. Otherwise it takes nothing, and returns NULL.
-CREATE OR REPLACE FUNCTION pgslots._take(route pgslots._route, version text, weight integer, own bigint[]) RETURNS bigint[]
+-- The keys of an admission on the whole route. After NULL, the caller must roll back what it may hold.
+CREATE OR REPLACE FUNCTION pgslots._gather_all(route pgslots._route, version text, weight integer, own bigint[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
     line  pgslots._line;
     slots bigint[];
     keys  bigint[];
 BEGIN
+    IF route.lines IS NULL THEN
+        RETURN CASE WHEN route.observed IS NULL THEN '{}' ELSE pgslots._confirm(route, version, weight, NULL) END;
+    END IF;
     FOREACH line IN ARRAY route.lines LOOP
-        IF NOT pgslots._is_empty(line.gate, line.bench) THEN
+        slots := pgslots._gather(line, weight, CASE WHEN own IS NULL THEN '{}' ELSE pgslots._slots_among(own, line.id) END);
+        IF slots IS NULL THEN
+            RETURN NULL;
+        END IF;
+        keys := array_cat(keys, slots);
+    END LOOP;
+    RETURN pgslots._confirm(route, version, weight, keys);
+END
+$$;
+
+-- Takes the whole weight in every line, if nobody waits in any. Otherwise it takes nothing, and returns NULL.
+CREATE OR REPLACE FUNCTION pgslots._take(route pgslots._route, version text, weight integer, own bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    line pgslots._line;
+    keys bigint[];
+BEGIN
+    FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
+        -- The gate first, since a waiter takes its place before it drops the gate.
+        IF NOT (pgslots._nobody_waits(line.gate) AND pgslots._nobody_sits(line.id, line.bench)) THEN
             RETURN NULL;
         END IF;
     END LOOP;
     BEGIN
-        FOREACH line IN ARRAY route.lines LOOP
-            slots := pgslots._gather(line, weight, CASE WHEN own IS NULL THEN '{}' ELSE pgslots._slots_among(own, line.id) END);
-            EXIT WHEN slots IS NULL;
-            keys := array_cat(keys, slots);
-        END LOOP;
-        keys := CASE WHEN slots IS NOT NULL THEN pgslots._confirm(route, version, weight, keys) END;
+        keys := pgslots._gather_all(route, version, weight, own);
         IF keys IS NOT NULL THEN
             RETURN keys;
         END IF;

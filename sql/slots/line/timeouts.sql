@@ -12,66 +12,39 @@ BEGIN
 END
 $$;
 
--- The shorter of the caller's two timeouts in milliseconds, or NULL for none.
-CREATE OR REPLACE FUNCTION pgslots._caller_timeout(timeout interval) RETURNS double precision
+-- One of our settings that is a duration, in milliseconds, or NULL for none.
+CREATE OR REPLACE FUNCTION pgslots._setting_ms(name text) RETURNS double precision
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    setting text := nullif(trim(current_setting('pgslots.queue_timeout', true)), '');
+    setting text := nullif(trim(current_setting(name, true)), '');
     span    interval;
 BEGIN
-    IF setting IS NOT NULL THEN
-        BEGIN
-            -- A bare number is milliseconds, as in PostgreSQL's own timeout settings.
-            span := CASE WHEN setting ~ '^[-+]?[0-9.]+$' THEN setting || 'ms' ELSE setting END::interval;
-        EXCEPTION WHEN data_exception THEN
-            RAISE EXCEPTION 'the setting pgslots.queue_timeout is "%", which is not a duration', setting
-                USING ERRCODE = '22023', HINT = 'Give a duration such as ''30s'' or ''5min'', or milliseconds as a number.';
-        END;
+    IF setting IS NULL THEN
+        RETURN NULL;
     END IF;
-    RETURN least(nullif(pgslots._milliseconds('timeout', timeout), 0),
-                 nullif(pgslots._milliseconds('the setting pgslots.queue_timeout', span), 0));
+    BEGIN
+        -- A bare number is milliseconds, as in PostgreSQL's own timeout settings.
+        span := CASE WHEN setting ~ '^[-+]?[0-9.]+$' THEN setting || 'ms' ELSE setting END::interval;
+    EXCEPTION WHEN data_exception THEN
+        RAISE EXCEPTION 'the setting % is "%", which is not a duration', name, setting
+            USING ERRCODE = '22023', HINT = 'Give a duration such as ''30s'' or ''5min'', or milliseconds as a number.';
+    END;
+    RETURN nullif(pgslots._milliseconds('the setting ' || name, span), 0);
 END
 $$;
 
--- The server arms these settings before a statement starts, so only an earlier statement can change them for it.
-CREATE OR REPLACE FUNCTION pgslots._suspend_timeouts() RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    saved text[] := ARRAY[current_setting('statement_timeout'), coalesce(current_setting('transaction_timeout', true), '0'),
-                          current_setting('client_connection_check_interval')];
-    done  text := set_config('pgslots.suspended', saved::text, true);
-BEGIN
-    IF saved[1] <> '0' THEN
-        done := set_config('statement_timeout', '0', true);
-    END IF;
-    IF saved[2] <> '0' THEN
-        done := set_config('transaction_timeout', '0', true);
-    END IF;
-    IF saved[3] = '0' THEN
-        BEGIN
-            done := set_config('client_connection_check_interval', '1s', true);
-        EXCEPTION WHEN invalid_parameter_value THEN
-            NULL; -- This operating system cannot report a closed socket.
-        END;
-    END IF;
-    RETURN done IS NOT NULL;
-END
-$$;
-
+-- Undoes prepare_wait(), if it was called.
 CREATE OR REPLACE FUNCTION pgslots._restore_timeouts() RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    saved text[] := current_setting('pgslots.suspended')::text[];
-    done  text := set_config('client_connection_check_interval', saved[3], true);
+    saved text[] := nullif(current_setting('pgslots.suspended', true), '')::text[];
 BEGIN
-    IF saved[1] <> '0' THEN
-        done := set_config('statement_timeout', saved[1], true);
+    IF saved IS NOT NULL THEN
+        PERFORM CASE WHEN saved[1] <> '0' THEN set_config('statement_timeout', saved[1], true) END,
+                CASE WHEN saved[2] <> '0' THEN set_config('transaction_timeout', saved[2], true) END,
+                set_config('client_connection_check_interval', saved[3], true), set_config('pgslots.suspended', '', true);
     END IF;
-    IF saved[2] NOT IN ('0', 'NULL') THEN
-        done := set_config('transaction_timeout', saved[2], true);
-    END IF;
-    done := set_config('pgslots.suspended', '', true);
-    RETURN done IS NOT NULL;
+    RETURN saved IS NOT NULL;
 END
 $$;
 
@@ -86,18 +59,7 @@ BEGIN
 END
 $$;
 
--- The lock_timeout that ends a wait at that time, or never. It errs on the late side, since _now() is rounded.
-CREATE OR REPLACE FUNCTION pgslots._lock_timeout_until(deadline double precision) RETURNS text
-LANGUAGE plpgsql AS $$
-BEGIN
-    IF deadline IS NULL THEN
-        RETURN set_config('lock_timeout', '0', true);
-    END IF;
-    RETURN set_config('lock_timeout', least(greatest(deadline - pgslots._now() + 1, 1), 2147483647)::integer::text, true);
-END
-$$;
-
 -- How many milliseconds a head waits before it sits down. Tests shorten it.
 CREATE OR REPLACE FUNCTION pgslots._patience() RETURNS integer
 LANGUAGE sql STABLE
-RETURN coalesce(nullif(current_setting('pgslots._patience', true), '')::integer, 800);
+RETURN coalesce(nullif(current_setting('pgslots._patience', true), '')::integer, 500);

@@ -1,0 +1,157 @@
+package admit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
+)
+
+// BeginPlain keeps no snapshot between statements, and keeps a DEFERRABLE default from making a call wait for one.
+const BeginPlain = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+// noted is what is known of a connection.
+type noted struct {
+	tracer  pgx.QueryTracer
+	greeted bool
+	direct  *bool
+}
+
+func notesOn(conn *pgx.Conn) *noted {
+	const key = "pgslots"
+	notes, known := conn.PgConn().CustomData()[key].(*noted)
+	if !known {
+		notes = &noted{tracer: conn.Config().Tracer}
+		conn.PgConn().CustomData()[key] = notes
+	}
+	return notes
+}
+
+// Greeting gives the statements to put in front of an idle connection's next message. After the first time there are none.
+func Greeting(conn *pgx.Conn) []string {
+	notes := notesOn(conn)
+	if notes.greeted {
+		return nil
+	}
+	notes.greeted = true
+	return []string{BeginPlain, "SELECT " + KeepalivesExpr, "COMMIT"}
+}
+
+// send runs the statements as one message of the simple protocol, which prepares nothing and so passes through any pooler.
+// The connection's tracer sees the message, which pgx would not show it. It returns the first value of the last row.
+func send(ctx context.Context, conn *pgx.Conn, statements ...string) (value string, err error) {
+	message := strings.Join(statements, "; ")
+	if tracer := notesOn(conn).tracer; tracer != nil {
+		ctx = tracer.TraceQueryStart(ctx, conn, pgx.TraceQueryStartData{SQL: message})
+		defer func() { tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{Err: err}) }()
+	}
+	results, err := conn.PgConn().Exec(ctx, message).ReadAll()
+	if err != nil {
+		return "", err
+	}
+	for _, result := range slices.Backward(results) {
+		if len(result.Rows) > 0 {
+			return string(result.Rows[0][0]), nil
+		}
+	}
+	return "", errors.New("pgslots: the server's answer has no value")
+}
+
+// InNewTransaction asks on an idle connection, whose first message starts with begin.
+func InNewTransaction(conn *pgx.Conn, begin string) Asker {
+	first := append(Greeting(conn), begin)
+	return func(ctx context.Context, statements []string, expr string) (string, error) {
+		statements, first = slices.Concat(first, statements, []string{"SELECT " + expr}), nil
+		return send(ctx, conn, statements...)
+	}
+}
+
+// InOwnTransactions asks on an idle connection, and leaves it so.
+func InOwnTransactions(conn *pgx.Conn) Asker {
+	return func(ctx context.Context, statements []string, expr string) (string, error) {
+		return send(ctx, conn, slices.Concat(Greeting(conn), []string{BeginPlain}, statements, []string{"SELECT " + expr, "COMMIT"})...)
+	}
+}
+
+// Naming makes each answer also set queue, once the caller has one.
+func Naming(ask Asker, queue *string) Asker {
+	return func(ctx context.Context, statements []string, expr string) (string, error) {
+		answer, err := ask(ctx, statements, "pg_catalog.concat("+expr+", ':', pgslots.current_queue())")
+		value, name, _ := strings.Cut(answer, ":")
+		*queue = cmp.Or(name, *queue)
+		return value, err
+	}
+}
+
+// BackendExpr gives what IsDirectTo takes.
+const BackendExpr = "pg_catalog.concat(pg_catalog.pg_backend_pid(), ' ', pg_catalog.inet_client_port())"
+
+// IsDirectTo reports whether the server sees a connection as its client does, so that no pooler or proxy is in between.
+// pid is the process id that the login named.
+func IsDirectTo(backend string, pid uint32, conn net.Conn) bool {
+	port := ""
+	if address, isTCP := conn.LocalAddr().(*net.TCPAddr); isTCP {
+		port = strconv.Itoa(address.Port)
+	}
+	return backend == strconv.FormatUint(uint64(pid), 10)+" "+port
+}
+
+// IsDirect asks that once for each connection, which must be idle.
+func IsDirect(ctx context.Context, conn *pgx.Conn) (bool, error) {
+	notes := notesOn(conn)
+	if notes.direct == nil {
+		err := interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error {
+			backend, err := InOwnTransactions(conn)(ctx, nil, BackendExpr)
+			if err == nil {
+				notes.direct = new(IsDirectTo(backend, conn.PgConn().PID(), conn.PgConn().Conn()))
+			}
+			return err
+		})
+		if err != nil {
+			Release(ctx, conn.PgConn(), false)
+			return false, err
+		}
+	}
+	return *notes.direct, nil
+}
+
+// Run runs take, and after an error leaves the connection idle and holding nothing, or else closed.
+func (a *Attempt) Run(ctx context.Context, conn *pgconn.PgConn, take func(context.Context) error) error {
+	err := interrupt.Gently(ctx, conn.CancelRequest, take)
+	if err != nil && a.MayHoldLocks(err) && !a.forSession {
+		sendOrClose(ctx, conn, Unreserve+"; COMMIT")
+	} else if err != nil {
+		Release(ctx, conn, a.MayHoldLocks(err))
+	}
+	return err
+}
+
+// Release leaves the connection idle, or else closed. If the session has a slot or a place, it gives that up too.
+func Release(ctx context.Context, conn *pgconn.PgConn, inSession bool) {
+	statements := ""
+	if conn.TxStatus() != 'I' {
+		statements = "ROLLBACK; "
+	}
+	if inSession {
+		statements += BeginPlain + "; SELECT pgslots.slot_release(); COMMIT"
+	}
+	if statements != "" {
+		sendOrClose(ctx, conn, statements)
+	}
+}
+
+func sendOrClose(ctx context.Context, conn *pgconn.PgConn, statements string) {
+	ctx, cancel := interrupt.CleanupContext(ctx)
+	defer cancel()
+	if conn.Exec(ctx, statements).Close() != nil {
+		_ = conn.Close(ctx)
+	}
+}

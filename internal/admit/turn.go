@@ -1,0 +1,21 @@
+package admit
+
+import (
+	"context"
+	"time"
+)
+
+// turnGrace is how long after its turn a session may stay idle with the slot, before the server takes its client for stopped.
+const turnGrace = 5 * time.Second
+
+// Turn is a slot that a session holds for one transaction after another. The zero Turn is over.
+type Turn struct{ until time.Time }
+
+// Turn takes a slot for the session, as Hold does, and starts a turn of that length. With 0 it is for one transaction.
+func (a *Attempt) Turn(ctx context.Context, length time.Duration) (turn Turn, held bool, err error) {
+	held, err = a.Hold(ctx, length+turnGrace)
+	return Turn{time.Now().Add(length)}, held, err
+}
+
+// Left is how long more transactions may start without asking. It is negative once the turn is over.
+func (t Turn) Left() time.Duration { return time.Until(t.until) }

@@ -1,0 +1,165 @@
+-- A spell is a stretch of waiting in one subtransaction. It walks the route: in each line it waits for its turn, and then for
+-- room. It ends in an admission, or with the waiter on the bench. Its end wakes whoever sits behind.
+
+-- Whether a waiter must end its spell, to look at the clock, the rules or the alarm. It answers an alarm ten times a second at most.
+CREATE OR REPLACE FUNCTION pgslots._must_stop(until double precision, version text, heard bigint) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN coalesce(pgslots._now() >= until, false) OR NOT pgslots._is_current(version)
+    OR NOT pgslots._nobody_waits(pgslots._alarm(0)) AND pgslots._now() > heard + 100;
+
+-- Where nothing can be blocked on, a waiter sleeps between looks: for a twentieth of the time so far, from 1 ms to 100 ms,
+-- and longer where a look at every slot is itself costly. pg_sleep() rounds up to a millisecond.
+CREATE OR REPLACE FUNCTION pgslots._pause(so_far bigint, time_left double precision, slots integer) RETURNS double precision
+LANGUAGE sql IMMUTABLE
+RETURN (least(so_far / 20, 99, time_left) + slots / 100 + 0.5::float8) / 1000;
+
+-- Waits until nobody sits ahead of that place, and says so, or says that the spell must end.
+CREATE OR REPLACE FUNCTION pgslots._await_turn(place bigint, until double precision, version text, heard bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    ahead      integer;
+    ahead_key  bigint;
+    present    boolean;
+    away_since bigint;
+BEGIN
+    LOOP
+        EXIT WHEN pgslots._should_close_up(place);
+        ahead := pgslots._number_before(pgslots._line_of(place), pgslots._number_of(place), false);
+        ahead_key := pgslots._key('place', pgslots._line_of(place), ahead);
+        -- Before the next test, so that whatever the one ahead has learnt is learnt here too.
+        present := pgslots._is_present(ahead_key);
+        IF ahead = 0 OR pgslots._must_stop(until, version, heard) THEN
+            RETURN ahead = 0;
+        ELSIF present THEN
+            away_since := NULL;
+            BEGIN
+                PERFORM pgslots._await(ahead_key, false, until);
+                RAISE SQLSTATE 'PS000';
+            EXCEPTION WHEN SQLSTATE 'PS000' OR lock_not_available THEN
+                NULL;
+            END;
+        ELSE
+            away_since := coalesce(away_since, pgslots._now() - 100);
+            PERFORM pg_sleep(pgslots._pause(pgslots._now() - away_since, until - pgslots._now(), 0));
+        END IF;
+    END LOOP;
+    RETURN false;
+END
+$$;
+
+-- The loop of the first in line. It ends with 'room', with 'stop', or with 'alarm' if the watch has found someone.
+CREATE OR REPLACE FUNCTION pgslots._await_room(waiter pgslots._ticket, line pgslots._line, until double precision, version text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    moment bigint;
+BEGIN
+    WHILE NOT pgslots._has_room(line, waiter.weight) LOOP
+        moment := pgslots._now();
+        PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity));
+        IF pgslots._must_stop(until, version, waiter.heard) THEN
+            RETURN 'stop';
+        ELSIF waiter.keys IS NOT NULL AND pgslots._watch(moment, waiter.heard) THEN
+            RETURN 'alarm';
+        END IF;
+    END LOOP;
+    RETURN 'room';
+END
+$$;
+
+-- The waiter's places after a spell that ended at that depth. It gets one in each line whose gate it holds, so places are in
+-- the gates' order. It keeps none in a later line, where it would only hold others up.
+CREATE OR REPLACE FUNCTION pgslots._sit(places bigint[], route pgslots._route, gates integer[], depth integer) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    line  pgslots._line;
+    place bigint;
+BEGIN
+    FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
+        place := places[line.depth + 1];
+        place := CASE WHEN line.depth > depth THEN 0
+                      WHEN line.id = ANY (gates) THEN pgslots._take_place(line.id, 65536)
+                      WHEN pgslots._should_close_up(place) THEN pgslots._take_place(line.id, pgslots._number_of(place))
+                      ELSE place END;
+        IF place IS NULL THEN
+            PERFORM pgslots._refuse(route, 'max_waiting', NULL, format('%s has no place left', pgslots._describe(route, line)), 'Try again later.');
+        END IF;
+        places[line.depth + 1] := place;
+    END LOOP;
+    RETURN places;
+END
+$$;
+
+-- Returns the waiter, admitted or seated. All that a spell locks goes with its subtransaction, apart from what the keeper takes over.
+CREATE OR REPLACE FUNCTION pgslots._spell_of_waiting(waiter pgslots._ticket, route pgslots._route, version text, until double precision)
+RETURNS pgslots._ticket LANGUAGE plpgsql SET lock_timeout = 0 AS $$
+DECLARE
+    keeper  refcursor := pgslots._new_keeper();
+    line    pgslots._line;
+    gates   integer[];
+    outcome text := 'room';
+    keys    bigint[];
+BEGIN
+    BEGIN
+        IF waiter.keys IS NULL THEN
+            waiter.seats := pgslots._take_seats(route);
+            PERFORM pgslots._lock_shared(pgslots._waiting_keys(waiter, route));
+        ELSE
+            PERFORM pgslots._lock_shared(pgslots._waiting_keys(waiter, route)),
+                    (SELECT count(pg_advisory_xact_lock(place)) FROM unnest(waiter.places) place WHERE place <> 0), pgslots._unlock(waiter);
+        END IF;
+
+        FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
+            IF 0 <> ANY (waiter.places[line.depth + 2:]) THEN
+                -- It is past this line, or came before the queue had keys. It goes back only if it has no room here.
+                outcome := CASE WHEN pgslots._has_room(line, waiter.weight) THEN 'room' ELSE 'stop' END;
+            ELSIF waiter.places[line.depth + 1] = 0 THEN
+                until := least(until, pgslots._now() + pgslots._patience());
+                -- In the first line those ahead came earlier, so the queue's timeout is the head's to watch.
+                PERFORM pgslots._await(line.gate, true, waiter.arrived + least(waiter.timeout, CASE WHEN line.id <> (route.lines[1]).id THEN route.queue_timeout_ms END));
+                gates := gates || line.id;
+                waiter.first_since := CASE WHEN pgslots._nobody_sits(line.id, line.bench) THEN pgslots._now() END;
+                outcome := CASE WHEN waiter.first_since IS NULL THEN 'stop' ELSE pgslots._await_room(waiter, line, until, version) END;
+            ELSIF pgslots._await_turn(waiter.places[line.depth + 1], until, version, waiter.heard) THEN
+                waiter.first_since := coalesce(waiter.first_since, pgslots._now());
+                outcome := pgslots._await_room(waiter, line, until, version);
+            ELSE
+                outcome := 'stop';
+            END IF;
+            EXIT WHEN outcome <> 'room';
+        END LOOP;
+
+        keys := CASE WHEN outcome = 'room' THEN pgslots._gather_all(route, version, waiter.weight, NULL) END;
+        IF keys IS NULL THEN
+            waiter.places := pgslots._sit(waiter.places, route, gates, line.depth);
+            waiter.keys := '{}';
+        END IF;
+        waiter.keys := coalesce(keys, pgslots._waiting_keys(waiter, route));
+        PERFORM pgslots._entrust(keeper, waiter.keys);
+        RAISE SQLSTATE 'PS000';
+    EXCEPTION
+        WHEN SQLSTATE 'PS000' THEN
+            NULL;
+        WHEN lock_not_available THEN
+            -- Its time ran out at a gate.
+            waiter.keys := NULL;
+            waiter.places := '{0,0,0}';
+    END;
+
+    waiter.of_session := false;
+    IF keys IS NOT NULL OR waiter.keys IS NULL THEN
+        CLOSE keeper;
+        waiter.keeper := NULL;
+        waiter.places := CASE WHEN keys IS NULL THEN waiter.places END;
+        RETURN waiter;
+    END IF;
+    waiter.keeper := keeper::text;
+    IF outcome = 'alarm' THEN
+        waiter.accused := pgslots._sound_alarm();
+        waiter.heard := pgslots._now();
+    ELSIF NOT pgslots._nobody_waits(pgslots._alarm(0)) THEN
+        waiter.accused := waiter.accused OR NOT pgslots._nobody_waits(pgslots._alarm(pg_backend_pid()));
+        waiter.heard := pgslots._now();
+    END IF;
+    RETURN waiter;
+END
+$$;

@@ -1,0 +1,121 @@
+package upkeep_test
+
+import (
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/pgslots/schema"
+)
+
+func TestAnUpgradeRefusesToStrandWaiters(t *testing.T) {
+	t.Parallel()
+	for version := range h.ReleasedScripts(t) {
+		db := h.NewReleasedDB(t, version)
+		waiter := db.Wait(db.LimitedRole(0))
+		_, err := schema.Migrate(t.Context(), h.Config(t, db.DSN))
+		h.Contains(t, h.WantSQLState(t, "the upgrade", err, "55006").Message, "pgslots disable")
+		db.Admin.Exec("SELECT pgslots.set_enabled(false)")
+		h.Equal(t, "version", db.Upgrade().To, schema.Latest)
+		waiter.Admitted()
+	}
+}
+
+// The clients send what the release's library and manual do, before, during and after the manual's steps for an upgrade.
+func TestABusyServiceIsUpgradedWithNoFailedTransaction(t *testing.T) {
+	t.Parallel()
+	db := h.NewReleasedDB(t, 3).Impatient()
+	limited, keyed, free := db.LimitedRole(2), db.LimitedRole(1), db.Role("free")
+	db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_limit": 1}')`, keyed.Name)
+	const wait, work = "SELECT pgslots.prepare_wait(); ", "SELECT pg_sleep(0.01); COMMIT"
+	var stop atomic.Bool
+	var clients sync.WaitGroup
+	var rounds []*atomic.Int64
+	repeat := func(round func() error) {
+		count := new(atomic.Int64)
+		rounds = append(rounds, count)
+		clients.Go(func() {
+			for ; !stop.Load(); count.Add(1) {
+				if err := round(); err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	send := func(s *h.Session, messages ...string) func() error {
+		return func() (err error) {
+			for i := 0; i < len(messages) && err == nil; i++ {
+				err = s.Try(messages[i])
+			}
+			return err
+		}
+	}
+	for _, s := range []*h.Session{db.Connect(limited), db.Connect(keyed), db.Connect(keyed)} {
+		repeat(func() error {
+			if err := <-s.StartSlices("BEGIN; "+wait, h.NextSlice+wait, "slot_wait()"); err != nil {
+				return err
+			}
+			return send(s, "SELECT pgslots.slot_reserve(); COMMIT AND CHAIN; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", "SELECT pgslots.slot_adopt()", work)()
+		})
+	}
+	repeat(send(db.Connect(limited), h.Acquire, work))
+	repeat(send(db.Connect(limited), wait+"SELECT pgslots.slot_hold(weight => 2)", "SELECT pg_sleep(0.01)", "SELECT pgslots.slot_release()"))
+	repeat(send(db.Connect(free), h.Acquire+"; COMMIT"))
+	awaitProgress := func() {
+		for _, count := range rounds {
+			earlier := count.Load()
+			h.Await(t, "rounds of a client", true, func() bool { return count.Load() > earlier+1 || t.Failed() })
+		}
+	}
+	defer clients.Wait()
+	defer stop.Store(true)
+
+	awaitProgress()
+	h.Succeed(t, h.CLI(t, nil, "disable", "--dsn", db.DSN))
+	h.Succeed(t, h.CLI(t, nil, "migrate", "--dsn", db.DSN))
+	h.Succeed(t, h.CLI(t, nil, "enable", "--dsn", db.DSN))
+	awaitProgress()
+	stop.Store(true)
+	clients.Wait()
+	db.AwaitNoLocks()
+}
+
+// The upgrade's transaction stops each call at its look at the rules, so that it goes on in its old code after the commit.
+func TestCallsUnderWayOutliveAnUpgrade(t *testing.T) {
+	t.Parallel()
+	db := h.NewReleasedDB(t, 3)
+	role := db.LimitedRole(1)
+	db.Admin.Exec(`SELECT pgslots.set_enabled(false), pg_advisory_lock(1);
+		CREATE FUNCTION halt() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+			IF current_setting('test.halted', true) IS NULL THEN
+				PERFORM set_config('test.halted', 'yes', false);
+				ALTER TYPE pgslots._refresh_target ADD ATTRIBUTE a integer;
+				PERFORM pg_advisory_xact_lock(1);
+			END IF;
+		END $$;
+		CREATE EVENT TRIGGER halt ON ddl_command_start WHEN TAG IN ('CREATE VIEW') EXECUTE FUNCTION halt()`)
+	calls := map[string]*h.Session{}
+	for _, call := range []string{"slot_acquire()", "slot_try_acquire(weight => 2)", "slot_wait()", "slot_wait(hold => true)", "slot_reserve()", "slot_hold()"} {
+		calls[call] = db.Connect(role)
+	}
+	upgraded := h.Go(func() error {
+		_, err := schema.Migrate(t.Context(), h.Config(t, db.DSN))
+		return err
+	})
+	const blocked = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+	h.AwaitValue(db.Admin, 1, blocked)
+	results := map[string]<-chan error{"the upgrade": upgraded}
+	for call, s := range calls {
+		results[call] = s.Start("BEGIN; SELECT pgslots." + call + "; COMMIT")
+	}
+	h.AwaitValue(db.Admin, len(results), blocked)
+	db.Admin.Exec("SELECT pg_advisory_unlock(1)")
+	for what, result := range results {
+		if err := h.Receive(t, what, result); err != nil {
+			t.Errorf("%s: %v", what, err)
+		}
+	}
+	h.Expect(db.Admin, true, "SELECT to_regproc('pgslots._doze') IS NULL")
+}
