@@ -50,7 +50,7 @@ BEGIN
         FOR f IN private LOOP
             CONTINUE WHEN (wanted -> f.shape)::integer >= f.defaults;
             retired := retired || f.oid::regprocedure;
-            IF wanted ? f.signature THEN
+            IF wanted ? f.signature OR f.defaults > 0 THEN
                 EXECUTE format(set_aside, f.signature, f.oid);
                 in_the_way := in_the_way || f.oid::regprocedure;
             ELSE
