@@ -18,7 +18,7 @@ var (
 	ErrBusy = errors.New("pgslots: no slot is free")
 	// ErrTooHeavy means that the weight is above the queue's limit.
 	ErrTooHeavy = errors.New("pgslots: weight is above the limit")
-	// ErrHoldsLocks means that the transaction would have to wait, but has written or holds a lock.
+	// ErrHoldsLocks means that others could not go on because of a lock that the transaction took before its wait.
 	ErrHoldsLocks = errors.New("pgslots: cannot wait while holding locks")
 	// ErrAlreadyAdmitted means that the transaction holds a slot of another queue, or less weight than it asks for.
 	ErrAlreadyAdmitted = errors.New("pgslots: the transaction is already admitted")

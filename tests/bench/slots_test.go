@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -16,7 +15,6 @@ import (
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots"
-	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
 func BenchmarkSlotsContended(b *testing.B) {
@@ -92,6 +90,8 @@ func BenchmarkSlotsUncontended(b *testing.B) {
 	measure("queuing off", limited.DSN, acquiringBegin)
 }
 
+const oneAcquire = h.Acquire + "; COMMIT"
+
 // acquireTime is the mean time of an acquire that is its own transaction, over several sessions, in microseconds.
 func acquireTime(db *h.DB, dsn string) func() float64 {
 	var sessions []*h.Session
@@ -101,7 +101,7 @@ func acquireTime(db *h.DB, dsn string) func() float64 {
 	all := milliseconds(5, func() {
 		for _, s := range sessions {
 			for range 100 {
-				s.Exec("SELECT slot_acquire()")
+				s.Exec(oneAcquire)
 			}
 		}
 	})
@@ -129,78 +129,6 @@ func processorSeconds(b *testing.B, pids []int) (seconds float64) {
 		seconds += number(b, string(stat), `^(\d+)`) / 1e9
 	}
 	return seconds
-}
-
-// crowd connects 1,000 callers of slot_acquire(). lineUp has them wait, and returns once their backends have come to rest.
-func crowd(b *testing.B, db *h.DB) (pids []int, lineUp func() (admit func())) {
-	role := db.LimitedRole(4)
-	var sessions []*h.Session
-	for range 1000 {
-		s := db.Connect(role).Exec("SELECT slot_acquire()")
-		sessions, pids = append(sessions, s), append(pids, s.PID)
-	}
-	holder := db.Connect(role)
-	return pids, func() func() {
-		holder.Exec("BEGIN; SELECT slot_acquire(weight => 4)")
-		var results []<-chan error
-		for _, s := range sessions {
-			results = append(results, s.Start("SELECT slot_acquire()"))
-		}
-		// Two seconds take in the move to the bench.
-		for before, now := -1.0, processorSeconds(b, pids); now-before > 0.4; before, now = now, processorSeconds(b, pids) {
-			time.Sleep(2 * time.Second)
-		}
-		db.AwaitCounts(4, 1000)
-		return func() {
-			holder.Exec("COMMIT")
-			for _, result := range results {
-				h.Check(b, h.Receive(b, "admission", result))
-			}
-		}
-	}
-}
-
-func BenchmarkSlotsAsAThousandArrive(b *testing.B) {
-	released := h.NewDBOn(b, h.OwnServer(b, "max_connections=1100"))
-	_, err := schema.Uninstall(b.Context(), h.Config(b, released.DSN), false)
-	h.Check(b, err)
-	released.Admin.Exec(h.ReleasedScripts(b)[2])
-	cost := func(db *h.DB) func() float64 {
-		pids, lineUp := crowd(b, db)
-		lineUp()()
-		return func() float64 {
-			used := processorSeconds(b, pids)
-			defer lineUp()()
-			return processorSeconds(b, pids) - used
-		}
-	}
-	compare("processor time to line 1,000 up, against the release", "s", 3, cost(h.NewDBOn(b, h.OwnServer(b, "max_connections=1100"))), cost(released))
-}
-
-func BenchmarkSlotsWithAThousandWaiters(b *testing.B) {
-	db := accountsDB(b, "max_connections=1100")
-	bystander := db.Connect(db.Role("web"))
-	pids, lineUp := crowd(b, db)
-	// Longer than deadlock_timeout, so that a stall from the detector would show.
-	p99 := func() float64 {
-		var times []float64
-		for until := time.Now().Add(2 * time.Second); time.Now().Before(until); time.Sleep(time.Millisecond) {
-			started := time.Now()
-			bystander.Exec("SELECT abalance FROM pgbench_accounts WHERE aid = $1", 1+rand.IntN(100_000))
-			times = append(times, time.Since(started).Seconds()*1000)
-		}
-		slices.Sort(times)
-		return times[len(times)*99/100]
-	}
-	var shares sample
-	compare("an unrelated client's p99 beside 1,000 waiters, against none", "ms", 5, func() float64 {
-		defer lineUp()()
-		used, started := processorSeconds(b, pids), time.Now()
-		latency := p99()
-		shares = append(shares, 100*(processorSeconds(b, pids)-used)/time.Since(started).Seconds())
-		return latency
-	}, p99)
-	fmt.Printf("| the 1,000 waiters' share of a core | %v %% | |\n", shares)
 }
 
 func BenchmarkSlotsInTheDemo(b *testing.B) {

@@ -46,7 +46,7 @@ func oldestSnapshot(db *h.DB, role string, watch time.Duration) (oldest time.Dur
 }
 
 func BenchmarkWaitsOnTheBench(b *testing.B) {
-	db := h.NewDBOn(b, h.OwnServer(b, "max_connections=1100", "autovacuum=off"))
+	db := h.NewDBOn(b, h.OwnServer(b, crowdConnections, "autovacuum=off"))
 	role := db.LimitedRole(4)
 	proxied := h.Via(b, h.StartProxy(b, db.DSN).Address, role.DSN)
 	for _, c := range []struct {
@@ -144,7 +144,7 @@ func firstAcquire(db *h.DB, dsn string) func() float64 {
 		for range 9 {
 			s := h.Connect(db.T, dsn)
 			started := time.Now()
-			s.Exec("SELECT slot_acquire()")
+			s.Exec(oneAcquire)
 			times = append(times, time.Since(started).Seconds()*1000)
 			h.Check(db.T, s.Conn.Close(context.Background()))
 		}
@@ -167,7 +167,7 @@ func policyOf(b *testing.B, queues int) string {
 func BenchmarkSlotsWithManyQueues(b *testing.B) {
 	few, many, released := h.NewDB(b), h.NewDB(b), h.NewReleasedDB(b, 2)
 	role := few.LimitedRole(4)
-	compare("a session's first acquire, against the release", "ms", 5, firstAcquire(few, role.DSN), firstAcquire(released, released.LimitedRole(4).DSN))
+	compare("a session's first acquire, against schema 2", "ms", 5, firstAcquire(few, role.DSN), firstAcquire(released, released.LimitedRole(4).DSN))
 	apply := func(db *h.DB, queues int) func() float64 {
 		file := policyOf(b, queues)
 		return func() float64 {
@@ -189,7 +189,7 @@ func BenchmarkSlotsAfterChanges(b *testing.B) {
 	db, crowded, released := h.NewDB(b), h.NewDB(b), h.NewReleasedDB(b, 2)
 	fresh, lowered, keyed := db.LimitedRole(4), db.LimitedRole(300), db.LimitedRole(4)
 	peer := acquireTime(db, fresh.DSN)
-	compare("an acquire, against the release", "µs", 7, peer, acquireTime(released, released.LimitedRole(4).DSN))
+	compare("an acquire, against schema 2", "µs", 7, peer, acquireTime(released, released.LimitedRole(4).DSN))
 	db.Admin.Exec("SELECT pgslots.set_role_limit($1, n) FROM generate_series(299, 4, -1) n", lowered.Name)
 	compare("an acquire after stepping a limit down from 300, against a fresh queue", "µs", 7, acquireTime(db, lowered.DSN), peer)
 	db.Admin.Exec(`SELECT pgslots.create_queue('total', 8), pgslots.configure_queue($1, '{"key_limit": 2, "parent": "total"}')`, keyed.Name)
