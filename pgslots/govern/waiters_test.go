@@ -155,3 +155,18 @@ func TestTheLimitIsNotLiftedForAHeavyWaiterWhoCannotRun(t *testing.T) {
 		})
 	}
 }
+
+func TestNoHolderIsEndedForAWaiterThatHasStoppedAsking(t *testing.T) {
+	t.Parallel()
+	f := newFamily(t, set("a", `"key_limit": 2`))
+	f.Impatient()
+	f.hold(caller{"a", "", 2})
+	absent := h.Connect(t, f.DSN).Exec("BEGIN; SELECT pgslots.slot_wait('a'); SELECT pgslots.keep_place(); COMMIT")
+	h.AwaitValue(f.Admin, true, "SELECT clock_timestamp() > state_change + '4 s' FROM pg_stat_activity WHERE pid = $1", absent.PID)
+	g := start(t, f.DSN, govern.Config{Queue: "a", MaxHold: time.Millisecond})
+	f.awaitTurns("a")
+	h.Equal(t, "a holder ended", strings.Contains(g.log.String(), "cancelled"), false)
+
+	back := f.WaitInSlices(absent, "BEGIN; ", h.NextSlice, "slot_wait('a')")
+	back.Admitted()
+}

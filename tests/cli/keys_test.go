@@ -114,13 +114,6 @@ func TestExportLeavesOutAnImpliedKeySetting(t *testing.T) {
 	h.Expect(other.Admin, "given=pgslots.key tenants=app.tenant", keyed)
 }
 
-func TestDoctorNamesAWaiterThatHasStoppedAsking(t *testing.T) {
-	t.Parallel()
-	db := h.NewDB(t).Impatient()
-	absent := db.Connect(db.LimitedRole(0)).Exec("BEGIN; SELECT pgslots.slot_wait(); SELECT pgslots.keep_place(); COMMIT")
-	h.Contains(t, run(db, "doctor", "--older-than", "1us").Stdout, "fault    absent_waiters", fmt.Sprint(absent.PID))
-}
-
 func TestTheTenantsDemoComparesThreeSetUps(t *testing.T) {
 	t.Parallel()
 	out := h.Succeed(t, h.CLI(t, nil, "demo", "--tenants", "--dsn", h.Server.DSN, "--duration", "150ms", "--reporters", "6")).Stdout

@@ -51,6 +51,8 @@ type Ticket struct {
 	Since     time.Time
 	IdleSince time.Time
 	Hidden    bool
+	// Absent marks a waiter that has stopped asking. It keeps its place and its seat, and the line passes it.
+	Absent bool
 
 	// keyID tells apart keys whose first bytes are the same. It is 0 for a ticket that is in no key's line.
 	keyID int
@@ -91,7 +93,7 @@ func Read(ctx context.Context, db pgcall.Querier) (Census, error) {
 	occupants, err := pgcall.Collect(ctx, db, scanOccupant, `
 		SELECT queue_id, coalesce(parent_id, 0), state, would_wait, coalesce(pid, 0), coalesce(role, ''), coalesce(application_name, ''),
 		       coalesce(key, ''), coalesce(pg_catalog.left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
-		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL, coalesce(key_line, 0), observed
+		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL, coalesce(key_line, 0), observed, absent
 		FROM pgslots._occupants() ORDER BY position, stamp, pid`)
 	if err != nil {
 		return Census{}, pgslots.Classify(err)
@@ -154,7 +156,7 @@ func scanOccupant(row pgx.CollectableRow) (occupant, error) {
 	var stamp int64
 	var idleSince *int64
 	err := row.Scan(&o.queueID, &o.parentID, &o.state, &o.wouldWait, &o.PID, &o.Role, &o.Application, &o.Key, &o.Query, &o.Position,
-		&o.Weight, &stamp, &idleSince, &o.Hidden, &o.keyID, &o.observedIn)
+		&o.Weight, &stamp, &idleSince, &o.Hidden, &o.keyID, &o.observedIn, &o.Absent)
 	o.Since, o.Waiting = time.UnixMilli(stamp), o.state == "waiting"
 	if idleSince != nil {
 		o.IdleSince = time.UnixMicro(*idleSince)

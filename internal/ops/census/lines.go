@@ -16,7 +16,7 @@ type Line struct {
 
 // Prospect says what keeps a waiter waiting. It is zero for one who is about to be admitted.
 type Prospect struct {
-	// Stopped says that it could not run even if every holder left, because of a pause or a limit that is too low.
+	// Stopped says that it could not run even if every holder left, because of a pause, a limit that is too low, or its absence.
 	Stopped bool
 	// Line is the first that has no room for it. Only that line's holders are in its way.
 	Line *Line
@@ -76,7 +76,7 @@ func newLine(q *Queue, keyID int) *Line {
 
 func walk(w *Ticket, route []*Line) Prospect {
 	route = slices.DeleteFunc(route, func(l *Line) bool { return l.limit < 0 })
-	if slices.ContainsFunc(route, func(l *Line) bool { return l.limit == 0 || w.Weight > l.configured }) {
+	if w.Absent || slices.ContainsFunc(route, func(l *Line) bool { return l.limit == 0 || w.Weight > l.configured }) {
 		return Prospect{Stopped: true}
 	}
 	for _, l := range route {

@@ -66,18 +66,22 @@ func (e *exam) oldWaiters(ctx context.Context) error {
 	return err
 }
 
-// absentWaiters finds a client that kept its place with keep_place(), and then neither came back nor gave it up.
+// absentWaiters finds a client that has a place in line, and neither comes back nor gives it up.
 func (e *exam) absentWaiters(ctx context.Context) error {
 	var absent []int
-	err := e.conn.QueryRow(ctx, `SELECT array_agg(t.pid ORDER BY t.pid) FROM pgslots.tickets t JOIN pg_stat_activity a USING (pid)
-		WHERE t.state = 'waiting' AND a.state LIKE 'idle%' AND a.state_change < $1::timestamptz`,
-		e.status.Time.Add(-min(e.tooLong, 20*time.Second))).Scan(&absent)
-	if absent != nil {
-		e.report(Fault, "End them with pg_terminate_backend(). After keep_place(), a client must call slot_wait() again, or slot_unreserve().",
-			"sessions %s have a place in line but have stopped asking, so nobody behind them can be admitted", some(absent))
+	if err := e.conn.QueryRow(ctx, "SELECT array_agg(pid ORDER BY pid) FROM pgslots._occupants() WHERE absent").Scan(&absent); absent == nil {
+		return err
 	}
-	return err
+	fillsALine := slices.ContainsFunc(e.status.Tickets, func(t pgslots.Ticket) bool {
+		own := e.queues[t.Queue]
+		return slices.Contains(absent, t.PID) && (isFull(own) || isFull(e.queues[own.Parent]))
+	})
+	e.report(faultIf(fillsALine), "End them with pg_terminate_backend(). After keep_place(), a client must call slot_wait() again, or slot_unreserve().",
+		"sessions %s have a place in line but have stopped asking; others pass them, but they count against max_waiting", some(absent))
+	return nil
 }
+
+func isFull(q pgslots.Queue) bool { return q.MaxWaiting > 0 && q.Waiting >= q.MaxWaiting }
 
 func (e *exam) isOld(moment time.Time) bool {
 	return !moment.IsZero() && e.status.Time.Sub(moment) >= e.tooLong

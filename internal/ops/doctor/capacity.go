@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -14,20 +13,24 @@ import (
 // safeWaiters is how many waiters' deadlock checks a server takes without a stall.
 const safeWaiters = 256
 
+// sessions is how many connections can use each queue.
+func (e *exam) sessions() map[string]int {
+	sessions := map[string]int{}
+	for _, l := range e.logins {
+		sessions[l.queue] = min(sessions[l.queue]+within(e.server.maxConnections, l.connections), e.server.maxConnections)
+	}
+	return sessions
+}
+
 // worstCase is how many connections the queues can occupy.
 func (e *exam) worstCase() (holders, waiters int) {
-	connections := map[string]int{}
-	for _, l := range e.logins {
-		if connections[l.queue] += l.connections; l.connections < 0 {
-			connections[l.queue] += e.server.maxConnections + 1
-		}
-	}
+	connections := e.sessions()
 	// A parent's bounds hold for its children together. Waiters under no max_waiting share one bound.
 	type load struct{ holding, waiting, sharing int }
 	families := map[string]load{}
 	limiting := e.limiting()
 	for _, q := range limiting {
-		sessions := min(connections[q.Name], e.server.maxConnections)
+		sessions := connections[q.Name]
 		holding, rest := within(sessions, q.ActiveLimit), sessions-min(max(q.ActiveLimit, 0), sessions)
 		total := families[cmp.Or(q.Parent, q.Name)]
 		if total.holding += holding; q.MaxWaiting == pgslots.Unlimited {
@@ -69,15 +72,35 @@ func (e *exam) connections(context.Context) error {
 	return nil
 }
 
-func (e *exam) lockTable(context.Context) error {
-	holders, waiters := e.worstCase()
-	entries := 3*holders + 4*waiters
-	if slices.ContainsFunc(e.limiting(), func(q pgslots.Queue) bool { return q.KeyFrom != "" || q.Parent != "" }) {
-		entries += 8 * (holders + waiters) // The other lines, and the key's spelling.
-	}
+// lockEntries is the most that the queues' callers can take of the lock table.
+func (e *exam) lockEntries() (entries int) {
+	sessions := e.sessions()
+	var callers, lines, spelling, keySlots, highestKeyLimit int
 	for _, q := range e.limiting() {
-		entries += max(q.ActiveLimit, 0) // By weight, one holder can take them all.
+		parent, keyLimit := e.queues[q.Parent], max(enforced(q, q.KeyLimit), 0)
+		limit, parentLimit := enforced(q, q.ActiveLimit), enforced(parent, parent.ActiveLimit)
+		// A holder has its weight in each line with a limit, and each can have a key of its own.
+		entries += within(max(limit, 0), parentLimit)
+		keySlots += within(within(sessions[q.Name]*keyLimit, limit), parentLimit)
+		callers, highestKeyLimit = callers+sessions[q.Name], max(highestKeyLimit, keyLimit)
+		route := 1
+		if q.KeyFrom != "" {
+			route, spelling = route+1, 5
+		}
+		if q.Parent != "" {
+			route++
+		}
+		lines = max(lines, route)
 	}
+	holders, waiters := e.worstCase()
+	callers = min(callers, holders+waiters, e.server.maxConnections)
+	// Behind heavy holders nearly all of them wait, which takes more than a holder's marks: a stamp, two marks of weight, and in
+	// each line a seat and the five locks of a place.
+	return entries + min(keySlots, holders*highestKeyLimit) + callers*(3+6*lines+spelling)
+}
+
+func (e *exam) lockTable(context.Context) error {
+	entries := e.lockEntries()
 	// Tables and indexes need their share.
 	if s := e.server; entries > s.lockTable/2 {
 		e.report(faultIf(entries > s.lockTable),

@@ -52,6 +52,7 @@ type exam struct {
 	tooLong time.Duration
 	status  pgslots.Status
 	server  server
+	queues  map[string]pgslots.Queue
 	logins  []login
 	found   []Finding
 }
@@ -69,7 +70,7 @@ func faultIf(harmful bool) Level {
 
 // Examine runs every check, or only one if the schema has lost its privileges or is not this release's.
 func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Result, error) {
-	e := &exam{conn: conn, tooLong: tooLong}
+	e := &exam{conn: conn, tooLong: tooLong, queues: map[string]pgslots.Queue{}}
 	if err := e.lostPrivileges(ctx); err != nil || e.found != nil {
 		return []Result{{"privileges", e.found}}, err
 	}
@@ -83,6 +84,9 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 	var err error
 	if e.status, err = pgslots.ReadStatus(ctx, conn); err != nil {
 		return nil, err
+	}
+	for _, q := range e.status.Queues {
+		e.queues[q.Name] = q
 	}
 	if err = e.readFacts(ctx); err != nil {
 		return nil, err
@@ -134,11 +138,16 @@ func some[T any](names []T) string {
 
 // limiting are the queues that can make anyone wait.
 func (e *exam) limiting() []pgslots.Queue {
-	inForce := map[string]bool{}
-	for _, q := range e.status.Queues {
-		inForce[q.Name] = q.Paused || q.ActiveLimit >= 0 && !q.Observe
-	}
 	return slices.DeleteFunc(slices.Clone(e.status.Queues), func(q pgslots.Queue) bool {
-		return !inForce[q.Name] && !inForce[q.Parent] && (q.KeyLimit < 0 || q.Observe)
+		parent := e.queues[q.Parent]
+		return !q.Paused && !parent.Paused && max(enforced(q, q.ActiveLimit), enforced(q, q.KeyLimit), enforced(parent, parent.ActiveLimit)) < 0
 	})
+}
+
+// enforced is one of a queue's limits, or Unlimited if the queue is only observed or does not exist.
+func enforced(q pgslots.Queue, limit int) int {
+	if q.Observe || q.Name == "" {
+		return pgslots.Unlimited
+	}
+	return limit
 }

@@ -11,7 +11,7 @@ BEGIN
                    OVER (PARTITION BY l.pid, l.prepared) AS stamped
         FROM pgslots._locks() l WHERE pgslots._kind_of(l.key) IS NOT NULL) l
     WHERE CASE WHEN l.kind = 'install' THEN l.key <> pgslots._key('install', 0, 0)
-               ELSE NOT l.stamped AND l.kind NOT IN ('lane', 'consumer', 'destination') END;
+               ELSE NOT l.stamped AND l.kind NOT IN ('lane', 'consumer', 'destination', 'signal') END;
 END
 $$;
 

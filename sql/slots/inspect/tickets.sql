@@ -5,12 +5,12 @@
 --   governing        the queue's governor; its weight is the limit that it allows
 --   uncalled         a transaction that took no ticket, but would be an observed queue's if it did
 -- stamp is since in milliseconds, which pg_locks shows to all. key_line tells keys apart that are spelled alike, and observed
--- has the queues that admitted a holder with no slot.
+-- has the queues that admitted a holder with no slot. An absent waiter has stopped asking, and the line passes it.
 -- A function, because a view that named the system views' columns could stop pg_upgrade.
 CREATE OR REPLACE FUNCTION pgslots._occupants()
 RETURNS TABLE (queue_id integer, pid integer, role text, state text, "position" integer, weight integer,
                since timestamptz, idle boolean, idle_since timestamptz, application_name text, query text, lanes integer[],
-               would_wait boolean, key text, parent_id integer, stamp bigint, key_line integer, observed integer[])
+               would_wait boolean, key text, parent_id integer, stamp bigint, key_line integer, observed integer[], absent boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_nestloop = off SET plan_cache_mode = force_generic_plan AS $$
 #variable_conflict use_column
 DECLARE
@@ -46,16 +46,18 @@ BEGIN
                CASE WHEN NOT t.active THEN row_number() OVER (PARTITION BY t.queue_id, t.active ORDER BY t.turn, t.turn_rank, t.since, t.pid)::integer END AS place,
                t.weight, t.since AS stamp, t.backend_start, CASE WHEN t.state IS NOT NULL THEN t.idle END AS idle,
                CASE WHEN t.idle THEN t.changed END AS idle_since, t.application_name, t.query, t.pids, t.observed,
-               coalesce(pgslots._read_spelling(t.spelling), CASE WHEN t.key_line IS NOT NULL THEN '' END) AS key, t.parent_id, t.key_line
+               coalesce(pgslots._read_spelling(t.spelling), CASE WHEN t.key_line IS NOT NULL THEN '' END) AS key, t.parent_id, t.key_line,
+               CASE WHEN NOT t.active AND t.state IS DISTINCT FROM 'active' AND (coalesce(t.key_rank, t.queue_rank))[1] = 0
+                    THEN pgslots._is_absent(pgslots._key('place', coalesce(t.key_line, t.queue_id), (coalesce(t.key_rank, t.queue_rank))[2])) END AS absent
         FROM tickets t
         UNION ALL
         SELECT s.queue_id, s.pid, s.usename::text, 'governing', NULL, s.allowed, NULL, s.backend_start, NULL, NULL,
-               s.application_name, s.query, NULL, NULL, NULL, NULL, NULL
+               s.application_name, s.query, NULL, NULL, NULL, NULL, NULL, NULL
         FROM sessions s WHERE s.allowed IS NOT NULL
         UNION ALL
         SELECT (k.route).queue_id, s.pid, s.usename::text, 'uncalled', NULL, 1, (date_part('epoch', s.xact_start) * 1000)::bigint, s.backend_start,
                NULL, NULL, s.application_name, s.query, NULL, (k.route).observed,
-               pgslots._visible_setting((k.route).key_from, s.usesysid, s.application_name), NULL, NULL
+               pgslots._visible_setting((k.route).key_from, s.usesysid, s.application_name), NULL, NULL, NULL
         FROM sessions s JOIN presumed k USING (usesysid, application_name) WHERE s.uncalled AND (k.route).observed IS NOT NULL
     ), keyed AS (
         SELECT o.*, q.parent_id AS parent_now, o.state IN ('active', 'uncalled') AS running, q.active_limit, q.key_limit,
@@ -72,7 +74,8 @@ BEGIN
                            AND sum(o.weight) FILTER (WHERE o.running) OVER (PARTITION BY o.queue_id, o.known_key ORDER BY o.stamp, o.pid) > nullif(o.key_limit, -1))
                     OR p.id = ANY (o.observed)
                        AND sum(o.weight) FILTER (WHERE o.running) OVER (PARTITION BY p.id ORDER BY o.stamp, o.pid) > nullif(p.active_limit, -1), false),
-           o.known_key, CASE o.state WHEN 'active' THEN o.parent_id WHEN 'governing' THEN NULL ELSE o.parent_now END, o.stamp, o.key_line, o.observed
+           o.known_key, CASE o.state WHEN 'active' THEN o.parent_id WHEN 'governing' THEN NULL ELSE o.parent_now END, o.stamp, o.key_line, o.observed,
+           o.absent IS TRUE
     FROM keyed o LEFT JOIN pgslots._queue p ON p.id = coalesce(o.parent_now, o.queue_id);
 END
 $$;
