@@ -42,9 +42,17 @@ func (a *Attempt) MayHoldLocks(err error) bool {
 	return a.lent || a.lending && !slices.Contains(refusals, pgcall.SQLState(err))
 }
 
+// IsInTheWay reports whether a wait was refused because others cannot go on until the waiter has.
+func IsInTheWay(err error) bool {
+	return slices.Contains([]string{"25Q01", "40P01"}, pgcall.SQLState(err))
+}
+
 // wait is the one loop. It sends first before the first call of slot_wait(), and between before each of the others.
 func (a *Attempt) wait(ctx context.Context, call Call, first, between []string, hold bool) (state string, err error) {
-	prepare, wait := "SELECT pgslots.prepare_wait(), "+call.settings(), call.expr("slot_wait", fmt.Sprint(hold))
+	prepare, wait := call.prepare(), call.expr("slot_wait", fmt.Sprint(hold))
+	if hold {
+		wait = holding(wait)
+	}
 	for before := first; ; before = between {
 		a.lending = hold
 		if state, err = a.Ask(ctx, append(slices.Clip(before), prepare), wait); err != nil || state != waiting {
@@ -57,9 +65,9 @@ func (a *Attempt) wait(ctx context.Context, call Call, first, between []string, 
 // Hold takes a slot for the session, and says whether there is one to release. The Asker must commit each call. The server
 // ends the session if it stays idle between transactions for the lease.
 func (a *Attempt) Hold(ctx context.Context, lease time.Duration) (held bool, err error) {
-	setting := []string{fmt.Sprint("SET LOCAL pgslots.hold_timeout = ", lease.Milliseconds())}
-	a.forSession = true
-	state, err := a.wait(ctx, a.Call(true), setting, setting, true)
+	call := a.Call(true)
+	call.lease, a.forSession = lease, true
+	state, err := a.wait(ctx, call, nil, nil, true)
 	a.lent = a.lent || state == "admitted"
 	return state == "admitted", err
 }

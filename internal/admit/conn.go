@@ -141,7 +141,7 @@ func Release(ctx context.Context, conn *pgconn.PgConn, inSession bool) {
 		statements = "ROLLBACK; "
 	}
 	if inSession {
-		statements += BeginPlain + "; SELECT pgslots.slot_release(); COMMIT"
+		statements += BeginPlain + "; " + ReleaseSQL + "; COMMIT"
 	}
 	if statements != "" {
 		sendOrClose(ctx, conn, statements)

@@ -21,6 +21,7 @@ type Call struct {
 	Timeout time.Duration
 	// Keepalives adds KeepalivesExpr, for a caller that cannot tell a new connection from an old one.
 	Keepalives bool
+	lease      time.Duration
 }
 
 // KeepalivesExpr has the server notice within 40 seconds that the session's host has vanished. It lasts for the session,
@@ -32,11 +33,19 @@ const KeepalivesExpr = "CASE WHEN pg_catalog.current_setting('tcp_keepalives_idl
 	"CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~~) '%linux%' AND pg_catalog.current_setting('client_connection_check_interval') " +
 	"OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('client_connection_check_interval', '5s', false) END) END"
 
-// UnansweredExpr covers a host that vanishes while data is on its way to it, when no keepalive is sent. It also ends a client that
-// reads nothing of a large result for that long, so it should last only as long as the slot.
-func UnansweredExpr(local bool) string {
-	return fmt.Sprintf("CASE WHEN pg_catalog.current_setting('tcp_user_timeout') OPERATOR(pg_catalog.=) '0' "+
-		"THEN pg_catalog.set_config('tcp_user_timeout', '45s', %t) END", local)
+// tcp_user_timeout covers a host that vanishes while data is on its way to it, when no keepalive is sent. It also ends a client
+// that reads nothing of a large result for that long, so it lasts only as long as the slot. The odd value tells ours from the user's.
+const (
+	unanswered     = "pg_catalog.current_setting('tcp_user_timeout')"
+	unansweredExpr = "CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('tcp_user_timeout', '45001', true) END"
+	// ReleaseSQL gives up the session's slot or place.
+	ReleaseSQL = "SELECT pgslots.slot_release(), CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '45001' THEN pg_catalog.set_config('tcp_user_timeout', NULL, false) END"
+)
+
+// holding wraps a call that may give the session a slot, so that tcp_user_timeout then outlasts the transaction too.
+func holding(state string) string {
+	return "(SELECT state FROM " + state + " AS answer (state) WHERE CASE WHEN state OPERATOR(pg_catalog.=) 'admitted' " +
+		"THEN pg_catalog.set_config('tcp_user_timeout', " + unanswered + ", false) IS NOT NULL ELSE true END)"
 }
 
 // TryExpr is an expression that takes the slots if there is no need to wait, and says whether it did.
@@ -52,11 +61,16 @@ func (c Call) ShareExpr(leaderPID int) string {
 	return fmt.Sprintf("pgslots.slot_share(%d, %s)", leaderPID, sqltext.Literal(c.Queue))
 }
 
+func (c Call) prepare() string { return "SELECT pgslots.prepare_wait(), " + c.settings() }
+
 // settings lists the expressions that each transaction of the call needs.
 func (c Call) settings() string {
-	settings := UnansweredExpr(true)
+	settings := unansweredExpr
 	if c.Keepalives {
 		settings += ", " + KeepalivesExpr
+	}
+	if c.lease != 0 {
+		settings += fmt.Sprintf(", pg_catalog.set_config('pgslots.hold_timeout', '%d', true)", c.lease.Milliseconds())
 	}
 	if c.Key != "" {
 		settings += ", pg_catalog.set_config('pgslots.key', " + sqltext.Literal(c.storableKey()) + ", true)"

@@ -6,7 +6,6 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
-	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
 )
 
@@ -32,6 +31,8 @@ type admission struct {
 	// asked says that there was a call for a slot, and destination has its queue and key, if those are to be logged.
 	asked       bool
 	destination rows
+	// escort goes to the server in one write with the message.
+	escort *call
 }
 
 // admit runs in the state waiting, with the message unread, and forwards it or refuses it.
@@ -48,6 +49,7 @@ func (s *session) admit(r *request, hasSlot bool) error {
 	}
 	if a.failure == nil {
 		s.become(a.next)
+		s.exchange.open = s.exchange.open || a.escort != nil
 		s.sent(r)
 	} else {
 		s.grant = grant{}
@@ -55,14 +57,18 @@ func (s *session) admit(r *request, hasSlot bool) error {
 	}
 	s.mu.Unlock()
 
+	if a.failure == nil && a.escort != nil {
+		return a.forwardEscorted()
+	}
 	a.report()
 	switch {
 	case err != nil:
 		return err
 	case a.failure != nil:
+		a.present = a.present && (a.escort == nil || a.inPlace)
 		return a.refuse()
 	}
-	return s.client.forward(r.header, s.server)
+	return s.forward(r.header)
 }
 
 // obtain takes each step in turn, until one of them decides.
@@ -80,7 +86,7 @@ func (a *admission) excuse(err error) error {
 	switch {
 	case a.failure == nil:
 	case a.failure.Code == noSchema && !a.lost:
-		a.schema, a.failure, a.owes, a.asked, a.next = admit.SchemaNone, nil, false, false, passing
+		a.schema, a.failure, a.owes, a.asked, a.next = schemaMissing, nil, false, false, passing
 	case a.failure.Code == noFunction:
 		a.schema, a.probed = "", time.Time{}
 	case a.failure.Code == notPermitted && a.failure.Hint == "":
@@ -126,19 +132,24 @@ func (a *admission) chooseWhereToWait() (err error) {
 }
 
 func (a *admission) checkSchema() error {
-	if a.schema != admit.SchemaCurrent && a.started.Sub(a.probed) >= recheckInterval {
-		var schema rows
-		if err := a.ask(statement{sql: admit.SchemaSQL, into: &schema}); err != nil || a.failure != nil {
+	if a.schema != schemaCurrent && a.started.Sub(a.probed) >= recheckInterval {
+		var found rows
+		if err := a.ask(statement{sql: schemaSQL, into: &found}); err != nil || a.failure != nil {
 			return err
 		}
-		a.schema, a.probed = admit.Schema(schema.at(0)), a.started
+		a.schema, a.probed = schema(found.at(0)), a.started
 	}
-	if a.schema == admit.SchemaNone {
-		a.proxy.logOnce("pgslots is not installed in this database, so its clients pass unqueued", a.hello.database)
+	if warning, passes := unqueued[a.schema]; passes {
+		a.proxy.logOnce(warning, a.hello.database)
 		a.next = passing
-		a.grantUntil(a.probed.Add(recheckInterval), grant{})
+		a.keep(grant{until: a.probed.Add(recheckInterval)})
 	}
 	return nil
+}
+
+var unqueued = map[schema]string{
+	schemaMissing: "pgslots is not installed in this database, so its clients pass unqueued",
+	schemaOld:     "this database has an older schema of pgslots, so its clients pass unqueued until you run pgslots migrate",
 }
 
 // gatherSettings finds what the acquire should see. The client's own settings of this transaction are not in force in the
@@ -151,7 +162,7 @@ func (a *admission) gatherSettings() error {
 	if setsAnything(steps) && (!a.inPlace || a.tx.explicit) {
 		var reached rows
 		err := a.ask(slices.Concat(open, replay(steps),
-			[]statement{{sql: "SELECT 1", into: &reached}, {sql: a.schema.SettingsSQL(), into: &a.settings}}, commands(backSQL))...)
+			[]statement{{sql: "SELECT 1", into: &reached}, {sql: settingsSQL, into: &a.settings}}, commands(backSQL))...)
 		if a.failure != nil && a.failure.Code != queryCanceled && reached == nil && !a.lost {
 			a.failure = nil // The client will get that error from its own SET, in its place.
 		}
@@ -185,23 +196,18 @@ func setsAnything(steps []step) bool {
 	return slices.ContainsFunc(steps, func(s step) bool { return s.Effect == sqlscan.Sets })
 }
 
-// set gives no statement for no settings.
-func set(settings rows, local bool) []statement {
-	if len(settings) == 0 {
-		return nil
-	}
-	return []statement{{sql: admit.SetSQL(len(settings), local), arguments: slices.Concat(settings...)}}
-}
-
 // resume ends the detour for a message that may go on.
 func (a *admission) resume() error {
+	if a.escort == nil && a.mayEscort() && !a.inPlace && !a.present && len(a.tx.steps) > 0 {
+		a.escort, a.present = &call{statements: replay(a.tx.steps)}, true
+	}
 	if !a.guarded || a.next != holding {
 		return a.finish()
 	}
 	// Going back to the savepoint leaves only the session's locks, with which a transaction can still be prepared. It also
 	// undoes the note of them.
 	var held rows
-	if err := a.ask(statement{sql: admit.HeldSQL, into: &held}); err != nil || a.failure != nil {
+	if err := a.ask(statement{sql: heldSQL, into: &held}); err != nil || a.failure != nil {
 		return err
 	}
 	return a.finish(set(held, false)...)

@@ -45,6 +45,9 @@ type call struct {
 	statements []statement
 	// synced is false for a call that leaves the client's implicit transaction open. One that fails gets a Sync even so.
 	synced bool
+	// escorts says that the client's messages follow at once. If it succeeds, then is called with mu held.
+	escorts bool
+	then    func()
 	// closes counts the answers to Close. Two mark where the replies begin, and two end each statement.
 	closes  int
 	failure *pgproto3.ErrorResponse
@@ -58,10 +61,16 @@ var (
 	syncMessage = encode(&pgproto3.Sync{})
 )
 
-// start needs a busy state, and a server that owes the client nothing. It first closes what a failed call has left.
+// start needs a busy state, and a server that owes the client nothing.
 func (s *session) start(statements []statement, synced bool) (*call, error) {
+	c := &call{statements: statements, synced: synced}
+	return c, s.server.send(s.script(c))
+}
+
+// script makes c the current call, and gives its messages. They first close what a failed call has left.
+func (s *session) script(c *call) []byte {
 	script := append(make([]byte, 0, 1024), closeOwn...)
-	for _, next := range statements {
+	for _, next := range c.statements {
 		if next.into != nil {
 			*next.into = nil
 		}
@@ -78,14 +87,14 @@ func (s *session) start(statements []statement, synced bool) (*call, error) {
 		script = append(script, closeOwn...)
 	}
 	ending := flushMessage
-	if synced {
+	if c.synced {
 		ending = syncMessage
 	}
-	c := &call{statements: statements, synced: synced, done: make(chan struct{})}
+	c.done = make(chan struct{})
 	s.mu.Lock()
 	s.call = c
 	s.mu.Unlock()
-	return c, s.server.send(append(script, ending...))
+	return append(script, ending...)
 }
 
 func (s *session) await(c *call) error {
@@ -165,6 +174,8 @@ func (s *session) takeReply(c *call, h header) (taken bool, err error) {
 	case errorResponse:
 		if c.failure = decodeReport(body, whole); c.failure.SeverityUnlocalized != "ERROR" {
 			err = s.client.send(encode(c.failure))
+		} else if c.escorts {
+			err = s.endEscort(c, c.failure)
 		} else if !c.synced {
 			c.synced, err = true, s.server.send(syncMessage)
 		}
@@ -189,6 +200,9 @@ func decodeReport(body []byte, whole bool) *pgproto3.ErrorResponse {
 
 // finish takes the body of the ReadyForQuery, if the call has one.
 func (s *session) finish(c *call, status []byte) error {
+	if c.escorts {
+		return s.endEscort(c, nil)
+	}
 	if err := s.client.send(nil); err != nil {
 		return err
 	}

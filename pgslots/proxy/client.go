@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"slices"
-	"time"
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
@@ -62,7 +61,7 @@ func (s *session) fromClient(h header) error {
 		}
 		switch next {
 		case forward:
-			return s.client.forward(h, s.server)
+			return s.forward(h)
 		case standBy:
 			err = s.pause(nil)
 		case catchUp:
@@ -138,7 +137,7 @@ func (s *session) choose(r *request) (move, state) {
 		// The server will turn it down.
 		return forward, s.state
 	}
-	switch covered := s.grant.covers(r, time.Now()) && !s.grant.hidden; {
+	switch covered := s.grant.covers(r) && !s.grant.hidden; {
 	case s.state == resting && covered:
 		return forward, holding
 	case s.state == resting:
@@ -169,8 +168,8 @@ func (s *session) sent(r *request) {
 		} else if r.text != nil {
 			s.prepared.forget(r.text.Forgets)
 			s.spelling.unsure = s.spelling.unsure || r.mayRespell()
-			if s.locks = s.locks || r.text.Locks; r.text.Unsettles {
-				s.grant = grant{}
+			if r.text.Unsettles {
+				s.grant, s.keepalives = grant{}, false
 			}
 		}
 		if !s.state.admitted() {

@@ -44,7 +44,7 @@ type Config struct {
 	ShutdownTimeout time.Duration
 	// Logger defaults to slog's.
 	Logger *slog.Logger
-	// OnWait, if set, is called as each attempt to take a slot ends, on the client's goroutine.
+	// OnWait, if set, is called as each attempt to take a slot ends. The client waits for it to return.
 	OnWait func(database, role string, wait pgslots.Wait)
 }
 

@@ -52,10 +52,14 @@ func (d *detour) start(body ...statement) (*call, error) {
 		all = append(all, d.leaving()...)
 	}
 	if len(body) > 0 {
-		all = append(append(append(all, statement{sql: admit.BeginPlainSQL}), body...), statement{sql: "COMMIT"})
+		all = append(append(append(all, statement{sql: admit.BeginPlain}), body...), statement{sql: "COMMIT"})
 	}
-	d.present, d.undo, d.tx.portals = len(d.tx.steps) > 0, false, nil
-	return d.session.start(append(all, replay(d.tx.steps)...), d.tx.explicit || !d.present)
+	steps := d.tx.steps
+	if len(body) > 0 && !d.tx.explicit {
+		steps = nil // An implicit transaction would leave the server with no Sync, so it is begun anew last of all.
+	}
+	d.present, d.undo, d.tx.portals = len(steps) > 0, false, nil
+	return d.session.start(append(all, replay(steps)...), d.tx.explicit || !d.present)
 }
 
 // leaving commits where there is nothing to commit, since people watch their servers' share of rollbacks.
@@ -136,7 +140,7 @@ func (d *detour) learnModes() (*pgproto3.ErrorResponse, error) {
 func (d *detour) release() error {
 	statements := commands(admit.ReleaseSQL)
 	return insist(func() (*pgproto3.ErrorResponse, error) {
-		defer func() { statements = commands(admit.NoTimeoutSQL, admit.ReleaseSQL) }()
+		defer func() { statements = commands(noTimeoutSQL, admit.ReleaseSQL) }()
 		return d.run(statements...)
 	})
 }

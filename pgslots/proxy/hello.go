@@ -30,6 +30,8 @@ var replicationOn = regexp.MustCompile(`^(database$|(?i:t|y|on|1))`)
 
 // hello is what a client says before it logs in.
 type hello struct {
+	// socket is what lies under conn.
+	socket    net.Conn
 	conn      net.Conn
 	deadline  time.Time
 	encrypted bool

@@ -88,7 +88,8 @@ func TestLeavingTheBenchLeavesNothing(t *testing.T) {
 	waiter.Refused("55Q01")
 	s.AwaitNoLocks()
 	s.SetLimit(s.role, 1)
-	h.Expect(waiter.Session, "0 0", "SELECT count(*) || ' ' || current_setting('idle_session_timeout') FROM items")
+	h.Expect(waiter.Session, 0, "SELECT count(*) FROM items")
+	h.Expect(waiter.Session, "0 0", "SELECT current_setting('tcp_user_timeout') || ' ' || current_setting('idle_session_timeout')")
 }
 
 func TestSettingsPickTheKeyAndTheParentCounts(t *testing.T) {
@@ -124,18 +125,15 @@ func TestASettingGivesAFreeRoleAQueueAtOnce(t *testing.T) {
 	h.Connect(t, s.dsn(bound.DSN)+" options='-c app.kind=jobs'").Fails("55Q02", work)
 }
 
-func TestTheReleasedSchemaQueuesTooAndCanBeUpgradedMeanwhile(t *testing.T) {
+func TestAnOlderSchemaPassesUntilItIsMigrated(t *testing.T) {
 	t.Parallel()
-	db := h.NewReleasedDB(t, 2)
-	role := db.LimitedRole(1)
-	dsn := serve(t, db.DSN, proxy.Config{Turn: time.Millisecond, LogWaits: time.Hour}).dsn(role.DSN)
-	holder := h.Connect(t, dsn).Exec("BEGIN").Exec("SELECT random() /*job:a*/")
-	waiter := db.WaitIn(h.Connect(t, dsn).Exec("BEGIN").Exec("SET LOCAL work_mem = '1MB'"), "SELECT random()")
+	db := h.NewReleasedDB(t, 3)
+	role := db.LimitedRole(0)
+	db.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", role.Name)
+	p := serve(t, db.DSN, proxy.Config{Turn: time.Millisecond, LogWaits: time.Hour})
+	client := h.Connect(t, p.dsn(role.DSN)).Exec("BEGIN").Exec("SET LOCAL work_mem = '1MB'").Exec(work).Exec("COMMIT")
+	h.Contains(t, p.log.String(), "pgslots migrate")
 	db.Upgrade()
-	holder.Exec("COMMIT")
-	waiter.Admitted()
-	again := db.WaitIn(holder, "SELECT random()")
-	waiter.Exec("COMMIT")
-	again.Admitted()
-	db.AwaitNoLocks()
+	h.Await(t, "the limit applying", true, func() bool { return client.Try(work) != nil })
+	client.Fails("55Q02", work)
 }

@@ -1,31 +1,75 @@
 package proxy
 
 import (
+	"crypto/rand"
+
 	"github.com/pgslots/pgslots/internal/admit"
 )
 
 // A slot is a lock of the server's session, so it means nothing behind a pooler that gives each transaction another one. A
-// pooler in session mode does no harm, and nothing in a login tells the two apart. So where the backend is not the process that
-// the login named, the proxy marks it, and checks before each wait that it still has the same one to itself.
+// pooler in session mode does no harm, and nothing in a login tells the two apart. So where the connection is not direct,
+// the proxy marks it, and checks before each wait that it still has the same one to itself.
 
 const poolerCure = "Point --upstream at the server itself, or at a pooler in session mode. A hosted service calls that its direct connection. " +
 	"A transaction pooler can go in front of the proxy."
 
 var errPooler = refuse(notSupported, poolerCure, "the upstream is a transaction pooler, behind which a limit cannot hold")
 
+const (
+	markExpr      = "coalesce(pg_catalog.current_setting('pgslots._proxy', true), '')"
+	leaveMarkExpr = "pg_catalog.set_config('pgslots._proxy', $1, false)"
+	// markSQL gives the backend, the mark that a proxy has left on it, and whether it has an admission. It leaves the mark $1.
+	markSQL = "SELECT " + admit.BackendExpr + ", " + markExpr + ", pg_catalog.current_setting('pgslots.admission', true)" + differs + "'', " + leaveMarkExpr
+	// limitedSQL says whether the session has a limit, and leaves nothing behind.
+	limitedSQL = "SELECT CASE WHEN pgslots.slot_try_acquire() THEN pgslots.slot_widen(1) IS NOT NULL ELSE true END"
+	shared     = "shared"
+)
+
 // backend is the server's process for a session.
 type backend struct {
-	indirect  bool
-	pid, mark string
+	// identity is its answer to admit.BackendExpr. A direct one has no mark.
+	identity, mark string
+}
+
+// unlessShared makes expr give shared instead if it reaches another backend, or one that another client has used since.
+func (b backend) unlessShared(expr string) (_ string, arguments []string) {
+	if b.mark == "" {
+		return expr, nil
+	}
+	return "CASE WHEN " + admit.BackendExpr + differs + "$2 OR " + markExpr + differs + "ALL (ARRAY['', $1]) OR " + leaveMarkExpr +
+		" IS NULL THEN '" + shared + "' ELSE " + expr + " END", []string{b.mark, b.identity}
+}
+
+// markBackend is for a connection that is not direct.
+func (s *session) markBackend() error {
+	var found rows
+	mark := rand.Text()
+	if err := s.look(statement{sql: markSQL, arguments: []string{mark}, into: &found}); err != nil || found == nil {
+		return err
+	}
+	s.backend = backend{found.at(0), mark}
+	if former := found.at(1); s.proxy.mark(s, former) || former != "" && found.at(2) == "t" {
+		s.proxy.condemn(s.hello.account())
+	}
+	return nil
+}
+
+func (a *admission) foundPooler() error {
+	a.proxy.condemn(a.hello.account())
+	a.owes = false
+	if err := a.checkPooler(); err != nil || a.failure != nil || a.next != waiting {
+		return err
+	}
+	return errPooler // A reload has come in between.
 }
 
 // checkPooler refuses a limited role behind a transaction pooler. Others come to no harm there.
 func (a *admission) checkPooler() error {
-	if !a.backend.indirect || !a.proxy.isCondemned(a.hello.account()) {
+	if a.backend.mark == "" || !a.proxy.isCondemned(a.hello.account()) {
 		return nil
 	}
 	var limited rows
-	if err := a.ask(append(set(a.settings, true), statement{sql: admit.LimitedSQL, into: &limited})...); err != nil || a.failure != nil {
+	if err := a.ask(append(set(a.settings, true), statement{sql: limitedSQL, into: &limited})...); err != nil || a.failure != nil {
 		return err
 	}
 	if limited.at(0) == "f" {

@@ -205,7 +205,10 @@ func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error
 }
 
 func (p *proxy) handle(conn net.Conn) {
-	hello := &hello{conn: quicken(conn), deadline: time.Now().Add(p.LoginTimeout)}
+	if socket, isTCP := conn.(*net.TCPConn); isTCP {
+		_ = socket.SetKeepAliveConfig(clientKeepalives)
+	}
+	hello := &hello{conn: quicken(conn), socket: conn, deadline: time.Now().Add(p.LoginTimeout)}
 	defer func() { _ = hello.conn.Close() }()
 	err := p.serve(hello)
 	if refusal, ok := errors.AsType[*refusal](err); ok {

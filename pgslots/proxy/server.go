@@ -1,8 +1,6 @@
 package proxy
 
-import (
-	"time"
-)
+import "errors"
 
 func (s *session) fromServer(h header) error {
 	if h.kind == parameterStatus {
@@ -66,6 +64,9 @@ func (s *session) ready(h header) error {
 		return errEnded
 	}
 	status := body[0]
+	if s.restartsIdleTimer() {
+		return errors.Join(s.server.skip(h), s.server.send(syncMessage))
+	}
 	if err := s.server.forward(h, s.client); err != nil {
 		return err
 	}
@@ -87,7 +88,7 @@ func (s *session) ready(h header) error {
 		s.become(replicating) // Any other login ends with a survey.
 	case s.state == passing:
 		s.become(unadmitted)
-	case s.state == holding && time.Now().Before(s.grant.until):
+	case s.state == holding && s.grant.turn.Left() > 0:
 		s.become(resting)
 	case s.state == holding:
 		s.become(tidying)

@@ -6,9 +6,8 @@ import (
 	"net"
 	"os"
 	"sync"
+	"syscall"
 	"time"
-
-	"github.com/pgslots/pgslots/internal/admit"
 )
 
 var (
@@ -25,21 +24,22 @@ type session struct {
 	changed chan struct{}
 	ended   chan struct{}
 	ending  sync.Once
+	// cause is why it has ended.
+	cause error
 	// helpers are the goroutines besides the client's.
 	helpers sync.WaitGroup
 	// hasRoom says that it counts among the server's connections. The proxy's mu guards it.
 	hasRoom bool
 
 	// After the survey, only the client's goroutine uses these.
-	schema  admit.Schema
+	schema  schema
 	probed  time.Time
 	backend backend
 	// tagNames are the settings that tags have made in the backend, which never forgets one.
 	tagNames map[string]bool
-	// lastAnswer is how the latest wait ended, and locks says that the client may have taken an advisory lock.
-	lastAnswer admit.Answer
-	locks      bool
-	turnTimer  *time.Timer
+	// unlimited says that the latest wait found no limit.
+	unlimited bool
+	turnTimer *time.Timer
 
 	// mu guards the rest, and is never held while reading or writing.
 	mu       sync.Mutex
@@ -53,6 +53,9 @@ type session struct {
 	call     *call
 	// keptBack says that a message of the client's has yet to be forwarded, and canceled that it should not be.
 	keptBack, canceled bool
+	// keepalives says that the server's session has them.
+	keepalives bool
+	lease      lease
 }
 
 func newSession(p *proxy, hello *hello, server *wire) *session {
@@ -84,7 +87,7 @@ func (s *session) run() {
 	s.learnFrom(s.tx.pending...)
 	s.mu.Unlock()
 	s.proxy.unregister(s)
-	if s.proxy.living.Err() != nil && s.login.cancelKey != "" {
+	if (s.proxy.living.Err() != nil || errors.Is(s.cause, syscall.ETIMEDOUT)) && s.login.cancelKey != "" {
 		// A backend at work does not notice that its socket has closed.
 		s.proxy.cancelUpstream(s.login.cancelKey)
 	}
@@ -105,6 +108,7 @@ func relay(from *wire, handle func(header) error) error {
 // end closes both connections, which stops both goroutines and frees any slot.
 func (s *session) end(cause error) {
 	s.ending.Do(func() {
+		s.cause = cause
 		close(s.ended)
 		if errors.Is(cause, os.ErrDeadlineExceeded) {
 			cause = errLoginTimeout

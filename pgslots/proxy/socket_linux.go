@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -83,4 +84,14 @@ func (q *quickSocket) Write(p []byte) (written int, err error) {
 		n, err = q.writing.run(q.raw.Write, "write", p[written:])
 	}
 	return written, err
+}
+
+// setUserTimeout bounds how long data may go unacknowledged. With 0 the system decides.
+func setUserTimeout(conn net.Conn, timeout time.Duration) {
+	if socket, isTCP := conn.(*net.TCPConn); isTCP {
+		raw, _ := socket.SyscallConn()
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(timeout.Milliseconds())) //nolint:gosec // a descriptor
+		})
+	}
 }

@@ -2,6 +2,11 @@
 
 package proxy
 
-import "net"
+import (
+	"net"
+	"time"
+)
 
 func quicken(conn net.Conn) net.Conn { return conn }
+
+func setUserTimeout(net.Conn, time.Duration) {}

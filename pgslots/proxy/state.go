@@ -37,7 +37,7 @@ var states = [...]struct {
 	surveying:   {"surveying", []state{unadmitted}},
 	unadmitted:  {"unadmitted", []state{waiting, passing}},
 	waiting:     {"waiting", []state{holding, passing, unadmitted, refusing}},
-	holding:     {"holding", []state{resting, tidying}},
+	holding:     {"holding", []state{resting, tidying, passing}},
 	passing:     {"passing", []state{unadmitted}},
 	resting:     {"resting", []state{holding, waiting, tidying}},
 	tidying:     {"tidying", []state{unadmitted}},
@@ -58,7 +58,9 @@ func (s *session) become(next state) {
 		// A slip of ours must cost one client its connection, and no more.
 		go s.end(refuse(internalError, "Connect again.", "a session went from %s to %s", s.state, next))
 	}
-	s.state = next
+	if s.state = next; next == holding {
+		s.startTending()
+	}
 	s.wake()
 }
 

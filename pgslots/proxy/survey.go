@@ -1,8 +1,9 @@
 package proxy
 
 import (
-	"crypto/rand"
 	"encoding/binary"
+	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -33,40 +34,41 @@ func (s *session) startSurvey(h header) error {
 }
 
 // announcedPID is the process id that a login names.
-func announcedPID(cancelKey string) string {
-	return strconv.FormatUint(uint64(binary.BigEndian.Uint32([]byte(cancelKey+"\x00\x00\x00\x00"))), 10)
+func announcedPID(cancelKey string) uint32 {
+	return binary.BigEndian.Uint32([]byte(cancelKey + "\x00\x00\x00\x00"))
 }
 
-// survey takes no failure for its own. The first wait fails in the same way, and its client is told.
-func (s *session) survey() error {
-	s.mu.Lock()
-	pid, mark := announcedPID(s.login.cancelKey), rand.Text()
-	s.mu.Unlock()
-	var schema, found, connections rows
-	statements := []statement{
-		{sql: admit.NoTimeoutSQL}, {sql: admit.SchemaSQL, into: &schema}, {sql: admit.BackendSQL, arguments: []string{pid, mark}, into: &found},
-	}
-	if s.proxy.MaxConnections == 0 {
-		statements = append(statements, statement{sql: admit.ConnectionsSQL, into: &connections})
-	}
-	for range maxAttempts {
-		failure, err := s.newDetour().run(statements...)
-		if err != nil {
+// look takes no failure for its own. The first wait fails in the same way, and its client is told.
+func (s *session) look(statements ...statement) error {
+	for attempts := 1; ; attempts++ {
+		failure, err := s.newDetour().run(append(commands(noTimeoutSQL), statements...)...)
+		if failure == nil || failure.Code != queryCanceled || attempts == maxAttempts {
 			return err
 		}
-		if failure == nil || failure.Code != queryCanceled {
-			break
+	}
+}
+
+func (s *session) survey() error {
+	s.mu.Lock()
+	pid := announcedPID(s.login.cancelKey)
+	s.mu.Unlock()
+	var found, connections rows
+	statements := []statement{{sql: schemaSQL + ", " + admit.BackendExpr, into: &found}}
+	if s.proxy.MaxConnections == 0 {
+		statements = append(statements, statement{sql: connectionsSQL, into: &connections})
+	}
+	err := s.look(statements...)
+	if err == nil && found != nil {
+		if s.schema, s.probed = schema(found.at(0)), time.Now(); !admit.IsDirectTo(found.at(1), pid, s.server.conn) {
+			err = s.markBackend()
 		}
 	}
-	if found != nil {
-		s.schema, s.probed, s.backend = admit.Schema(schema.at(0)), time.Now(), backend{found.at(0) != pid, found.at(0), mark}
+	if err != nil {
+		return err
 	}
-	if former, admission := found.at(1), found.at(2); s.backend.indirect && (s.proxy.mark(s, former) || former != "" && admission != "") {
-		s.proxy.condemn(s.hello.account())
-	}
-	// A pooler bounds the server's connections itself.
-	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && !s.backend.indirect &&
-		!s.proxy.findRoom(s, max(share, 1), strings.Fields(connections.at(1))) {
+	// A pooler, whose logins name no process of the server's, bounds the connections itself.
+	pids := strings.Fields(connections.at(1))
+	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && slices.Contains(pids, fmt.Sprint(pid)) && !s.proxy.findRoom(s, max(share, 1), pids) {
 		return errNoRoom
 	}
 	if err := s.client.send(encode(&pgproto3.ReadyForQuery{TxStatus: statusIdle})); err != nil {
@@ -83,7 +85,7 @@ func (p *proxy) findRoom(s *session, share int64, pids []string) bool {
 	defer p.mu.Unlock()
 	own, used := make(map[string]bool, len(p.sessions)), int64(0)
 	for key, session := range p.sessions {
-		if own[announcedPID(key)] = true; session.hasRoom {
+		if own[fmt.Sprint(announcedPID(key))] = true; session.hasRoom {
 			used++
 		}
 	}

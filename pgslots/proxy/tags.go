@@ -6,7 +6,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
 )
 
@@ -18,7 +17,7 @@ func (s *session) tagSettings(tags []sqlscan.Tag) (settings rows) {
 	for _, tag := range tags {
 		if s.tagNames[tag.Name] || len(s.tagNames) < maxTagNames {
 			s.tagNames[tag.Name] = true
-			settings = append(settings, []string{admit.TagPrefix + tag.Name, hex.EncodeToString([]byte(storable(tag.Value, unicode)))})
+			settings = append(settings, []string{tagPrefix + tag.Name, hex.EncodeToString([]byte(storable(tag.Value, unicode)))})
 		}
 	}
 	return settings

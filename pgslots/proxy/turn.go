@@ -18,6 +18,7 @@ var reported = map[string]bool{"application_name": true, "session_authorization"
 // grant lets later transactions go without asking: for a turn, or while a role is believed to have no queue. A statement
 // that may change a setting ends it.
 type grant struct {
+	turn  admit.Turn
 	until time.Time
 	// settings are those that mattered, as of read. Of the tags, only those named there decide anything.
 	settings rows
@@ -27,14 +28,16 @@ type grant struct {
 	hidden bool
 }
 
-func (g *grant) deciding() rows { return g.settings[min(len(admit.CallerSettings), len(g.settings)):] }
+func (g *grant) deciding() rows { return g.settings[min(len(callerSettings), len(g.settings)):] }
 
-func (g *grant) covers(r *request, now time.Time) bool {
-	if !now.Before(g.until) || r.text.Unsettles && len(r.text.Lead) > 0 {
+func (g *grant) lasts() bool { return g.turn.Left() > 0 || time.Now().Before(g.until) }
+
+func (g *grant) covers(r *request) bool {
+	if !g.lasts() || r.text.Unsettles && len(r.text.Lead) > 0 {
 		return false
 	}
 	for _, setting := range g.deciding() {
-		if name, isTag := strings.CutPrefix(setting[0], admit.TagPrefix); isTag && tagValue(g.tags, name) != tagValue(r.text.Tags, name) {
+		if name, isTag := strings.CutPrefix(setting[0], tagPrefix); isTag && tagValue(g.tags, name) != tagValue(r.text.Tags, name) {
 			return false
 		}
 	}
@@ -53,11 +56,11 @@ func (a *admission) mayGrant() bool {
 	return !a.inPlace && !a.request.text.Unsettles && !setsAnything(a.tx.steps)
 }
 
-// grantUntil takes a grant that has its settings.
-func (a *admission) grantUntil(until time.Time, g grant) {
-	g.until, g.tags = until, a.request.text.Tags
+// keep takes a grant that has its settings.
+func (a *admission) keep(g grant) {
+	g.tags = a.request.text.Tags
 	g.hidden = slices.ContainsFunc(g.deciding(), func(setting []string) bool {
-		return !reported[setting[0]] && !strings.HasPrefix(setting[0], admit.TagPrefix)
+		return !reported[setting[0]] && !strings.HasPrefix(setting[0], tagPrefix)
 	})
 	// With no slot to keep, comparing the settings costs as much as asking.
 	if !a.mayGrant() || g.hidden && a.next != holding {
@@ -72,7 +75,7 @@ func (a *admission) grantUntil(until time.Time, g grant) {
 	if a.turnTimer != nil {
 		a.turnTimer.Stop()
 	}
-	a.turnTimer = time.AfterFunc(time.Until(until), a.endIdleTurn)
+	a.turnTimer = time.AfterFunc(g.turn.Left(), a.endIdleTurn)
 }
 
 // continueTurn keeps the slot that a resting session has, if the message would get the same one. Otherwise it releases it.
@@ -83,9 +86,9 @@ func (a *admission) continueTurn() error {
 	a.mu.Lock()
 	g := a.grant
 	a.mu.Unlock()
-	if g.covers(a.request, a.started) {
+	if g.covers(a.request) {
 		var settings rows
-		err := a.ask(append(set(a.tagSettings(a.request.text.Tags), true), statement{sql: a.schema.SettingsSQL(), into: &settings})...)
+		err := a.ask(append(set(a.tagSettings(a.request.text.Tags), true), statement{sql: settingsSQL, into: &settings})...)
 		if err != nil || a.failure != nil {
 			return err
 		}
@@ -95,7 +98,7 @@ func (a *admission) continueTurn() error {
 		}
 	}
 	a.mu.Lock()
-	a.owes, a.grant.until = false, time.Time{}
+	a.owes, a.grant.turn = false, admit.Turn{}
 	a.mu.Unlock()
 	return a.release()
 }
@@ -110,7 +113,7 @@ func keepsTurn(r *request) bool {
 // endIdleTurn runs when a turn is over. A transaction that is at work releases the slot as it ends.
 func (s *session) endIdleTurn() {
 	s.mu.Lock()
-	over := s.state == resting && !time.Now().Before(s.grant.until) && !s.hasEnded()
+	over := s.state == resting && !s.grant.lasts() && !s.hasEnded()
 	free := s.exchange.answeredAll() && !s.tx.hasOpenPortal(true)
 	if over && free {
 		s.become(tidying)
@@ -133,7 +136,7 @@ func (s *session) giveUpSlot() error {
 		return err
 	}
 	s.mu.Lock()
-	s.grant.until = time.Time{}
+	s.grant.turn = admit.Turn{}
 	s.mu.Unlock()
 	return s.enter(unadmitted)
 }

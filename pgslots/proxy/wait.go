@@ -2,11 +2,13 @@ package proxy
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"os"
 	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgslots/pgslots/internal/admit"
@@ -23,106 +25,119 @@ const (
 // poke repeats what every server has told its client already. Writing it fails once the client has gone.
 var poke = encode(&pgproto3.ParameterStatus{Name: "integer_datetimes", Value: "on"})
 
-// wait asks for a slot, in as many slices as that takes.
+// ownQueueSQL makes a wait find the slot that the client has asked for itself, in whichever queue.
+const ownQueueSQL = "SELECT pg_catalog.set_config('pgslots.queue', queue, true) FROM pgslots.current_queue() queue WHERE queue IS NOT NULL"
+
+// wait asks for a slot.
 func (a *admission) wait() error {
+	a.mu.Lock()
+	next, wanted := a.grant, admit.Call{Weight: 1, Keepalives: !a.keepalives}
+	a.grant, a.keepalives = grant{}, !a.inPlace
+	a.mu.Unlock()
+	a.asked = true
+	if a.inPlace && a.mayEscort() {
+		return a.waitInEscort(wanted)
+	}
+
 	a.proxy.waiting.Add(1)
 	defer a.proxy.waiting.Add(-1)
-	watch := &watch{session: a.session, after: time.NewTimer(watchDelay)}
-	defer watch.stop()
-
-	a.mu.Lock()
-	next := a.grant
-	a.grant = grant{}
-	a.mu.Unlock()
-	var settings *rows
-	if a.mayGrant() && (a.proxy.Turn > 0 || a.lastAnswer == admit.Unlimited) && (next.hidden || a.started.Sub(next.read) >= recheckInterval) {
-		next, settings = grant{read: a.started}, &next.settings
+	w := &waiter{admission: a, watch: watch{session: a.session, after: time.NewTimer(watchDelay)}, once: a.beforeWait()}
+	defer w.watch.stop()
+	if a.mayGrant() && (a.proxy.Turn > 0 || a.unlimited) && (next.hidden || a.started.Sub(next.read) >= recheckInterval) {
+		next = grant{read: a.started}
+		w.once = append(w.once, statement{sql: settingsSQL, into: &next.settings})
 	}
-
-	a.asked = true
-	answer := admit.Waiting
-	for first := true; answer == admit.Waiting; first = false {
-		var result rows
-		c, err := a.start(a.slice(first, &result, settings)...)
-		if err == nil {
-			err = watch.await(c)
-		}
-		if err == nil {
-			a.failure, err = a.settle(c)
-		}
-		if err != nil {
-			return err
-		}
-		answer = admit.Answer(result.at(0))
-		// These classes are raised before any lock is taken. A cancel, say, can land after.
-		a.owes = a.owes || answer == admit.Waiting || answer == admit.Admitted ||
-			a.failure != nil && !slices.Contains([]string{"22", "25", "3F", "42", "55"}, a.failure.Code[:min(2, len(a.failure.Code))])
-		if a.failure == nil && watch.canceling != nil {
-			a.failure = canceledByClient
-		}
-		if a.failure != nil {
-			return nil
-		}
+	attempt := admit.Attempt{Ask: w.slice, Call: func(bool) admit.Call { return wanted }}
+	turn, held, err := attempt.Turn(a.proxy.living, a.proxy.Turn)
+	a.owes, a.unlimited = held || err != nil && attempt.MayHoldLocks(err), !held && err == nil
+	switch {
+	case held:
+		a.next, next.turn, next.until = holding, turn, time.Time{}
+	case err == nil:
+		a.next, a.asked, next.turn, next.until = passing, w.calls > 1, admit.Turn{}, next.read.Add(recheckInterval)
+	default:
+		return a.waitFailed(err)
 	}
-	return a.accept(answer, next)
+	if next.settings != nil && (!held || a.proxy.Turn > 0) {
+		a.keep(next)
+	}
+	return nil
 }
 
-func (a *admission) slice(first bool, answer, settings *rows) []statement {
-	statements := set(a.settings, true)
-	if a.proxy.NotifyPosition {
-		statements = append(statements, statement{sql: admit.NotifySQL})
+func (a *admission) waitFailed(err error) error {
+	a.mu.Lock()
+	a.keepalives = false
+	a.mu.Unlock()
+	switch {
+	case errors.Is(err, errPooler):
+		return a.foundPooler()
+	case admit.IsInTheWay(err) && !a.lost:
+		// Whoever waits for this client does no work meanwhile, so the client works in its stead.
+		a.failure, a.next, a.owes = nil, passing, false
+		return a.release()
+	case a.failure != nil:
+		return nil
 	}
+	return err
+}
+
+// beforeWait gives the statements that come once, after the settings.
+func (a *admission) beforeWait() (statements []statement) {
 	if a.inPlace {
-		// A portal keeps its snapshot even when it has given its last row.
-		statements = append(statements, statement{sql: admit.WaitWithLocksSQL, unnamed: a.request.endsUnnamedPortal(a.tx.portals[""])})
+		// A portal keeps its snapshot even when it has given its last row. An empty statement takes its place.
+		statements = append(statements, statement{unnamed: a.request.endsUnnamedPortal(a.tx.portals[""])}, statement{sql: ownQueueSQL})
 	}
-	statements = append(statements, statement{sql: admit.PrepareWaitSQL})
-	if first && a.proxy.LogWaits > 0 && a.schema == admit.SchemaCurrent {
-		statements = append(statements, statement{sql: admit.DestinationSQL, into: &a.destination})
+	if a.proxy.NotifyPosition {
+		statements = append(statements, statement{sql: "SELECT pg_catalog.set_config('pgslots.notify_position', 'on', true)"})
 	}
-	if settings != nil {
-		statements = append(statements, statement{sql: a.schema.SettingsSQL(), into: settings})
+	if a.proxy.LogWaits > 0 {
+		statements = append(statements, statement{sql: destinationSQL, into: &a.destination})
 	}
+	return statements
+}
+
+// waiting is a statement that may wait. Its comment is for whoever reads pg_stat_activity.
+func (a *admission) waiting(sql string) statement {
 	spelling := a.currentSpelling()
 	unicode := spelling.clientEncoding == "UTF8" && spelling.serverEncoding == "UTF8"
-	slice := admit.Slice{
-		Schema: a.schema, For: storable(a.request.text.Excerpt(), unicode), Continues: !first,
-		CheckShared: a.backend.indirect, CheckBlocking: (a.locks || a.inPlace) && (!first || a.lastAnswer == admit.Blocking),
-	}
-	wait := statement{sql: slice.SQL(), into: answer, speaks: true}
-	if slice.CheckShared {
-		wait.arguments = []string{a.backend.pid, a.backend.mark}
-	}
-	return append(statements, wait)
+	return statement{sql: "-- " + storable(a.request.text.Excerpt(), unicode) + "\n" + sql, speaks: true}
 }
 
-// accept takes the answer with which a wait has ended, and a grant that has its settings, if those were read.
-func (a *admission) accept(answer admit.Answer, next grant) error {
-	a.lastAnswer = answer
-	switch answer {
-	case admit.Admitted:
-		if a.next = holding; a.proxy.Turn > 0 && next.settings != nil {
-			a.grantUntil(time.Now().Add(a.proxy.Turn), next)
-		}
-		return nil
-	case admit.Unlimited:
-		if a.next, a.asked = passing, a.owes; next.settings != nil {
-			a.grantUntil(next.read.Add(recheckInterval), next)
-		}
-		return nil
-	case admit.Blocking:
-		if a.next = passing; a.owes {
-			return a.release()
-		}
-		return nil
-	case admit.Shared:
-		a.proxy.condemn(a.hello.account())
-		if err := a.checkPooler(); err != nil || a.failure != nil || a.next != waiting {
-			return err
-		}
-	default:
+// waiter carries the statements of an admit.Attempt.
+type waiter struct {
+	*admission
+	watch watch
+	once  []statement
+	calls int
+}
+
+func (w *waiter) slice(_ context.Context, statements []string, expr string) (string, error) {
+	var answer rows
+	expr, arguments := w.backend.unlessShared(expr)
+	last := w.waiting("SELECT " + expr)
+	last.arguments, last.into = arguments, &answer
+	c, err := w.start(slices.Concat(set(w.settings, true), w.once, commands(statements...), []statement{last})...)
+	w.once = nil
+	w.calls++
+	if err == nil {
+		err = w.watch.await(c)
 	}
-	return refuse(internalError, "Connect again.", "a wait ended with %q", answer)
+	if err == nil {
+		w.failure, err = w.settle(c)
+	}
+	if w.failure == nil && w.watch.canceling != nil {
+		w.failure = canceledByClient
+	}
+	switch {
+	case err != nil:
+		w.failure = nil
+		return "", err
+	case w.failure != nil:
+		return "", pgconn.ErrorResponseToPgError(w.failure)
+	case answer.at(0) == shared:
+		return "", errPooler
+	}
+	return answer.at(0), nil
 }
 
 // watch leaves the line if the client cancels or hangs up.

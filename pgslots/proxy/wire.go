@@ -160,14 +160,27 @@ func (w *wire) forward(h header, to *wire) error {
 }
 
 // send writes messages after those that were forwarded, and flushes. With none it only flushes.
-func (w *wire) send(messages []byte) error {
+func (w *wire) send(messages []byte) error { return w.write(messages, true) }
+
+// queue leaves the flush to whoever writes next.
+func (w *wire) queue(messages []byte) error { return w.write(messages, false) }
+
+func (w *wire) write(messages []byte, flush bool) error {
 	w.writing.Lock()
 	defer w.writing.Unlock()
 	if w.torn {
 		return io.ErrClosedPipe
 	}
-	if _, err := w.writer.Write(messages); err != nil {
+	if _, err := w.writer.Write(messages); err != nil || !flush {
 		return err
 	}
 	return w.writer.Flush()
+}
+
+func (w *wire) isBeingWritten() bool {
+	if !w.writing.TryLock() {
+		return true
+	}
+	w.writing.Unlock()
+	return false
 }

@@ -200,8 +200,8 @@ func TestAWaiterThatHasWrittenUnnoticedHangsNobody(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
 	s.Admin.Exec(disguises)
 	wait := func() h.Waiter {
-		waiter := s.WaitIn(s.impatient().Exec("BEGIN").Exec("SELECT translate('a', 'b')"), "TABLE items")
-		s.awaitQueries(waiter.PID, 5)
+		waiter := s.WaitIn(s.client().Exec("BEGIN").Exec("SELECT translate('a', 'b')"), "TABLE items")
+		s.awaitQueries(waiter.PID, 1)
 		return waiter
 	}
 	holder := s.Hold(s.role)
@@ -213,8 +213,9 @@ func TestAWaiterThatHasWrittenUnnoticedHangsNobody(t *testing.T) {
 
 	s.Hold(s.role)
 	waiter = wait()
-	h.Check(t, h.Receive(t, "a bystander's lock", s.Admin.Start("ALTER TABLE notes ADD more text")))
-	waiter.Refused("25Q01")
+	locked = h.Connect(t, s.DSN).Start("ALTER TABLE notes ADD more text")
+	waiter.Admitted().Exec("ROLLBACK")
+	h.Check(t, h.Receive(t, "a bystander's lock", locked))
 	s.AwaitCounts(1, 0)
 	h.Expect(s.Admin, 0, "SELECT count(*) FROM notes")
 }
@@ -234,7 +235,7 @@ func TestTwoMigratorsFinishUnderALimitOfOne(t *testing.T) {
 	first, second := s.impatient().Exec("SELECT pg_advisory_lock(42)"), s.client()
 	locked := second.Start("SELECT pg_advisory_lock(42)")
 	h.AwaitValue(s.Admin, 1, "SELECT count(*) FROM pg_locks WHERE pid = $1 AND objid = 42 AND NOT granted", second.PID)
-	bystander := s.WaitIn(s.impatient().Exec("SHOW work_mem -- advisory_lock"), "INSERT INTO items VALUES (3)")
+	bystander := s.WaitIn(s.impatient(), "INSERT INTO items VALUES (3)")
 	h.Check(t, h.Receive(t, "the first migration", first.Start("INSERT INTO items VALUES (1)")))
 	first.Exec("BEGIN").Exec("INSERT INTO items VALUES (2)").Exec("COMMIT")
 	s.AwaitCounts(1, 1)

@@ -23,8 +23,6 @@ type Text struct {
 	Opens, Closes bool
 	// Unsettles says that it may change the session's settings, or drop its slot.
 	Unsettles bool
-	// Locks says that it may leave the session with an advisory lock.
-	Locks bool
 	// Forgets names the prepared statements that it may remove or replace. An empty name stands for all.
 	Forgets []string
 	Tags    []Tag
@@ -77,7 +75,6 @@ func Read(source []byte, options Options) *Text {
 		text.Works = text.Works || statement.alone && s.statements > 1
 	}
 	// These count inside strings too, where a DO block or an EXECUTE has them.
-	text.Locks = strings.Contains(l.lower, "advisory_lock")
 	for _, name := range []string{"set_config", "advisory_unlock", "slot_release", "slot_unreserve"} {
 		text.Unsettles = text.Unsettles || strings.Contains(l.lower, name)
 	}

@@ -1,0 +1,72 @@
+package proxy
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// The proxy runs its statements on its client's own server connection, under that client's search_path and encoding. So they
+// qualify every name and operator, and carry the values of settings in hex.
+const (
+	// schemaSQL gives a schema.
+	schemaSQL = "SELECT CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NULL THEN 'missing' WHEN EXISTS (SELECT FROM pg_catalog.pg_proc " +
+		"WHERE proname" + equals + "'slot_route' AND pronamespace" + equals + "pg_catalog.to_regnamespace('pgslots')) THEN 'current' ELSE 'old' END"
+	// connectionsSQL gives the connections that the server can have with a tenth still free for ordinary roles, and the process
+	// ids of those that it has. Every role may see these.
+	connectionsSQL = "SELECT pg_catalog.floor(pg_catalog.current_setting('max_connections')::numeric OPERATOR(pg_catalog.*) 0.9)" +
+		" OPERATOR(pg_catalog.-) pg_catalog.current_setting('superuser_reserved_connections')::numeric" +
+		" OPERATOR(pg_catalog.-) coalesce(pg_catalog.current_setting('reserved_connections', true)::numeric, 0)," +
+		" pg_catalog.string_agg(pg_catalog.pg_stat_get_backend_pid(b)::pg_catalog.text, ' ') FROM pg_catalog.pg_stat_get_backend_idset() b" +
+		" WHERE pg_catalog.pg_stat_get_backend_dbid(b)" + differs + "'0' AND pg_catalog.pg_stat_get_backend_userid(b)" + differs + "'0'"
+	noTimeoutSQL = "SET LOCAL statement_timeout = 0"
+
+	equals    = " OPERATOR(pg_catalog.=) "
+	differs   = " OPERATOR(pg_catalog.<>) "
+	tagPrefix = "pgslots.tag."
+)
+
+// schema is what a database has of pgslots.
+type schema string
+
+const (
+	schemaMissing schema = "missing"
+	schemaOld     schema = "old"
+	schemaCurrent schema = "current"
+)
+
+// callerSettings are those that every acquire reads, in the order in which they can be set.
+var callerSettings = []string{"session_authorization", "role", "pgslots.queue", "pgslots.queue_timeout", "pgslots.key"}
+
+var (
+	// destinationSQL gives the queue and the key in which the session would wait.
+	destinationSQL = "SELECT " + inHex("queue") + ", " + inHex("pg_catalog.left(key, 100)") + " FROM pgslots.slot_route()"
+	// settingsSQL gives the names and values of callerSettings, and then of those that pick the session's queue or key.
+	settingsSQL = valuesSQL("pg_catalog.array_cat('{" + strings.Join(callerSettings, ",") + "}', (pgslots.slot_route()).settings)")
+	// heldSQL does so for the settings that belong to a held slot.
+	heldSQL = valuesSQL("ARRAY['pgslots.admission', 'idle_in_transaction_session_timeout', 'idle_session_timeout', 'tcp_user_timeout', " +
+		"'tcp_keepalives_idle', 'tcp_keepalives_interval', 'tcp_keepalives_count', 'client_connection_check_interval']")
+)
+
+func inHex(text string) string {
+	return "pg_catalog.encode(pg_catalog.convert_to(" + text + ", pg_catalog.getdatabaseencoding()), 'hex')"
+}
+
+func valuesSQL(names string) string {
+	return "SELECT n, " + inHex("pg_catalog.current_setting(n, true)") + " FROM pg_catalog.unnest(" + names + ") n"
+}
+
+// set leaves a setting alone that has its value already, since not every one may be set.
+func set(settings rows, local bool) []statement {
+	if len(settings) == 0 {
+		return nil
+	}
+	calls := make([]string, len(settings))
+	for i := range calls {
+		name := fmt.Sprint("$", 2*i+1)
+		value := fmt.Sprintf("pg_catalog.convert_from(pg_catalog.decode($%d, 'hex'), pg_catalog.getdatabaseencoding())", 2*i+2)
+		calls[i] = fmt.Sprintf("CASE WHEN coalesce(pg_catalog.current_setting(%s, true), '')%s%s THEN pg_catalog.set_config(%[1]s, %[3]s, %t) IS NULL END",
+			name, differs, value, local)
+	}
+	return []statement{{sql: "SELECT " + strings.Join(calls, ", "), arguments: slices.Concat(settings...)}}
+}
