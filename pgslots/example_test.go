@@ -68,7 +68,7 @@ func ExampleLine() {
 	pool, drop := exampleDatabase(ctx)
 	defer drop()
 
-	opts := pgslots.Options{Queue: "exports", Line: pgslots.NewLine(1)}
+	opts := pgslots.Options{Queue: "exports", Line: pgslots.NewLineWith(pgslots.LineConfig{})}
 	var group errgroup.Group
 	for range 100 {
 		group.Go(func() error {

@@ -16,9 +16,7 @@ import (
 // Options.Timeout or the context.
 //
 // Goroutines with different values of Options.Key take turns. Each key has a front of its own, for LineConfig.FrontKeys keys at a time.
-type Line struct{ *lineState }
-
-type lineState struct {
+type Line struct {
 	config LineConfig
 	// plainPools notes, for each pool that was asked for a turn, whether it can give one.
 	plainPools sync.Map
@@ -64,16 +62,13 @@ type goroutine struct {
 	ready chan *turn
 }
 
-// NewLine returns a Line with that LineConfig.Front.
-func NewLine(front int) *Line { return NewLineWith(LineConfig{Front: front}) }
-
-// NewLineWith returns a Line with bounds, or with turns.
+// NewLineWith returns a Line that is empty.
 func NewLineWith(config LineConfig) *Line {
 	config.Front = max(config.Front, 1)
 	if config.FrontKeys < 1 {
 		config.FrontKeys = 8
 	}
-	return &Line{&lineState{config: config, keys: map[string]*keyInLine{}}}
+	return &Line{config: config, keys: map[string]*keyInLine{}}
 }
 
 // Len returns how many goroutines are in the Line, those at its front included.

@@ -17,7 +17,7 @@ func TestAThousandGoroutinesLeaveThePoolUsable(t *testing.T) {
 		f.SetLimit(f.role, 4)
 		f.Admin.Exec("SELECT pgslots.create_queue('other', -1), pgslots.grant_queue('other', 'public')")
 		c := f.connect(10)
-		opts := pgslots.Options{Line: pgslots.NewLine(1)}
+		opts := pgslots.Options{Line: pgslots.NewLineWith(pgslots.LineConfig{})}
 		proceed := make(chan struct{})
 		var workers sync.WaitGroup
 		for range 1000 {
@@ -57,7 +57,7 @@ func TestALineKeepsItsOrderAndTakesTurnsWithOtherProcesses(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
 	c := pgxClient(t, h.Route(t, role.DSN), 2)
-	opts := pgslots.Options{Line: pgslots.NewLine(1)}
+	opts := pgslots.Options{Line: pgslots.NewLineWith(pgslots.LineConfig{})}
 	holder := db.Hold(role)
 	front := start(t.Context(), c.begin, opts)
 	db.AwaitCounts(1, 1)

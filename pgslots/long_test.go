@@ -117,7 +117,7 @@ func TestALineTakesTurnsBetweenKeys(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(0)
 	h.Check(t, pgslots.AlterQueue(t.Context(), db.Admin.Conn, role.Name, pgslots.Settings{KeyLimit: new(1)}))
-	c, line := pgxClient(t, h.Route(t, role.DSN), 12), pgslots.NewLine(1)
+	c, line := pgxClient(t, h.Route(t, role.DSN), 12), pgslots.NewLineWith(pgslots.LineConfig{})
 	join := func(key string) <-chan outcome {
 		return start(t.Context(), c.begin, pgslots.Options{Line: line, Key: key})
 	}

@@ -38,7 +38,7 @@ func TestEveryAttemptIsCounted(t *testing.T) {
 	db.Hold(role)
 	_, err := pgslots.TryBegin(t.Context(), pool, opts)
 	h.ErrorIs(t, err, pgslots.ErrBusy)
-	line := pgslots.NewLine(1)
+	line := pgslots.NewLineWith(pgslots.LineConfig{})
 	ctx, cancel := context.WithCancel(t.Context())
 	waiter := h.Go(func() error { _, err := pgslots.Begin(ctx, pool, pgslots.Options{Line: line}); return err })
 	h.Await(t, "the Line's gauge", 1.0, func() float64 { return testutil.ToFloat64(metrics.NewLineGauge("", line)) })

@@ -161,13 +161,11 @@ func Uninstall(ctx context.Context, config *pgx.ConnConfig, force bool) (removed
 
 func checkUnused(ctx context.Context, conn *pgx.Conn) error {
 	var tickets, messages int
-	var hasBatches bool
-	err := conn.QueryRow(ctx, "SELECT count(*), to_regclass('pgslots.batch_status') IS NOT NULL FROM pgslots._tickets()").Scan(&tickets, &hasBatches)
-	if err == nil && hasBatches {
-		// The lock keeps producers out until the drop.
-		if _, err = conn.Exec(ctx, "LOCK pgslots._batch_destination, pgslots._batch_message"); err == nil {
-			err = conn.QueryRow(ctx, "SELECT coalesce(sum(backlog + leased + dead_letters), 0)::bigint FROM pgslots.batch_status").Scan(&messages)
-		}
+	// The lock keeps producers out until the drop.
+	_, err := conn.Exec(ctx, "LOCK pgslots._batch_destination, pgslots._batch_message")
+	if err == nil {
+		err = conn.QueryRow(ctx, `SELECT (SELECT count(*) FROM pgslots.tickets), coalesce(sum(backlog + leased + dead_letters), 0)::bigint
+			FROM pgslots.batch_status`).Scan(&tickets, &messages)
 	}
 	if err == nil && tickets+messages > 0 {
 		return fmt.Errorf("%w: transactions that hold or wait for slots: %d; undelivered messages: %d", ErrInUse, tickets, messages)

@@ -75,10 +75,6 @@ CREATE OR REPLACE FUNCTION pgslots._batch_truncate(old integer) RETURNS void {{ 
 DECLARE
     tables text := format('pgslots._batch_message_%s, pgslots._batch_receipt_%1$s', old);
 BEGIN
-    -- A sweep that began in version 2 comes here first, and what was delivered then would look stranded.
-    IF NOT pgslots._batch_adopt() THEN
-        RETURN;
-    END IF;
     EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', tables);
     -- Only this look is safe: no claim or late producer is under way now.
     IF NOT pgslots._batch_segment_needed(old) THEN

@@ -97,7 +97,7 @@ func runClient(encoded string) {
 	pool, err := pgxpool.NewWithConfig(context.Background(), config)
 	must(err)
 
-	c := client{spec: spec, pool: pool, line: pgslots.NewLine(2), turnLine: pgslots.NewLineWith(pgslots.LineConfig{Turn: turnLength}), calls: new(calls)}
+	c := client{spec: spec, pool: pool, line: pgslots.NewLineWith(pgslots.LineConfig{Front: 2}), turnLine: pgslots.NewLineWith(pgslots.LineConfig{Turn: turnLength}), calls: new(calls)}
 	working, rest := context.WithCancel(context.Background())
 	var goroutines sync.WaitGroup
 	for i := range kinds[spec.Kind].goroutines {

@@ -96,7 +96,7 @@ func Read(ctx context.Context, db pgcall.Querier) (Census, error) {
 		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL, coalesce(key_line, 0), observed, absent
 		FROM pgslots._occupants() ORDER BY position, stamp, pid`)
 	if err != nil {
-		return Census{}, pgslots.Classify(err)
+		return Census{}, err
 	}
 	c, err := ReadQueues(ctx, db)
 	if err != nil {
@@ -140,7 +140,7 @@ func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
 		       coalesce(q.id, 0), coalesce(q.name_now, ''), coalesce(p.name_now, ''),
 		       coalesce(q.active_limit, 0), coalesce(q.key_limit, 0), q.paused IS NOT NULL, q.observe IS TRUE
 		FROM (SELECT) always LEFT JOIN (queues q LEFT JOIN queues p ON p.id = q.parent_id) ON true ORDER BY 6`)
-	return c, pgslots.Classify(err)
+	return c, err
 }
 
 // occupant is a row of pgslots._occupants().

@@ -62,8 +62,9 @@ const (
 // End says whether the ticket was still there. A session that has moved on since the census is left alone.
 func End(ctx context.Context, db pgcall.Querier, t *census.Ticket, manner Manner) (bool, error) {
 	sent, err := pgcall.Collect(ctx, db, pgx.RowTo[bool], `
-		SELECT CASE WHEN $4 THEN pg_cancel_backend(p) ELSE pg_terminate_backend(p) END FROM pgslots._tickets() t, unnest(t.pid || t.lanes) p
-		WHERE t.pid = $1 AND t.stamp = $2 AND (t.state = 'waiting') = $3 AND (NOT $5 OR (extract(epoch FROM t.idle_since) * 1e6)::bigint = $6)`,
+		SELECT CASE WHEN $4 THEN pg_cancel_backend(p) ELSE pg_terminate_backend(p) END FROM pgslots._occupants() t, unnest(t.pid || t.lanes) p
+		WHERE t.pid = $1 AND t.stamp = $2 AND t.state = CASE WHEN $3 THEN 'waiting' ELSE 'active' END
+		  AND (NOT $5 OR (extract(epoch FROM t.idle_since) * 1e6)::bigint = $6)`,
 		t.PID, t.Since.UnixMilli(), t.Waiting, manner == Cancel, manner == DisconnectIfStillIdle, t.IdleSince.UnixMicro())
 	if pgcall.SQLState(err) == "42501" {
 		return false, fmt.Errorf("cannot evict %d; that takes pg_signal_backend, or a superuser for a superuser's session: %w", t.PID, err)

@@ -8,7 +8,6 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/pgcall"
-	"github.com/pgslots/pgslots/pgslots"
 )
 
 // Period includes both of its ends.
@@ -97,7 +96,7 @@ func Waits(ctx context.Context, conn *pgx.Conn, s Selection, each func(Wait) err
 		})
 		return err
 	})
-	return total, pgslots.Classify(err)
+	return total, err
 }
 
 // Coverage says when the history's first and last samples were taken, to within a CoarseStep. It is zero if there are none.
@@ -109,7 +108,7 @@ func Coverage(ctx context.Context, db pgcall.Querier) (Period, error) {
 	}, `SELECT extract(epoch FROM min(since))::bigint, extract(epoch FROM max(since))::bigint FROM pgslots.history_levels
 		WHERE seconds = $1 HAVING min(since) IS NOT NULL`, int(CoarseStep.Seconds()))
 	if len(periods) == 0 {
-		return Period{}, pgslots.Classify(err)
+		return Period{}, err
 	}
 	return periods[0], nil
 }
@@ -145,5 +144,5 @@ func Peaks(ctx context.Context, db pgcall.Querier, from time.Time, step time.Dur
 		       max(longest_wait_ms) * 1000000
 		FROM levels JOIN worst USING (queue) GROUP BY longest, queue, 2 ORDER BY longest DESC, queue, 2`,
 		int(stored.Seconds()), from.Unix(), queue, few, int64(step.Seconds()))
-	return peaks, pgslots.Classify(err)
+	return peaks, err
 }

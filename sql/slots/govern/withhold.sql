@@ -80,7 +80,8 @@ BEGIN
 
     FOR s IN 1 .. cardinality(held) LOOP
         IF held[s] AND (s > capacity OR settled AND NOT alone[s]) THEN
-            held[s] := NOT pg_advisory_unlock_shared(slot_0 + s);
+            PERFORM pg_advisory_unlock_shared(slot_0 + s);
+            held[s] := false;
         END IF;
     END LOOP;
 END

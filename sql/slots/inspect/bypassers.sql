@@ -51,7 +51,7 @@ BEGIN
     PERFORM pg_stat_clear_snapshot();
     SELECT jsonb_object_agg(a.pid, extract(epoch FROM a.query_start)) INTO earlier
     FROM pg_stat_activity a WHERE a.datname = current_database() AND a.xact_start IS NOT NULL;
-    ticketed := ARRAY(SELECT p FROM pgslots._tickets() t, unnest(t.pid || t.lanes) p WHERE p IS NOT NULL);
+    ticketed := ARRAY(SELECT p FROM pgslots._occupants() t, unnest(t.pid || t.lanes) p WHERE t.state IN ('active', 'waiting') AND p IS NOT NULL);
     PERFORM pg_stat_clear_snapshot();
 
     RETURN QUERY

@@ -80,22 +80,9 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._tickets()
-RETURNS TABLE (queue_id integer, pid integer, role text, state text, "position" integer, weight integer,
-               since timestamptz, idle boolean, idle_since timestamptz, application_name text, query text, lanes integer[],
-               would_wait boolean, key text, parent_id integer, stamp bigint)
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RETURN QUERY
-    SELECT o.queue_id, o.pid, o.role, o.state, o."position", o.weight, o.since, o.idle, o.idle_since, o.application_name, o.query, o.lanes,
-           o.would_wait, o.key, o.parent_id, o.stamp
-    FROM pgslots._occupants() o WHERE o.state IN ('active', 'waiting');
-END
-$$;
-
 CREATE OR REPLACE VIEW pgslots.tickets AS
 SELECT n.queue, t.pid, t.role, t.state, t."position", t.weight, t.since,
        t.idle, t.idle_since, t.application_name, t.query, t.lanes, t.would_wait, t.key
-FROM pgslots._tickets() t, LATERAL (SELECT pgslots._queue_name(t.queue_id) AS queue OFFSET 0) n
-WHERE n.queue IS NOT NULL
+FROM pgslots._occupants() t, LATERAL (SELECT pgslots._queue_name(t.queue_id) AS queue OFFSET 0) n
+WHERE t.state IN ('active', 'waiting') AND n.queue IS NOT NULL
 ORDER BY 1, t.state, t."position", t.since, t.pid;
