@@ -77,6 +77,7 @@ var kinds = map[string]struct {
 	"load":        {"app", "jobs", 1, client.load},
 	"worker":      {"app", "jobs", 1, client.work},
 	"governor":    {"app", "", 1, client.govern},
+	"crowd":       {"app", "jobs", 120, client.callInCrowd},
 	"released":    {"early", "early", 3, client.callSQL},
 	"bulk":        {"rush", "rush", 1, client.sendInBulk},
 	"rush":        {"rush", "rush", 2, client.rush},
@@ -87,7 +88,11 @@ func runClient(encoded string) {
 	must(json.Unmarshal([]byte(encoded), &spec))
 	config, err := pgxpool.ParseConfig(spec.DSN)
 	must(err)
-	config.MaxConns, config.ConnConfig.Fallbacks, config.ConnConfig.TLSConfig = 6, nil, nil
+	config.MaxConns, config.ConnConfig.Fallbacks, config.ConnConfig.TLSConfig = int32(max(6, kinds[spec.Kind].goroutines)), nil, nil
+	traceConnections(config)
+	if spec.Kind == "crowd" {
+		config.ConnConfig.RuntimeParams["pgslots._patience"] = "500" // So many, calling so often, would leave no processor.
+	}
 	config.ConnConfig.RuntimeParams["application_name"] = spec.Kind
 	config.ConnConfig.RuntimeParams["pgslots.key"] = spec.Key
 	config.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
@@ -104,9 +109,8 @@ func runClient(encoded string) {
 		random := mathrand.New(mathrand.NewPCG(spec.Seed, uint64(i)))
 		goroutines.Go(func() {
 			for working.Err() == nil {
-				began := time.Now()
-				if err := kinds[spec.Kind].step(c, working, random); err != nil {
-					report(event{Failure: &failure{span{began, time.Now()}, classify(err)}})
+				if failed := attempt(working, func(ctx context.Context) error { return kinds[spec.Kind].step(c, ctx, random) }); failed != nil {
+					report(event{Failure: failed})
 					time.Sleep(10 * time.Millisecond) // Spares a server that is starting.
 				}
 			}
@@ -135,7 +139,7 @@ var errTorn = errors.New("a load's lanes saw different snapshots")
 // errOwnTimeout is a timeout that the client asked for. The queue has no timeout, so any other is a wrong answer.
 var errOwnTimeout = errors.New("the caller's own timeout")
 
-// stay spends a few milliseconds in the server, and reports when by the server's clock.
+// stay reads a table and spends a few milliseconds in the server, and reports when by the server's clock.
 func stay(ctx context.Context, db pgslots.Querier, random *mathrand.Rand, asked time.Time, weight int) error {
 	rows, _ := db.Query(context.WithoutCancel(ctx), "SELECT * FROM stay($1)", random.IntN(5))
 	stayed, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[span])
@@ -178,6 +182,14 @@ func (c client) callWrapper(ctx context.Context, random *mathrand.Rand) error {
 	return err
 }
 
+func (c client) callInCrowd(ctx context.Context, random *mathrand.Rand) error {
+	if random.IntN(2) == 0 {
+		return c.callSQL(ctx, random)
+	}
+	ctx, asked := context.WithoutCancel(ctx), time.Now()
+	return pgslots.BeginFunc(ctx, c.pool, pgslots.Options{}, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
+}
+
 func (c client) callThroughProxy(ctx context.Context, random *mathrand.Rand) error {
 	return c.callPlainly(context.WithoutCancel(ctx), random, time.Now())
 }
@@ -186,7 +198,13 @@ func (c client) callPlainly(ctx context.Context, random *mathrand.Rand, asked ti
 	if random.IntN(2) == 0 {
 		return stay(ctx, c.pool, random, asked, 1)
 	}
-	return pgx.BeginFunc(ctx, c.pool, func(tx pgx.Tx) error { return stay(ctx, tx, random, asked, 1) })
+	return pgx.BeginFunc(ctx, c.pool, func(tx pgx.Tx) error {
+		// This is no work, so under --only-work the transaction is open before it waits.
+		if _, err := tx.Exec(ctx, []string{"SELECT 1", "SET LOCAL work_mem = '5MB'"}[random.IntN(2)]); err != nil {
+			return err
+		}
+		return stay(ctx, tx, random, asked, 1)
+	})
 }
 
 // load counts each lane's query as a holder of its own.

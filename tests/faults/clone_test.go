@@ -11,6 +11,7 @@ func (w *world) cutOverToClone() {
 	blue := w.server
 	green := h.LogicalClone(w.t, blue)
 	w.awaitProgress()
+	w.blows = append(w.blows, blow{causes: append([]string{loginRefused}, disconnections...)})
 	w.admin.Exec("ALTER ROLE app NOLOGIN; ALTER ROLE early NOLOGIN; ALTER ROLE rush NOLOGIN")
 	h.AwaitValue(w.admin, 0, "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename <> 'postgres'")
 	h.EndSubscription(w.admin, h.Connect(w.t, green.DSN()))

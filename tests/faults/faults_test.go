@@ -2,6 +2,8 @@ package faults_test
 
 import (
 	"os"
+	"slices"
+	"syscall"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -13,40 +15,49 @@ import (
 type fault struct {
 	name     string
 	perRound int
-	strike   func(*world)
-	// causes are the kinds of failure that clients may see because of it.
-	causes []string
+	// strike notes each blow that it deals.
+	strike func(*world)
 }
 
 var faults = []fault{
-	{"cancels", 10, func(w *world) { w.signal("pg_cancel_backend", 20) }, []string{cancelled}},
-	{"terminated backends", 5, func(w *world) { w.signal("pg_terminate_backend", 3) }, disconnections},
-	{"killed clients", 5, (*world).killClient, nil},
-	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }, disconnections},
-	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }, nil},
-	{"pauses", 1, (*world).pause, append([]string{cancelled}, disconnections...)},
-	{"governors started or killed", 2, (*world).switchGovernor, nil},
-	{"migrations", 2, (*world).migrate, nil},
-	{"crashes", 1, (*world).crash, disconnections},
-	{"promotions", 1, (*world).promote, disconnections},
-	{"clones", 1, (*world).cutOverToClone, append([]string{loginRefused}, disconnections...)},
+	{"cancels", 10, func(w *world) { w.cancel(20) }},
+	{"terminated backends", 5, func(w *world) { w.terminate(3) }},
+	{"killed clients", 5, (*world).killClient},
+	{"stopped clients", 1, (*world).stopClient},
+	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }},
+	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }},
+	{"pauses", 1, func(w *world) { w.pause(10) }},
+	{"crowds", 1, (*world).crowd},
+	{"governors started or killed", 2, (*world).switchGovernor},
+	{"migrations", 2, (*world).migrate},
+	{"crashes", 1, (*world).crash},
+	{"promotions", 1, (*world).promote},
+	{"clones", 1, (*world).cutOverToClone},
 }
 
 func (w *world) inject(f fault) {
 	w.awaitProgress()
 	struck := time.Now()
+	w.blows = nil
 	f.strike(w)
 	w.awaitProgress()
 	w.history.update(func() {
 		w.history.faults[f.name]++
-		w.history.excuses = append(w.history.excuses, excuse{span{struck, time.Now()}, f.causes})
+		for _, b := range w.blows {
+			w.history.excuses = append(w.history.excuses, excuse{span{struck, time.Now()}, b})
+		}
 	})
 }
 
-func (w *world) signal(function string, times int) {
+func (w *world) cancel(times int)    { w.signal("pg_cancel_backend", times, []string{cancelled}) }
+func (w *world) terminate(times int) { w.signal("pg_terminate_backend", times, disconnections) }
+
+func (w *world) signal(function string, times int, causes []string) {
 	for range times {
-		w.admin.Exec("SELECT "+function+"(pids[1 + $1 % cardinality(pids)]) FROM "+
-			"(SELECT array_agg(pid ORDER BY application_name, pid) AS pids FROM pg_stat_activity WHERE usename <> 'postgres') a", w.random.IntN(1000))
+		pids := h.Value[[]int](w.admin, "SELECT array_agg(pid ORDER BY application_name, pid) FROM pg_stat_activity WHERE usename <> 'postgres'")
+		pid := pids[w.random.IntN(1000)%len(pids)]
+		w.admin.Exec("SELECT "+function+"($1)", pid)
+		w.blows = append(w.blows, blow{pid: pid, causes: causes})
 	}
 }
 
@@ -56,16 +67,57 @@ func (w *world) killClient() {
 	w.clients[i] = w.start(w.clients[i].spec)
 }
 
-// pause makes every waiter under the parent wait long, and strikes while they do.
-func (w *world) pause() {
-	w.admin.Exec("SELECT pgslots.pause_queue('total')")
-	w.cut(0, func() {
-		h.AwaitValue(w.admin, true, "SELECT count(DISTINCT pid) >= 10 FROM pg_locks WHERE locktype = 'advisory' AND classid::bigint >> 12 = x'7073e'::bigint")
-		w.signal("pg_cancel_backend", 3)
-		w.signal("pg_terminate_backend", 1)
+// pause makes every waiter under the parent wait long, and strikes once that many sit on one bench or another.
+func (w *world) pause(sitters int) {
+	w.whilePaused(func() {
+		h.AwaitValue(w.admin, true, "SELECT count(*) >= $1 FROM sitters", sitters)
+		w.cancel(3)
+		w.terminate(1)
 		w.killClient()
 	})
+}
+
+func (w *world) whilePaused(steps func()) {
+	w.admin.Exec("SELECT pgslots.pause_queue('total')")
+	w.cut(0, steps)
 	w.admin.Exec("SELECT pgslots.resume_queue('total')")
+}
+
+// crowd makes one line over a hundred long, strikes it, and lets it run until each of the crowd can have been admitted twice.
+func (w *world) crowd() {
+	crowd, size := w.start(w.spec("crowd", "server", "")), kinds["crowd"].goroutines
+	w.whilePaused(func() {
+		h.AwaitValue(w.admin, size, "SELECT count(*) FROM sitters WHERE application_name = 'crowd'")
+		w.awaitLineOf(size)
+		w.cancel(10)
+		w.terminate(3)
+	})
+	enough := crowd.visits.Load() + int64(2*size)
+	h.Await(w.t, "admissions of the crowd", true, func() bool { return crowd.visits.Load() >= enough })
+	w.rest(crowd)
+	crowd.kill()
+}
+
+// stopClient stops a process that has a place in line, until all others have gone past it. The pause is so that it
+// holds no slot, which would rightly stay taken.
+func (w *world) stopClient() {
+	kind := []string{"wrapper", "Go turns", "load"}[w.random.IntN(3)]
+	i := slices.IndexFunc(w.clients, func(p *process) bool { return p.spec.Kind == kind })
+	stopped := w.clients[i]
+	w.whilePaused(func() {
+		h.Await(w.t, "a stopped waiter", true, func() bool {
+			h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGCONT))
+			h.AwaitValue(w.admin, true, "SELECT count(*) > 0 FROM sitters WHERE application_name = $1", kind)
+			h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGSTOP))
+			h.AwaitValue(w.admin, 0, "SELECT count(*) FROM pg_stat_activity WHERE application_name = $1 AND state = 'active'", kind)
+			return h.Value[bool](w.admin, `SELECT count(*) > 0 AND bool_and(t.state = 'waiting')
+				FROM pgslots.tickets t JOIN pg_stat_activity a USING (pid) WHERE a.application_name = $1`, kind)
+		})
+	})
+	w.awaitProgressOf(slices.Delete(slices.Clone(w.clients), i, i+1))
+	// Those who passed it were let through by its absence, and not by the end of its session.
+	h.Expect(w.admin, true, "SELECT count(*) > 0 FROM sitters WHERE application_name = $1", kind)
+	h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGCONT))
 }
 
 // cut notes that the parent has a lower limit for as long as the steps take.
@@ -80,8 +132,19 @@ func (w *world) migrate() {
 	h.Check(w.t, err)
 }
 
+// upgrade follows the manual, and so may fail no call.
+func (w *world) upgrade() {
+	from := time.Now()
+	w.admin.Exec("SELECT pgslots.set_enabled(false)")
+	h.AwaitValue(w.admin, 0, "SELECT count(*) FROM pgslots.tickets WHERE state = 'waiting'")
+	w.migrate()
+	w.admin.Exec("SELECT pgslots.set_enabled(true)")
+	w.history.update(func() { w.history.disabled = span{from, time.Now()} })
+}
+
 // crash kills a backend, at which the server drops everyone and recovers from its log.
 func (w *world) crash() {
+	w.blows = append(w.blows, blow{causes: disconnections})
 	bystander := h.Connect(w.t, w.server.DSN())
 	backend, err := os.FindProcess(w.admin.PID)
 	h.Check(w.t, err)
@@ -100,6 +163,7 @@ func (w *world) promote() {
 	w.admin.Exec("ALTER SYSTEM SET synchronous_standby_names = '*'").Exec("SELECT pg_reload_conf()")
 	h.AwaitValue(w.admin, 1, "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'")
 	w.awaitProgress()
+	w.blows = append(w.blows, blow{causes: disconnections})
 	h.Check(w.t, w.server.Tool(w.t.Context(), "pg_ctl", "stop", "--pgdata", w.server.Data, "--mode", "immediate"))
 	h.Check(w.t, os.RemoveAll(w.server.Data))
 	h.Check(w.t, standby.Tool(w.t.Context(), "pg_ctl", "promote", "--pgdata", standby.Data))

@@ -20,15 +20,6 @@ type visit struct {
 	kind string
 }
 
-// wait is a stay in one line. Its process and arrival stamp tell it from others, through all its transactions.
-type wait struct {
-	PID, Arrived int64
-	// Line is "total", a queue, or "key " and a key.
-	Line string
-	// Keyed says that it came through a key's line. When a queue gets keys, its waiters leave for those, and then come anew.
-	Keyed bool
-}
-
 // walks reports whether the visit had to go through that line.
 func (v visit) walks(line string) bool {
 	queue := kinds[v.kind].queue
@@ -48,8 +39,11 @@ type history struct {
 	reigns []reign
 	// cuts are when a pause or a governor surely held the parent to less than its limit.
 	cuts []reign
-	// waits has, for each wait that was seen in a line, when it was surely there.
-	waits map[wait]span
+	// disabled is when the limits may have been off.
+	disabled span
+	waits    map[wait]*standing
+	// longestLine is the most waiters that were seen in one line at once.
+	longestLine int
 	// sent has the acknowledged messages, by the kind of their sender.
 	sent     map[string][]string
 	faults   map[string]int
@@ -58,7 +52,7 @@ type history struct {
 }
 
 func newHistory() *history {
-	return &history{waits: map[wait]span{}, sent: map[string][]string{}, faults: map[string]int{}}
+	return &history{waits: map[wait]*standing{}, sent: map[string][]string{}, faults: map[string]int{}}
 }
 
 func (y *history) update(change func()) {
@@ -67,13 +61,18 @@ func (y *history) update(change func()) {
 	change()
 }
 
+// limited gives the visits that the limits applied to.
+func (y *history) limited() []visit {
+	return slices.DeleteFunc(slices.Clone(y.visits), func(v visit) bool { return v.Asked.Before(y.disabled.To) && v.From.After(y.disabled.From) })
+}
+
 // overLimit checks the parent, whose limit changes, and each queue and key, whose limits do not.
 func (y *history) overLimit() []string {
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	slices.SortFunc(y.visits, func(a, b visit) int { return a.From.Compare(b.From) })
 	walking := func(line string) []visit {
-		return slices.DeleteFunc(slices.Clone(y.visits), func(v visit) bool { return !v.walks(line) })
+		return slices.DeleteFunc(y.limited(), func(v visit) bool { return !v.walks(line) })
 	}
 	total := walking("total")
 	violations := overLimit("total", total, y.reigns)
@@ -115,12 +114,15 @@ func overLimit(line string, visits []visit, reigns []reign) (violations []string
 func (y *history) outOfOrder() (violations []string) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	slices.SortFunc(y.visits, func(a, b visit) int { return a.Asked.Compare(b.Asked) })
-	for waiter, waited := range y.waits {
-		first, _ := slices.BinarySearchFunc(y.visits, waited.From, func(v visit, t time.Time) int { return v.Asked.Compare(t) })
-		for i := first; i < len(y.visits) && y.visits[i].Asked.Before(waited.To); i++ {
-			if y.visits[i].From.Before(waited.To) && y.visits[i].walks(waiter.Line) {
-				violations = append(violations, fmt.Sprintf("%+v passed %+v, in line %+v", y.visits[i], waiter, waited))
+	visits := y.limited()
+	slices.SortFunc(visits, func(a, b visit) int { return a.Asked.Compare(b.Asked) })
+	for waiter, stood := range y.waits {
+		for _, waited := range stood.stretches {
+			first, _ := slices.BinarySearchFunc(visits, waited.From, func(v visit, t time.Time) int { return v.Asked.Compare(t) })
+			for i := first; i < len(visits) && visits[i].Asked.Before(waited.To); i++ {
+				if visits[i].From.Before(waited.To) && visits[i].walks(waiter.Line) {
+					violations = append(violations, fmt.Sprintf("%+v passed %+v, in line %+v", visits[i], waiter, waited))
+				}
 			}
 		}
 	}

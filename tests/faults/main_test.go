@@ -40,7 +40,7 @@ func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 
 func liveThroughFaults(w *world, checked totals) {
 	w.startOnTheRelease()
-	w.inject(fault{name: "upgrades", strike: (*world).migrate})
+	w.inject(fault{name: "upgrades", strike: (*world).upgrade})
 	w.startToday()
 	outbox := w.startOutbox()
 	for range *rounds {
@@ -63,28 +63,32 @@ func liveThroughFaults(w *world, checked totals) {
 }
 
 func TestTheHistoryShowsBrokenCode(t *testing.T) {
-	for name, mutant := range map[string]struct {
-		function, old, broken string
-		check                 func(*history) []string
+	w := newWorld(t, 0)
+	w.migrate()
+	w.startFirstClients()
+	w.startToday()
+	for _, mutant := range []struct {
+		name, function, old, broken string
+		check                       func(*history) []string
 	}{
-		"a gate that newcomers pass": {"_nobody_waits", "ELSE false", "ELSE true", (*history).outOfOrder},
-		"a limit that is one high":   {"_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit},
-		"a bench that heads pass":    {"_is_only_probed", "RETURN NOT", "RETURN true OR NOT", (*history).outOfOrder},
-		"a head that gives up early": {"_look", "since := coalesce(since, moment);", "IF random() < 0.05 THEN RAISE lock_not_available; END IF;", (*history).wrongAnswers},
+		{"a line that newcomers pass", "_take", "IF NOT (", "IF false AND NOT (", (*history).outOfOrder},
+		{"a limit that is one high", "_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit},
+		{"a bench that heads pass", "_spell_of_waiting", "WHEN pgslots._nobody_sits(", "WHEN true OR pgslots._nobody_sits(", (*history).outOfOrder},
+		{"a waiter that gives up early", "_wait", "IF pgslots._now() >=", "IF random() < 0.05 OR pgslots._now() >=", (*history).wrongAnswers},
+		{"a sitter that has no lease", "_is_absent", "BEGIN", "BEGIN RETURN NOT pgslots._is_present(place);", (*history).outOfOrder},
 	} {
-		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, 0)
-			w.startOnTheRelease()
-			w.migrate()
-			w.startToday()
-			source := h.Value[string](w.admin.Exec("SET quote_all_identifiers = off"), "SELECT pg_get_functiondef($1::text::regproc)", "pgslots."+mutant.function)
-			h.Contains(t, source, mutant.old)
-			w.admin.Exec(strings.Replace(source, mutant.old, mutant.broken, 1))
-			w.setLimit(2)
-			h.Await(t, "a violation", true, func() bool {
-				w.awaitProgress()
-				return len(mutant.check(w.history)) > 0
-			})
+		source := h.Value[string](w.admin.Exec("SET quote_all_identifiers = off"), "SELECT pg_get_functiondef($1::text::regproc)", "pgslots."+mutant.function)
+		h.Contains(t, source, mutant.old)
+		w.awaitProgress()
+		// What the last mutant did must not count for this one.
+		w.history.update(func() { w.history.visits, w.history.failures = nil, nil; clear(w.history.waits) })
+		w.admin.Exec(strings.Replace(source, mutant.old, mutant.broken, 1))
+		w.setLimit(2)
+		h.Await(t, "a violation by "+mutant.name, true, func() bool {
+			w.awaitProgress()
+			return len(mutant.check(w.history)) > 0
 		})
+		w.admin.Exec(source)
+		w.setLimit(2)
 	}
 }

@@ -44,7 +44,7 @@ type outbox struct {
 
 func (w *world) startOutbox() *outbox {
 	w.admin.Exec(setUpOutbox)
-	o := &outbox{w: w, pool: h.Pool(w.t, "host=127.0.0.1 dbname=postgres user=app password=app sslmode=disable", 4, func(c *pgxpool.Config) {
+	o := &outbox{w: w, pool: h.Pool(w.t, "host=127.0.0.1 dbname=postgres user=app password=app sslmode=disable", 4, traceConnections, func(c *pgxpool.Config) {
 		c.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
 			current, err := pgx.ParseConfig(*w.serverDSN.Load())
 			if err == nil {
@@ -71,8 +71,8 @@ func (w *world) startOutbox() *outbox {
 // send repeats each number until it is told that it is a duplicate, so only the key keeps it from arriving twice.
 func (o *outbox) send(ctx context.Context) {
 	for n := 1; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
-		began, duplicates := time.Now(), 0
-		err := pgx.BeginFunc(ctx, o.pool, func(tx pgx.Tx) error {
+		duplicates := 0
+		sendBoth := func(ctx context.Context, tx pgx.Tx) error {
 			for _, destination := range []string{"hook.ordered", "hook.plain"} {
 				opts := batch.SendOptions{DedupKey: strconv.Itoa(n)}
 				if destination == "hook.plain" && n%3 == 0 {
@@ -87,9 +87,12 @@ func (o *outbox) send(ctx context.Context) {
 				}
 			}
 			return nil
+		}
+		failed := attempt(ctx, func(ctx context.Context) error {
+			return pgx.BeginFunc(ctx, o.pool, func(tx pgx.Tx) error { return sendBoth(ctx, tx) })
 		})
-		if y := o.w.history; err != nil {
-			y.update(func() { y.failures = append(y.failures, failure{span{began, time.Now()}, classify(err)}) })
+		if y := o.w.history; failed != nil {
+			y.update(func() { y.failures = append(y.failures, *failed) })
 		} else if duplicates == 2 {
 			if o.sent.Store(int64(n)); o.stopSending.Load() {
 				return

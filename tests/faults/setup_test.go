@@ -16,18 +16,21 @@ const setUpTables = `
 	INSERT INTO health VALUES (0);
 	GRANT INSERT ON received TO PUBLIC;
 	GRANT SELECT ON health TO app;
+	CREATE TABLE orders AS SELECT n AS id, n % 97 AS amount FROM generate_series(1, 500) n;
+	GRANT SELECT ON orders TO PUBLIC;
+	CREATE VIEW sitters AS SELECT DISTINCT pid, application_name FROM pg_locks JOIN pg_stat_activity USING (pid)
+		WHERE locktype = 'advisory' AND mode = 'ShareLock' AND granted AND classid::bigint >> 12 = x'7073e'::bigint;
 	CREATE FUNCTION stay(ms integer, OUT "from" timestamptz, OUT "to" timestamptz) LANGUAGE plpgsql AS $$
 	BEGIN
 		"from" := clock_timestamp();
+		PERFORM sum(amount) FROM orders;
 		PERFORM pg_sleep(ms / 1000.0);
 		"to" := clock_timestamp();
 	END $$;
 	CREATE FUNCTION lines() RETURNS TABLE (id integer, name text) LANGUAGE plpgsql AS $$
 	BEGIN
 		RETURN QUERY SELECT q.id, q.name::text FROM pgslots._queue q;
-		IF to_regproc('pgslots._line_of_key') IS NOT NULL THEN
-			RETURN QUERY SELECT pgslots._line_of_key(q.id, k), 'key ' || k FROM pgslots._queue q, unnest('{a,b,""}'::text[]) k WHERE q.name = 'app';
-		END IF;
+		RETURN QUERY SELECT pgslots._line_of_key(q.id, k), 'key ' || k FROM pgslots._queue q, unnest('{a,b,""}'::text[]) k WHERE q.name = 'app';
 	END $$;` + setUpRush
 
 const setUpRelease = `
@@ -40,13 +43,18 @@ const setUpRelease = `
 const setUpToday = `
 	SELECT pgslots.create_queue('total', 3), pgslots.create_queue('jobs', 2), pgslots.set_role_limit('app', 20, max_waiting => 100);
 	SELECT pgslots.configure_queue('app', '{"parent": "total", "key_limit": 2}'), pgslots.configure_queue('jobs', '{"parent": "total"}');
-	SELECT pgslots.bind_role_when('jobs', 'app', 'application_name', kind) FROM unnest('{load,worker}'::text[]) kind`
+	SELECT pgslots.bind_role_when('jobs', 'app', 'application_name', kind) FROM unnest('{load,worker,crowd}'::text[]) kind`
 
 // startOnTheRelease installs the released schema, and starts the clients that need no more than that.
 func (w *world) startOnTheRelease() {
 	// The release itself fails under other values.
 	w.admin.Exec("ALTER ROLE early SET array_nulls = on; ALTER ROLE rush SET array_nulls = on")
-	w.admin.Exec(h.ReleasedScripts(w.t)[2]).Exec(setUpRelease)
+	w.admin.Exec(h.ReleasedScripts(w.t)[3])
+	w.startFirstClients()
+}
+
+func (w *world) startFirstClients() {
+	w.admin.Exec(setUpRelease)
 	for _, kind := range []string{"released", "bulk", "rush"} {
 		w.clients = append(w.clients, w.start(w.spec(kind, "server", "")))
 	}

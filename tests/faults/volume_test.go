@@ -14,9 +14,9 @@ import (
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
-// These clients make the soak's numbers. They save round trips, and no check.
+// These clients save round trips, and no check.
 
-// volume multiplies their work. A short run spends its processors on the faults instead.
+// volume multiplies the messages that are sent in bulk. A short run spends its processors on the faults instead.
 func volume() int {
 	if *admissions > 1 || *messages > 1 {
 		return 20
@@ -35,16 +35,14 @@ const setUpRush = `
 			ELSE
 				PERFORM slot_acquire(weight => 2);
 			END IF;
-			times := times || clock_timestamp();
-			PERFORM pg_sleep(CASE WHEN n = visits THEN 0.001 ELSE 0 END);
-			times := times || clock_timestamp();
+			times := times || (SELECT ARRAY[s."from", s."to"] FROM stay(n % 2) s);
 			COMMIT;
 		END LOOP;
 	END $$`
 
 func (c client) rush(ctx context.Context, random *mathrand.Rand) error {
 	var times []time.Time
-	if err := c.pool.QueryRow(context.WithoutCancel(ctx), "CALL rush($1)", 10*c.spec.Volume).Scan(&times); err != nil {
+	if err := c.pool.QueryRow(context.WithoutCancel(ctx), "CALL rush(5)").Scan(&times); err != nil {
 		return err
 	}
 	var visits []visit
@@ -53,7 +51,7 @@ func (c client) rush(ctx context.Context, random *mathrand.Rand) error {
 	}
 	visits[len(visits)-1].Weight = 2
 	report(event{Visits: visits})
-	time.Sleep(time.Duration(random.IntN(60)) * time.Millisecond) // Leaves the others a processor.
+	time.Sleep(time.Duration(random.IntN(150)) * time.Millisecond) // Leaves the others a processor.
 	return nil
 }
 

@@ -7,7 +7,7 @@ import (
 	"io"
 	"maps"
 	"math/rand/v2"
-	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,8 +17,6 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/internal/localpg"
@@ -34,6 +32,10 @@ type world struct {
 	admin   *h.Session
 	proxies [2]h.Proxy
 	clients []*process
+	// onlyWork says which of the proxies has that flag. Each changes when it is replaced.
+	onlyWork [2]bool
+	// blows are those of the fault under way.
+	blows []blow
 	// governor comes and goes.
 	governor *process
 	// serverDSN follows a promotion.
@@ -52,7 +54,7 @@ type process struct {
 
 // newWorld starts a server that has no pgslots yet. Each number gives other faults and requests.
 func newWorld(t *testing.T, number uint64) *world {
-	w := &world{t: t, random: rand.New(rand.NewPCG(*seed, number)), history: newHistory(), folder: t.TempDir()}
+	w := &world{t: t, random: rand.New(rand.NewPCG(*seed, number)), history: newHistory(), folder: t.TempDir(), onlyWork: [2]bool{true, false}}
 	w.moveTo(h.Cluster(t))
 	w.admin.Exec(setUpTables)
 	var watcher sync.WaitGroup
@@ -65,29 +67,31 @@ func newWorld(t *testing.T, number uint64) *world {
 func (w *world) moveTo(server *localpg.Cluster) {
 	w.server, w.admin = server, h.Connect(w.t, server.DSN())
 	if former := w.serverDSN.Swap(new(server.DSN())); former == nil || *former != server.DSN() {
-		w.route("server", strconv.Itoa(server.Port))
+		w.route("server", server.Port)
 		w.replaceProxy(0)
 		w.replaceProxy(1)
 	}
 }
 
-func (w *world) route(name, port string) {
+func (w *world) route(name string, port int) {
 	file := filepath.Join(w.folder, name)
-	h.Check(w.t, os.WriteFile(file+".new", []byte(port), 0o600))
+	h.Check(w.t, os.WriteFile(file+".new", []byte(strconv.Itoa(port)), 0o600))
 	h.Check(w.t, os.Rename(file+".new", file))
 }
 
 func (w *world) replaceProxy(i int) {
 	former := w.proxies[i]
-	w.proxies[i] = h.StartProxy(w.t, w.server.DSN(), "--turn", []time.Duration{0, turnLength}[i].String())
-	_, port, err := net.SplitHostPort(w.proxies[i].Address)
-	h.Check(w.t, err)
-	w.route(fmt.Sprint("proxy", i), port)
+	w.onlyWork[i] = !w.onlyWork[i]
+	w.proxies[i] = h.StartProxy(w.t, w.server.DSN(), "--turn", []time.Duration{0, turnLength}[i].String(), fmt.Sprint("--only-work=", w.onlyWork[i]))
+	w.route(fmt.Sprint("proxy", i), portOf(w.proxies[i]))
 	if former.Daemon != nil {
+		w.blows = append(w.blows, blow{port: portOf(former), causes: disconnections})
 		h.Check(w.t, former.Kill())
 		former.ExitCode()
 	}
 }
+
+func portOf(proxy h.Proxy) int { return int(netip.MustParseAddrPort(proxy.Address).Port()) }
 
 func (w *world) setLimit(limit int) {
 	y := w.history
@@ -151,76 +155,41 @@ func (p *process) kill() {
 	_ = p.cmd.Wait()
 }
 
-// inLine decodes the lock table by itself: a gate that is held or wanted, or a bench key, beside an arrival's stamp.
-const inLine = `
-	WITH locks AS MATERIALIZED (
-		SELECT pid, mode, (classid::bigint << 32) + objid::bigint - x'7073000000000000'::bigint AS key FROM pg_locks WHERE locktype = 'advisory'
-	), standing AS (
-		SELECT pid, (key >> 16) & x'fffffff'::bigint AS id FROM locks
-		WHERE (key >> 44, key & 65535, mode) IN ((1, 0, 'ExclusiveLock'), (13, 0, 'ShareLock'))
-	)
-	SELECT s.pid, arrived.key, lines.name, s.pid IN (SELECT pid FROM standing WHERE id >= x'8000000'::bigint)
-	FROM standing s JOIN lines() USING (id) JOIN locks arrived ON arrived.pid = s.pid AND arrived.key >> 44 = 6`
-
-// watchLine notes who stands in which line.
-func (w *world) watchLine(ctx context.Context) {
-	for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
-		conn, err := pgx.Connect(ctx, *w.serverDSN.Load())
-		if err != nil {
-			continue
-		}
-		for ; err == nil; time.Sleep(3 * time.Millisecond) {
-			var waiters []wait
-			before := time.Now()
-			rows, _ := conn.Query(ctx, inLine)
-			waiters, err = pgx.CollectRows(rows, pgx.RowToStructByPos[wait])
-			after := time.Now()
-			w.history.update(func() {
-				for _, waiter := range waiters {
-					waited, seen := w.history.waits[waiter]
-					if !seen {
-						waited.From = after
-					}
-					w.history.waits[waiter] = span{waited.From, before}
-				}
-			})
-		}
-		_ = conn.Close(ctx)
-	}
-}
-
 // awaitProgress is the check that nobody is stuck: every client is admitted again, several times.
-func (w *world) awaitProgress() {
+func (w *world) awaitProgress() { w.awaitProgressOf(w.clients) }
+
+func (w *world) awaitProgressOf(clients []*process) {
 	var earlier []int64
-	for _, p := range w.clients {
+	for _, p := range clients {
 		earlier = append(earlier, p.visits.Load())
 	}
-	for i, p := range w.clients {
+	for i, p := range clients {
 		h.Await(w.t, "admissions of a client of kind "+p.spec.Kind, true, func() bool { return p.visits.Load() >= earlier[i]+3 })
 	}
 }
 
+func (w *world) rest(p *process) {
+	_, err := fmt.Fprintln(p.input)
+	h.Check(w.t, err)
+	h.Await(w.t, "the last call of a client of kind "+p.spec.Kind, true, p.resting.Load)
+}
+
 // windDown checks, with every connection still open, that no call hangs, no lock is left and no message is lost.
 func (w *world) windDown() {
-	rest := func(p *process) {
-		_, err := fmt.Fprintln(p.input)
-		h.Check(w.t, err)
-		h.Await(w.t, "the last call of a client of kind "+p.spec.Kind, true, p.resting.Load)
-	}
 	if w.governor != nil {
-		rest(w.governor)
+		w.rest(w.governor)
 	}
 	worker := slices.IndexFunc(w.clients, func(p *process) bool { return p.spec.Kind == "worker" })
 	for i, p := range w.clients {
 		if i != worker {
-			rest(p)
+			w.rest(p)
 		}
 	}
 	h.Await(w.t, "messages left", 0, func() int {
 		h.Check(w.t, consumeBulk(w.t.Context(), w.admin.Conn))
 		return h.Value[int](w.admin, "SELECT sum(backlog + leased + dead_letters) FROM pgslots.batch_status WHERE destination IN ('events', 'bulk')")
 	})
-	rest(w.clients[worker])
+	w.rest(w.clients[worker])
 	(&h.DB{T: w.t, Admin: w.admin}).AwaitNoLocks()
 	var sent []string
 	w.history.update(func() { sent = slices.Concat(slices.Collect(maps.Values(w.history.sent))...) })
