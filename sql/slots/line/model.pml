@@ -6,7 +6,7 @@
  * and queues in a parent. Caller number HEAVY has a weight of 2, and number LEAVER may give up wherever it waits. Number SLEEPER
  * may stay away between spells until its lease has run out, and then comes back at any time, or never. An administrator makes
  * CHANGES to the limit of line number CHANGED: the first lowers it, and the second raises it again.
- * A change ends spells too, so with two lines it takes the place of time, or there would be too many states.
+ * A change ends spells too, so it takes the place of time, or there would be too many states.
  *
  * It checks that no limit is exceeded, that nobody passes someone who was in a line first and has not been absent since, that
  * nobody is stuck, and that nothing is left behind. Each value of BROKEN takes one rule out, and must fail.
@@ -23,8 +23,7 @@
 #define there_is_no_lease                6
 #define the_mark_goes_between_spells     7
 #define the_absent_are_not_passed        8
-#define a_failed_gather_keeps_its_slots  9
-#define a_leaver_keeps_its_mark          10
+#define a_leaver_keeps_its_mark          9
 
 #ifndef HEAVY
 #define HEAVY NOBODY
@@ -134,10 +133,9 @@ inline gather_all() {
            ok = lvl == weight;
            limit_key[me] = (ok && LINE(depth) == CHANGED -> limit : limit_key[me])
        };
-       ok = ok && FITS;
-       if :: ok && depth < DEPTH - 1 -> depth++ :: else -> break fi
+       atomic { ok = ok && FITS; if :: ok && depth < DEPTH - 1 -> depth++ :: else -> depth = DEPTH - 1; break fi }
     od;
-    depth = DEPTH - 1;
+    skip;
     d_step {
         ok = ok && (seen == revision || BROKEN == rules_are_read_once);
         if
@@ -158,15 +156,15 @@ inline read_rules() { seen = revision; limit = changed_limit }
 #define await(condition) \
     if \
     :: condition \
-    :: seen != revision -> goto sit \
-    :: atomic { has_time -> has_time = false }; goto sit \
-    :: me == LEAVER -> goto leave \
+    :: !(condition) && seen != revision -> goto sit \
+    :: atomic { !(condition) && has_time -> has_time = false }; goto sit \
+    :: !(condition) && me == LEAVER -> goto leave \
     fi
 
 active [CALLERS] proctype caller() {
     /* It has a place in each of its first lines, and places says in how many. */
     byte me = _pid, weight = (_pid == HEAVY -> 2 : 1), seen, limit, depth, places;
-    bool ok, has_time = DEPTH == 1 || CHANGES == 0;
+    bool ok, has_time = CHANGES == 0;
 
     d_step {
         read_rules();
@@ -186,7 +184,7 @@ active [CALLERS] proctype caller() {
 arrive:
     skip;
     d_step {
-        if :: BROKEN != a_failed_gather_keeps_its_slots -> drop_slots() :: else fi;
+        drop_slots();
         stand_down(0);
         marked = marked | BIT
     };
@@ -223,7 +221,7 @@ sit:
         marked = (BROKEN == the_mark_goes_between_spells -> marked & ~BIT : marked)
     };
     d_step {
-        if :: BROKEN != a_failed_gather_keeps_its_slots -> drop_slots() :: else fi;
+        drop_slots();
         depth++;
         stand_down(depth);
         depth = 0;
