@@ -22,13 +22,19 @@ RETURN NOT pgslots._nobody_waits(place);
 -- One that has been away for three to four seconds holds nobody up. It keeps its place, should it come back.
 CREATE OR REPLACE FUNCTION pgslots._is_absent(place bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
+DECLARE
+    second bigint := pgslots._now() / 1000;
 BEGIN
-    FOR seconds_ago IN 0 .. 3 LOOP
-        IF pgslots._is_present(place) OR NOT pgslots._nobody_holds(pgslots._lease(place, seconds_ago)) THEN
+    IF pgslots._is_present(place) THEN
+        RETURN false;
+    END IF;
+    -- The oldest first, since a sitter takes a newer lease before it drops one. A new second would make this skip one.
+    FOR seconds_ago IN REVERSE 3 .. 0 LOOP
+        IF NOT pgslots._nobody_holds(pgslots._lease(place, seconds_ago)) THEN
             RETURN false;
         END IF;
     END LOOP;
-    RETURN NOT pgslots._is_present(place);
+    RETURN pgslots._now() / 1000 = second;
 END
 $$;
 
