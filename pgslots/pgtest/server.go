@@ -26,6 +26,8 @@ type Server struct {
 	DSN      string
 	stop     func() error
 	template *template
+	// spare keeps connections to a server of our own, since opening them costs more than creating a database.
+	spare chan *pgx.Conn
 }
 
 // Start returns the first of these that is available: the server in PGSLOTS_TEST_DSN; a new one from the binaries
@@ -54,7 +56,7 @@ func Start(ctx context.Context) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Server{DSN: cluster.DSN(), stop: cluster.Close, template: new(template)}, nil
+	return &Server{DSN: cluster.DSN(), stop: cluster.Close, template: new(template), spare: make(chan *pgx.Conn, 4)}, nil
 }
 
 // Close removes a server that Start created, and leaves any other running. One from installed binaries also goes
@@ -63,20 +65,42 @@ func (s *Server) Close() error {
 	if s.stop == nil {
 		return nil
 	}
+	for len(s.spare) > 0 {
+		_ = (<-s.spare).Close(context.Background())
+	}
 	return s.stop()
 }
 
 // exec runs each statement in a transaction of its own.
 func (s *Server) exec(ctx context.Context, statements ...string) error {
-	conn, err := pgx.Connect(ctx, s.DSN)
+	conn, err := s.connect(ctx)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = conn.Close(ctx) }()
+	defer func() {
+		select {
+		case s.spare <- conn:
+		default:
+			_ = conn.Close(ctx)
+		}
+	}()
 	for _, statement := range statements {
 		if _, err := conn.Exec(ctx, statement); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (s *Server) connect(ctx context.Context) (*pgx.Conn, error) {
+	select {
+	case conn := <-s.spare:
+		// A test may have ended its session.
+		if conn.Ping(ctx) == nil {
+			return conn, nil
+		}
+		_ = conn.Close(ctx)
+	default:
+	}
+	return pgx.Connect(ctx, s.DSN)
 }
