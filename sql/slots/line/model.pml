@@ -69,6 +69,7 @@ byte limit_key[CALLERS];
 /* Sets of callers: those with a waiter's mark, and those who hold their places with neither presence nor a lease. */
 byte marked, absent;
 byte finished;
+bool first_has_come;
 /* Only for use inside a d_step, which no jump may land on: hence the skips. */
 hidden byte nth, lvl;
 
@@ -144,7 +145,8 @@ inline gather_all() {
                 line[LINE(lvl)].admitted = line[LINE(lvl)].admitted + weight;
                 assert(line[LINE(lvl)].admitted <= (LINE(lvl) == CHANGED -> changed_limit : SLOTS));
                 assert(line[LINE(lvl)].ahead[me] == 0)
-            }
+            };
+            seen = 0; limit = 0; has_time = false /* Nothing reads these again, and this saves states. */
         :: else
         fi
     }
@@ -167,6 +169,9 @@ active [CALLERS] proctype caller() {
     bool ok, has_time = CHANGES == 0;
 
     d_step {
+        /* Where the first two are alike, it does not matter which comes first. */
+        me != 1 || HEAVY < 2 || LEAVER < 2 || SLEEPER < 2 || first_has_come;
+        first_has_come = first_has_come || me == 0;
         read_rules();
         for (lvl : 0 .. DEPTH - 1) { line[LINE(lvl)].ahead[me] = line[LINE(lvl)].standing };
         skip
@@ -180,7 +185,7 @@ active [CALLERS] proctype caller() {
         }
     fi;
     gather_all();
-    if :: ok -> goto work :: else fi;
+    if :: ok -> goto leave :: else fi;
 arrive:
     skip;
     d_step {
@@ -222,6 +227,7 @@ sit:
     };
     d_step {
         drop_slots();
+        seen = 0; limit = 0; /* They are read again, and this saves states. */
         depth++;
         stand_down(depth);
         depth = 0;
@@ -250,12 +256,10 @@ sit:
 admitted:
     skip;
     d_step { stand_down(0); marked = marked & ~BIT };
-work:
-    skip;
-    d_step { for (lvl : 0 .. DEPTH - 1) { line[LINE(lvl)].admitted = line[LINE(lvl)].admitted - weight }; skip };
 leave:
     skip;
     d_step {
+        for (lvl : 0 .. DEPTH - 1) { line[LINE(lvl)].admitted = line[LINE(lvl)].admitted - (ok -> weight : 0) };
         drop_slots();
         stand_down(0);
         marked = (BROKEN == a_leaver_keeps_its_mark -> marked : marked & ~BIT);
