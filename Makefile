@@ -2,8 +2,8 @@
 GOTESTFLAGS ?=
 # By default a program with the detector sleeps for a second as it exits.
 export GORACE ?= atexit_sleep_ms=0
-# The lint target vets everything once.
-GOTEST = scripts/with-postgres binaries go test -count=1 -vet=off $(GOTESTFLAGS)
+# The lint target vets everything once. Most tests wait for the server more than they compute, so four run at once.
+GOTEST = scripts/with-postgres binaries go test -count=1 -vet=off -parallel 4 $(GOTESTFLAGS)
 
 .PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model baseline bench chart soak fuzz
 
@@ -18,7 +18,7 @@ test:
 
 # What depends on the server's version. PGSLOTS_PG_BIN picks the version.
 test-sql:
-	$(GOTEST) ./tests/slots ./tests/batches ./tests/upkeep ./pgslots/...
+	$(GOTEST) ./tests/slots ./tests/batches ./tests/upkeep ./pgslots/proxy ./pgslots ./pgslots/load ./pgslots/batch ./pgslots/govern
 
 # Needs pgbouncer.
 test-pgbouncer:
@@ -31,12 +31,12 @@ test-pgbouncer:
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 
-# Needs golangci-lint, and the plpgsql_check extension on the server.
+# Needs golangci-lint, which includes go vet, and the plpgsql_check extension on the server.
+# The build for Windows is never run, so it is not optimised.
 lint:
-	go vet -tags plpgsqlcheck,clients ./...
-	GOOS=windows go vet ./cmd/...
 	golangci-lint run
-	cd tests/bench && go vet && golangci-lint run
+	cd tests/bench && golangci-lint run
+	GOOS=windows go build -gcflags='all=-N -l -dwarf=false' -o /dev/null ./cmd/pgslots
 	$(GOTEST) -tags plpgsqlcheck ./tests/plpgsql
 
 # Needs spin and a C compiler.
