@@ -37,6 +37,8 @@ func TestWaitersThatStopCallingHoldNobodyUpForLong(t *testing.T) {
 
 			// One that comes back still has its place.
 			later := db.Wait(role)
+			db.AwaitSeated(later.PID)
+			db.StaysAtHead(later, 0)
 			back := db.WaitInSlices(absent[1], "BEGIN; ", h.NextSlice, "slot_wait()")
 			h.AwaitValue(db.Admin, true, "SELECT $1 = ANY (pg_blocking_pids($2))", back.PID, later.PID)
 			behind.Exec("COMMIT")

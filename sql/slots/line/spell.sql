@@ -121,6 +121,9 @@ BEGIN
                 outcome := CASE WHEN waiter.first_since IS NULL THEN 'stop' ELSE pgslots._await_room(waiter, line, until, version) END;
             ELSIF pgslots._await_turn(waiter.places[line.depth + 1], until, version, waiter.heard) THEN
                 waiter.first_since := coalesce(waiter.first_since, pgslots._now());
+                IF pgslots._number_before(line.id, pgslots._number_of(waiter.places[line.depth + 1]), true) > 0 THEN
+                    until := least(until, pgslots._now() + pgslots._patience()); -- It has passed one that may come back.
+                END IF;
                 outcome := pgslots._await_room(waiter, line, until, version);
             ELSE
                 outcome := 'stop';
