@@ -28,6 +28,6 @@ CREATE TYPE pgslots._ticket AS (
     -- When it last heard the alarm, and whether that was for it.
     heard      bigint,
     accused    boolean,
-    -- The idle timeout of its queue, when it is admitted.
+    -- The idle timeout of its queue.
     idle_timeout_ms integer
 );

@@ -9,7 +9,8 @@ DECLARE
     kept   bigint[];
 BEGIN
     BEGIN
-        PERFORM pg_advisory_xact_lock(gate), pg_advisory_xact_lock(slot), pgslots._entrust(keeper, ARRAY[slot]);
+        PERFORM pg_advisory_xact_lock(gate), pg_advisory_xact_lock(slot), pgslots._set_keys(ARRAY[slot]);
+        MOVE keeper;
         RAISE SQLSTATE 'PS000';
     EXCEPTION WHEN SQLSTATE 'PS000' THEN
         kept := ARRAY(SELECT l.key FROM pgslots._locks() l WHERE l.pid = pg_backend_pid() AND l.key IN (gate, slot));

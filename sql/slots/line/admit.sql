@@ -79,13 +79,15 @@ BEGIN
             ticket := pgslots._arrive(route, weight, caller_timeout, queue);
         ELSE
             PERFORM pgslots._forget(ticket);
+            ticket.key := route.key;
+            ticket.idle_timeout_ms := route.idle_timeout_ms;
+            queue := ticket.asked;
         END IF;
         ticket := pgslots._wait(ticket, route, version, manner = 'slice');
         IF ticket.places IS NOT NULL THEN
             PERFORM pgslots._step_away(ticket, for_session);
             RETURN NULL;
         END IF;
-        queue := ticket.asked;
         keys := ticket.keys;
         route.key := ticket.key;
         route.idle_timeout_ms := ticket.idle_timeout_ms;

@@ -90,32 +90,32 @@ RETURN pgslots._number_of(place) > 32768
 CREATE OR REPLACE FUNCTION pgslots._is_in_a_crowd(place bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN pgslots._number_of(place) >= 160 AND NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) - 160))
-    OR place <> 0 AND NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) + 160));
+    OR NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) + 160));
 
--- All that a waiter holds, apart from gates and its presence.
-CREATE OR REPLACE FUNCTION pgslots._waiting_keys(waiter pgslots._ticket, route pgslots._route) RETURNS bigint[]
+-- What every waiter holds, for the views. The mark of weight 1 is all that the express path probes.
+CREATE OR REPLACE FUNCTION pgslots._waiting_marks(route pgslots._route, weight integer, arrived bigint) RETURNS bigint[]
+LANGUAGE sql STABLE
+RETURN array_cat(CASE WHEN route.key <> '' THEN pgslots._spell(route.key) END,
+                 ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, weight), pgslots._key('arrived', 0, arrived)]);
+
+-- All that a sitter holds, apart from its presence.
+CREATE OR REPLACE FUNCTION pgslots._sitting_keys(waiter pgslots._ticket, route pgslots._route) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    -- Every waiter has the mark of weight 1 too, which is all that the express path probes.
-    keys  bigint[] := waiter.seats || ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, waiter.weight)];
+    keys  bigint[] := waiter.seats;
     line  pgslots._line;
     place bigint;
 BEGIN
-    IF route.key <> '' THEN
-        keys := keys || pgslots._spell(route.key);
-    END IF;
-    IF waiter.keys IS NOT NULL THEN
-        FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
-            place := waiter.places[line.depth + 1];
-            IF place <> 0 THEN
-                keys := keys || ARRAY[place, pgslots._row_key(line.id, pgslots._number_of(place)),
-                                      pgslots._section_key(line.id, pgslots._number_of(place)), line.bench, pgslots._lease(place, 0)];
-            END IF;
-            IF waiter.arrived < route.bounded_at + 3000 THEN
-                keys := keys || pgslots._key('seat', line.id, 0);
-            END IF;
-        END LOOP;
-    END IF;
-    RETURN keys || pgslots._key('arrived', 0, waiter.arrived);
+    FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
+        place := waiter.places[line.depth + 1];
+        IF place <> 0 THEN
+            keys := keys || ARRAY[place, pgslots._row_key(line.id, pgslots._number_of(place)),
+                                  pgslots._section_key(line.id, pgslots._number_of(place)), line.bench, pgslots._lease(place, 0)];
+        END IF;
+        IF waiter.arrived < route.bounded_at + 3000 THEN
+            keys := keys || pgslots._key('seat', line.id, 0);
+        END IF;
+    END LOOP;
+    RETURN keys || pgslots._waiting_marks(route, waiter.weight, waiter.arrived);
 END
 $$;

@@ -21,14 +21,10 @@ BEGIN
 END
 $$;
 
--- Locks the keys, shared, in a new keeper's name.
-CREATE OR REPLACE FUNCTION pgslots._entrust(keeper refcursor, keys bigint[]) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM set_config('pgslots._keys', keys::text, true);
-    MOVE keeper;
-END
-$$;
+-- Names the keys that the next MOVE of a new keeper will lock, shared, in its name.
+CREATE OR REPLACE FUNCTION pgslots._set_keys(keys bigint[]) RETURNS text
+LANGUAGE sql VOLATILE
+RETURN set_config('pgslots._keys', keys::text, true);
 
 -- Releases what a keeper has kept, and closes it.
 CREATE OR REPLACE FUNCTION pgslots._dismiss(keeper refcursor) RETURNS boolean

@@ -122,22 +122,29 @@ BEGIN
 END
 $$;
 
--- Blocks until it has the key, or fails with lock_not_available at that time. Hundreds of waiters that each ran the deadlock
--- detector would stall the server, so this runs as the owner, only to raise deadlock_timeout meanwhile.
-CREATE OR REPLACE FUNCTION pgslots._await(key bigint, exclusive boolean, until double precision) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._lock_within(key bigint, exclusive boolean, milliseconds integer) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN (milliseconds IS NULL OR set_config('lock_timeout', milliseconds::text, true) IS NOT NULL)
+   AND CASE WHEN exclusive THEN pg_advisory_xact_lock(key) ELSE pg_advisory_xact_lock_shared(key) END IS NOT NULL;
+
+-- The milliseconds until then, or NULL for never. It errs on the late side, since _now() is rounded.
+CREATE OR REPLACE FUNCTION pgslots._time_until(deadline double precision) RETURNS integer
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RETURN least(greatest(deadline - pgslots._now() + 1, 1), 2e9)::integer;
+END
+$$;
+
+-- Blocks until it has the key, or fails with lock_not_available after that many milliseconds. Hundreds of waiters that each ran
+-- the deadlock detector would stall the server, so this runs as the owner, only to raise deadlock_timeout meanwhile.
+CREATE OR REPLACE FUNCTION pgslots._await(key bigint, exclusive boolean, milliseconds integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 DECLARE
     usual text := current_setting('deadlock_timeout');
 BEGIN
-    BEGIN
-        PERFORM set_config('deadlock_timeout', '24d', true);
-    EXCEPTION WHEN insufficient_privilege THEN
-        usual := NULL;
-    END;
-    -- The timeout errs on the late side, since _now() is rounded.
-    PERFORM CASE WHEN until IS NOT NULL THEN set_config('lock_timeout', least(greatest(until - pgslots._now() + 1, 1), 2e9)::integer::text, true) END,
-            CASE WHEN exclusive THEN pg_advisory_xact_lock(key) ELSE pg_advisory_xact_lock_shared(key) END,
-            CASE WHEN usual IS NOT NULL THEN set_config('deadlock_timeout', usual, true) END;
+    PERFORM set_config('deadlock_timeout', '24d', true), pgslots._lock_within(key, exclusive, milliseconds), set_config('deadlock_timeout', usual, true);
+EXCEPTION WHEN insufficient_privilege THEN
+    PERFORM pgslots._lock_within(key, exclusive, milliseconds);
 END
 $$;
 

@@ -33,9 +33,6 @@ LANGUAGE plpgsql AS $$
 DECLARE
     sessions integer;
 BEGIN
-    IF current_setting('pgslots._counted', true) IS NOT NULL THEN
-        RETURN false;
-    END IF;
     PERFORM pg_stat_clear_snapshot();
     SELECT count(*) INTO sessions FROM pg_stat_get_backend_idset();
     PERFORM pg_stat_clear_snapshot();
@@ -56,7 +53,7 @@ DECLARE
     seats integer := least(current_setting('max_connections')::integer / 2, 65535);
     seat  bigint := pgslots._take_seat(0, seats);
 BEGIN
-    IF seat IS NULL OR pgslots._server_has_more_than(seats) THEN
+    IF seat IS NULL OR current_setting('pgslots._counted', true) IS NULL AND pgslots._server_has_more_than(seats) THEN
         PERFORM pgslots._refuse(route, 'max_waiting', seats,
             format('queue "%s" is full: %s waiting in queues with no max_waiting, which share half of max_connections',
                    pgslots._queue_name(route.queue_id), seats),

@@ -33,7 +33,7 @@ BEGIN
         ELSIF present THEN
             away_since := NULL;
             BEGIN
-                PERFORM pgslots._await(ahead_key, false, until);
+                PERFORM pgslots._await(ahead_key, false, pgslots._time_until(until));
                 RAISE SQLSTATE 'PS000';
             EXCEPTION WHEN SQLSTATE 'PS000' OR lock_not_available THEN
                 NULL;
@@ -51,16 +51,21 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._await_room(waiter pgslots._ticket, line pgslots._line, until double precision, version text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-    moment bigint;
+    moment  bigint;
+    earlier bigint;
 BEGIN
     WHILE NOT pgslots._has_room(line, waiter.weight) LOOP
         moment := pgslots._now();
-        PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity));
-        IF pgslots._must_stop(until, version, waiter.heard) THEN
-            RETURN 'stop';
-        ELSIF waiter.keys IS NOT NULL AND pgslots._watch(moment, waiter.heard) THEN
-            RETURN 'alarm';
+        -- The first few looks are for a slot alone, since most waits end with them.
+        IF moment > waiter.first_since + 5 THEN
+            IF pgslots._must_stop(until, version, waiter.heard) THEN
+                RETURN 'stop';
+            ELSIF waiter.keys IS NOT NULL AND pgslots._watch(coalesce(earlier, waiter.first_since), waiter.heard) THEN
+                RETURN 'alarm';
+            END IF;
+            earlier := moment;
         END IF;
+        PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity));
     END LOOP;
     RETURN 'room';
 END
@@ -89,6 +94,21 @@ BEGIN
 END
 $$;
 
+-- Takes a sitter's locks over from their owner, and makes it present. It gives up a place in a former parent.
+CREATE OR REPLACE FUNCTION pgslots._come_back_to(route pgslots._route, waiter pgslots._ticket) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    former pgslots._ticket := waiter;
+BEGIN
+    IF pgslots._line_of(waiter.places[3]) <> (route.lines[cardinality(route.lines)]).id THEN
+        waiter.places[3] := 0;
+    END IF;
+    PERFORM pgslots._lock_shared(pgslots._sitting_keys(waiter, route)),
+            (SELECT count(pg_advisory_xact_lock(place)) FROM unnest(waiter.places) place WHERE place <> 0), pgslots._unlock(former);
+    RETURN waiter.places;
+END
+$$;
+
 -- Returns the waiter, admitted or seated. All that a spell locks goes with its subtransaction, apart from what the keeper takes over.
 CREATE OR REPLACE FUNCTION pgslots._spell_of_waiting(waiter pgslots._ticket, route pgslots._route, version text, until double precision)
 RETURNS pgslots._ticket LANGUAGE plpgsql SET lock_timeout = 0 AS $$
@@ -96,29 +116,28 @@ DECLARE
     keeper  refcursor := pgslots._new_keeper();
     line    pgslots._line;
     gates   integer[];
-    outcome text := 'room';
-    keys    bigint[];
+    outcome text;
 BEGIN
     BEGIN
         IF waiter.keys IS NULL THEN
-            waiter.seats := pgslots._take_seats(route);
-            PERFORM pgslots._lock_shared(pgslots._waiting_keys(waiter, route));
+            waiter.seats := CASE WHEN route.bounded_at IS NULL THEN ARRAY[pgslots._take_shared_seat(route)] ELSE pgslots._take_seats(route) END;
+            PERFORM pgslots._lock_shared(pgslots._waiting_marks(route, waiter.weight, waiter.arrived));
         ELSE
-            PERFORM pgslots._lock_shared(pgslots._waiting_keys(waiter, route)),
-                    (SELECT count(pg_advisory_xact_lock(place)) FROM unnest(waiter.places) place WHERE place <> 0), pgslots._unlock(waiter);
+            waiter.places := pgslots._come_back_to(route, waiter);
         END IF;
 
         FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
-            IF 0 <> ANY (waiter.places[line.depth + 2:]) THEN
-                -- It is past this line, or came before the queue had keys. It goes back only if it has no room here.
-                outcome := CASE WHEN pgslots._has_room(line, waiter.weight) THEN 'room' ELSE 'stop' END;
-            ELSIF waiter.places[line.depth + 1] = 0 THEN
+            IF 0 = ALL (waiter.places[line.depth + 1:]) THEN
                 until := least(until, pgslots._now() + pgslots._patience());
-                -- In the first line those ahead came earlier, so the queue's timeout is the head's to watch.
-                PERFORM pgslots._await(line.gate, true, waiter.arrived + least(waiter.timeout, CASE WHEN line.id <> (route.lines[1]).id THEN route.queue_timeout_ms END));
+                -- In the first line those ahead came earlier, so the queue's timeout is for the first of them to watch.
+                PERFORM pgslots._await(line.gate, true, pgslots._time_until(
+                    waiter.arrived + least(waiter.timeout, CASE WHEN outcome IS NOT NULL THEN route.queue_timeout_ms END)));
                 gates := gates || line.id;
                 waiter.first_since := CASE WHEN pgslots._nobody_sits(line.id, line.bench) THEN pgslots._now() END;
                 outcome := CASE WHEN waiter.first_since IS NULL THEN 'stop' ELSE pgslots._await_room(waiter, line, until, version) END;
+            ELSIF 0 <> ANY (waiter.places[line.depth + 2:]) THEN
+                -- It is past this line, or came before the queue had keys. It goes back only if it has no room here.
+                outcome := CASE WHEN pgslots._has_room(line, waiter.weight) THEN 'room' ELSE 'stop' END;
             ELSIF pgslots._await_turn(waiter.places[line.depth + 1], until, version, waiter.heard) THEN
                 waiter.first_since := coalesce(waiter.first_since, pgslots._now());
                 IF pgslots._number_before(line.id, pgslots._number_of(waiter.places[line.depth + 1]), true) > 0 THEN
@@ -131,17 +150,22 @@ BEGIN
             EXIT WHEN outcome <> 'room';
         END LOOP;
 
-        keys := CASE WHEN outcome = 'room' THEN pgslots._gather_all(route, version, waiter.weight, NULL) END;
-        IF keys IS NULL THEN
+        waiter.keys := CASE WHEN (outcome <> 'room') IS NOT TRUE THEN pgslots._gather_all(route, version, waiter.weight, NULL) END;
+        IF waiter.keys IS NULL THEN
             waiter.places := pgslots._sit(waiter.places, route, gates, line.depth);
-            waiter.keys := '{}';
+            waiter.keys := pgslots._sitting_keys(waiter, route);
+        ELSE
+            waiter.places := NULL;
         END IF;
-        waiter.keys := coalesce(keys, pgslots._waiting_keys(waiter, route));
-        PERFORM pgslots._entrust(keeper, waiter.keys);
+        PERFORM pgslots._set_keys(waiter.keys);
+        MOVE keeper;
         RAISE SQLSTATE 'PS000';
     EXCEPTION
         WHEN SQLSTATE 'PS000' THEN
-            NULL;
+            IF waiter.places IS NULL THEN
+                CLOSE keeper;
+                RETURN waiter;
+            END IF;
         WHEN lock_not_available THEN
             -- Its time ran out at a gate.
             waiter.keys := NULL;
@@ -149,14 +173,10 @@ BEGIN
     END;
 
     waiter.of_session := false;
-    IF keys IS NOT NULL OR waiter.keys IS NULL THEN
+    waiter.keeper := CASE WHEN waiter.keys IS NOT NULL THEN keeper::text END;
+    IF waiter.keys IS NULL THEN
         CLOSE keeper;
-        waiter.keeper := NULL;
-        waiter.places := CASE WHEN keys IS NULL THEN waiter.places END;
-        RETURN waiter;
-    END IF;
-    waiter.keeper := keeper::text;
-    IF outcome = 'alarm' THEN
+    ELSIF outcome = 'alarm' THEN
         waiter.accused := pgslots._sound_alarm();
         waiter.heard := pgslots._now();
     ELSIF NOT pgslots._nobody_waits(pgslots._alarm(0)) THEN

@@ -11,7 +11,7 @@ BEGIN
         RAISE NOTICE 'waiting for queue "%" at position %', pgslots._queue_name(route.queue_id), pgslots._count_waiters((route.lines[1]).id) + 1;
     END IF;
     RETURN ROW(current_user, asked, route.queue_id, route.key, NULL, false, NULL, NULL,
-               weight, pgslots._now(), timeout, NULL, '{0,0,0}', NULL, NULL, 0, false, NULL)::pgslots._ticket;
+               weight, pgslots._now(), timeout, NULL, '{0,0,0}', NULL, NULL, 0, false, route.idle_timeout_ms)::pgslots._ticket;
 END
 $$;
 
@@ -30,20 +30,20 @@ BEGIN
 END
 $$;
 
--- How many milliseconds a call of slot_wait() lasts. Each call costs the server something, so in a crowd they are long.
-CREATE OR REPLACE FUNCTION pgslots._slice(places bigint[]) RETURNS integer
+-- When a call of slot_wait() that starts now should return. Each call costs the server something, so in a crowd they are long.
+CREATE OR REPLACE FUNCTION pgslots._slice_end(places bigint[]) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     place bigint;
 BEGIN
-    FOREACH place IN ARRAY places LOOP
+    FOREACH place IN ARRAY array_remove(places, 0::bigint) LOOP
         CONTINUE WHEN NOT pgslots._is_in_a_crowd(place);
         -- So does each look for a dead client.
         PERFORM set_config('client_connection_check_interval', '4s', true)
         WHERE current_setting('client_connection_check_interval') = '1s' AND current_setting('pgslots.suspended', true) <> '';
-        RETURN 17 * pgslots._patience();
+        RETURN pgslots._now() + 17 * pgslots._patience();
     END LOOP;
-    RETURN 3 * pgslots._patience();
+    RETURN pgslots._now() + 3 * pgslots._patience();
 END
 $$;
 
@@ -66,25 +66,20 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._wait(waiter pgslots._ticket, route pgslots._route, version text, in_slices boolean)
 RETURNS pgslots._ticket LANGUAGE plpgsql AS $$
 DECLARE
-    slice_ends bigint := CASE WHEN in_slices THEN pgslots._now() + pgslots._slice(waiter.places) END;
+    slice_ends bigint := CASE WHEN in_slices THEN pgslots._slice_end(waiter.places) END;
     -- An accused waiter first returns, since what the holder waits for may end with its transaction. If not, it is refused.
     may_return boolean := in_slices AND NOT waiter.accused;
 BEGIN
     LOOP
-        waiter.key := route.key;
-        IF pgslots._line_of(waiter.places[3]) <> (route.lines[cardinality(route.lines)]).id THEN
-            waiter.places[3] := 0; -- That was a former parent's.
-        END IF;
         waiter := pgslots._spell_of_waiting(waiter, route, version, CASE WHEN waiter.accused THEN 0 ELSE
                                             least(waiter.arrived + least(waiter.timeout, route.queue_timeout_ms), slice_ends) END);
-        IF waiter.places IS NULL THEN
-            waiter.idle_timeout_ms := route.idle_timeout_ms;
-            RETURN waiter;
-        END IF;
+        EXIT WHEN waiter.places IS NULL;
 
         IF NOT pgslots._is_current(version) THEN
             version := pgslots._version(pgslots._published(), pgslots._enabled());
             route := pgslots._route_now(waiter.queue_id, waiter.key);
+            waiter.key := route.key;
+            waiter.idle_timeout_ms := route.idle_timeout_ms;
             CONTINUE WHEN route.lines IS NULL;
         END IF;
         IF pgslots._now() >= waiter.arrived + least(waiter.timeout, route.queue_timeout_ms) THEN
