@@ -53,7 +53,7 @@ func Main(m *testing.M, checks ...func() error) {
 		os.Exit(1)
 	}
 	code := m.Run()
-	for _, check := range append([]func() error{Server.Close, noRaceReported}, checks...) {
+	for _, check := range append([]func() error{dropTemplates, Server.Close, noRaceReported}, checks...) {
 		if err := check(); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			code = 1
@@ -112,7 +112,7 @@ func Await[V comparable](t T, what string, want V, observe func() V) {
 			t.Fatalf("%s: still %v, want %v", what, got, want)
 		}
 		// Each look costs the server a query, so a long wait looks less often.
-		time.Sleep(2*time.Millisecond + min(time.Since(started)/8, 20*time.Millisecond))
+		time.Sleep(2*time.Millisecond + min(time.Since(started)/4, 40*time.Millisecond))
 	}
 }
 
@@ -151,10 +151,16 @@ func NewDB(t T) *DB {
 // NewDBOn creates a database on the given server.
 func NewDBOn(t T, server *pgtest.Server) *DB {
 	t.Helper()
+	database := createDatabase(t, server)
+	return &DB{Database: database, T: t, Admin: Connect(t, database.DSN)}
+}
+
+func createDatabase(t T, server *pgtest.Server) *pgtest.Database {
+	t.Helper()
 	database, err := server.CreateDatabase(context.Background())
 	Check(t, err)
 	t.Cleanup(func() { Check(t, database.Drop(context.Background())) })
-	return &DB{Database: database, T: t, Admin: Connect(t, database.DSN)}
+	return database
 }
 
 // Role creates a login role.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"embed"
 	"fmt"
+	"strings"
 
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
@@ -33,11 +34,11 @@ func ReleasedScripts(t T) map[int]string {
 // NewEmptyDB creates a database without pgslots on the shared server.
 func NewEmptyDB(t T) *DB {
 	t.Helper()
-	db := NewDB(t)
-	_, err := schema.Uninstall(context.Background(), Config(t, db.DSN), false)
-	Check(t, err)
-	return db
+	return newDBAfter(t, "")
 }
+
+// The releases themselves fail under other values.
+const parseAsReleasesNeed = "SET standard_conforming_strings = on; SET array_nulls = on"
 
 // NewReleasedDB creates a database as the release with that schema version left it. Upgrade brings it up to date.
 func NewReleasedDB(t T, version int) *DB {
@@ -46,12 +47,8 @@ func NewReleasedDB(t T, version int) *DB {
 	if !found {
 		t.Fatalf("no release has schema version %d", version)
 	}
-	db := NewEmptyDB(t)
-	// The releases themselves fail under other values.
-	for _, setting := range []string{"standard_conforming_strings", "array_nulls"} {
-		db.Admin.Exec("SET " + setting + " = on; ALTER DATABASE " + db.Name + " SET " + setting + " = on")
-	}
-	db.Admin.Exec(script)
+	db := newDBAfter(t, script)
+	db.Admin.Exec(parseAsReleasesNeed).Exec(strings.ReplaceAll(parseAsReleasesNeed, "SET", "ALTER DATABASE "+db.Name+" SET"))
 	return db
 }
 
