@@ -35,8 +35,8 @@ var faults = []fault{
 	{"clones", 1, (*world).cutOverToClone},
 }
 
+// inject must find every client at work, and leaves them so.
 func (w *world) inject(f fault) {
-	w.awaitProgress()
 	struck := time.Now()
 	w.blows = nil
 	f.strike(w)

@@ -40,9 +40,11 @@ func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 
 func liveThroughFaults(w *world, checked totals) {
 	w.startOnTheRelease()
+	w.awaitProgress()
 	w.inject(fault{name: "upgrades", strike: (*world).upgrade})
 	w.startToday()
 	outbox := w.startOutbox()
+	w.awaitProgress()
 	for range *rounds {
 		var round []fault
 		for _, f := range faults {

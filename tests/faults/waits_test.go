@@ -77,7 +77,7 @@ func (w *world) watchLine(ctx context.Context) {
 			rows, _ := conn.Query(ctx, inLine)
 			sightings, err = pgx.CollectRows(rows, pgx.RowToStructByPos[sighting])
 			w.history.noteSightings(sightings, span{before, time.Now()})
-			time.Sleep(3*time.Millisecond + time.Since(before)) // A crowd makes each look costly.
+			time.Sleep(3*time.Millisecond + 2*time.Since(before)) // Leaves the clients a processor.
 		}
 		_ = conn.Close(ctx)
 	}
