@@ -62,6 +62,9 @@ type goroutine struct {
 	ready chan *turn
 }
 
+// NewLine returns a Line with that LineConfig.Front.
+func NewLine(front int) *Line { return NewLineWith(LineConfig{Front: front}) }
+
 // NewLineWith returns a Line that is empty.
 func NewLineWith(config LineConfig) *Line {
 	config.Front = max(config.Front, 1)

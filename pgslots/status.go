@@ -5,8 +5,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-
-	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
 // Status is the state of a database's queues. Its parts are read a moment apart.
@@ -174,6 +172,11 @@ func scanTicket(row pgx.CollectableRow) (t Ticket, err error) {
 	var since, idleSince *int64
 	err = row.Scan(&t.Queue, &t.PID, &t.Role, &t.State, &t.Position, &t.Weight, &since, &idleSince, &t.ApplicationName, &t.Query, &t.Lanes,
 		&t.WouldWait, &t.Key)
-	t.Since, t.IdleSince = pgcall.Time(since), pgcall.Time(idleSince)
+	if since != nil {
+		t.Since = time.UnixMicro(*since)
+	}
+	if idleSince != nil {
+		t.IdleSince = time.UnixMicro(*idleSince)
+	}
 	return t, err
 }

@@ -10,8 +10,6 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/ops/backlog"
-	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
@@ -32,18 +30,17 @@ func batchCommand() *cli.Command {
 					return printDestinations(ctx, conn, "")
 				}),
 			},
-			change("batch drop", "DESTINATION", "events", "remove a destination that has no messages", "Dropped destination %s.", calling("batch_drop_destination")),
-			change("batch pause", "DESTINATION", "events", "send a destination no batches, while it still takes messages", "Paused destination %s.", calling("batch_pause")),
-			change("batch resume", "DESTINATION", "events", "end a destination's pause", "Resumed destination %s.", calling("batch_resume")),
+			change("batch drop", "DESTINATION", "events", "remove a destination that has no messages", "Dropped destination %s.",
+				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
+					return batch.DropDestination(ctx, db, name)
+				}),
+			change("batch pause", "DESTINATION", "events", "send a destination no batches, while it still takes messages", "Paused destination %s.",
+				func(ctx context.Context, db pgslots.Querier, name, _ string) error { return batch.Pause(ctx, db, name) }),
+			change("batch resume", "DESTINATION", "events", "end a destination's pause", "Resumed destination %s.",
+				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
+					return batch.Resume(ctx, db, name)
+				}),
 		},
-	}
-}
-
-// calling gives a change that passes its one name to an SQL function.
-func calling(function string) func(context.Context, pgslots.Querier, string, string) error {
-	return func(ctx context.Context, db pgslots.Querier, name, _ string) error {
-		_, err := pgcall.Collect(ctx, db, pgx.RowTo[string], "SELECT pgslots."+function+"($1)", name)
-		return err
 	}
 }
 
@@ -103,7 +100,7 @@ func batchSetCommand() *cli.Command {
 }
 
 func printDestinations(ctx context.Context, conn *pgx.Conn, only string) error {
-	destinations, err := backlog.ReadRules(ctx, conn)
+	destinations, err := batch.Destinations(ctx, conn)
 	if err != nil {
 		return err
 	}

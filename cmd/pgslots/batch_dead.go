@@ -12,7 +12,8 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 // deadLetterJSON is the format of "batch dead list --json". Fields may be added, and never renamed or removed.
@@ -26,15 +27,8 @@ type deadLetterJSON struct {
 	Payload    string    `json:"payload"`
 }
 
-func scanDeadLetter(row pgx.CollectableRow) (d deadLetterJSON, err error) {
-	var enqueued, died int64
-	err = row.Scan(&d.MessageID, &d.Priority, &enqueued, &died, &d.Attempts, &d.Error, &d.Payload)
-	d.EnqueuedAt, d.DiedAt = time.UnixMicro(enqueued).UTC(), time.UnixMicro(died).UTC()
-	return d, err
-}
-
 func batchDeadCommand() *cli.Command {
-	discard := deadLetterChange("discard", "delete dead letters for good", "Discarded")
+	discard := deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.DiscardIDs, batch.DiscardAll)
 	discard.Flags = append(discard.Flags, deleteWithoutAskingFlag())
 	return &cli.Command{
 		Name: "dead", Usage: "list, replay or discard the messages that have failed for good",
@@ -46,7 +40,7 @@ func batchDeadCommand() *cli.Command {
 				Flags:       []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print all of them, whole, a line of JSON each"}},
 				Action:      connected(listDeadLetters),
 			},
-			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed"),
+			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.ReplayIDs, batch.ReplayAll),
 			discard,
 		},
 	}
@@ -56,18 +50,16 @@ func listDeadLetters(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) erro
 	const page = 100
 	table := display.NewTable("ID", "DIED AT", "ATTEMPTS", "PAYLOAD", "ERROR")
 	for afterID := int64(0); ; {
-		letters, err := pgcall.Collect(ctx, conn, scanDeadLetter, `
-			SELECT id, priority, (extract(epoch FROM enqueued_at) * 1e6)::bigint, (extract(epoch FROM died_at) * 1e6)::bigint,
-			       attempts, coalesce(error, ''), payload
-			FROM pgslots._batch_dead_page($1, $2, $3)`, argument(cmd, 0), afterID, page)
+		letters, err := batch.DeadLetters(ctx, conn, argument(cmd, 0), afterID, page)
 		if err != nil {
 			return err
 		}
 		for _, d := range letters {
-			afterID = d.MessageID
+			afterID = d.ID
 			if !cmd.Bool("json") {
-				table.Add(fmt.Sprint(d.MessageID), d.DiedAt.Local().Format(time.DateTime), fmt.Sprint(d.Attempts), display.Excerpt(d.Payload, 40), display.Excerpt(d.Error, 160))
-			} else if err := json.NewEncoder(os.Stdout).Encode(d); err != nil {
+				table.Add(fmt.Sprint(d.ID), d.DiedAt.Format(time.DateTime), fmt.Sprint(d.Attempt), display.Excerpt(d.Payload, 40), display.Excerpt(d.Error, 160))
+			} else if err := json.NewEncoder(os.Stdout).Encode(
+				deadLetterJSON{d.ID, d.Priority, d.EnqueuedAt.UTC(), d.DiedAt.UTC(), d.Attempt, d.Error, d.Payload}); err != nil {
 				return err
 			}
 		}
@@ -84,7 +76,9 @@ func listDeadLetters(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) erro
 	}
 }
 
-func deadLetterChange(name, usage, done string) *cli.Command {
+func deadLetterChange(name, usage, done string,
+	some func(context.Context, pgslots.Querier, string, []int64) (int64, error), all func(context.Context, pgslots.Querier, string) (int64, error),
+) *cli.Command {
 	return &cli.Command{
 		Name: name, ArgsUsage: "DESTINATION", Usage: usage,
 		Description: "Example:\n  pgslots batch dead " + name + " events --id 17,18",
@@ -95,14 +89,15 @@ func deadLetterChange(name, usage, done string) *cli.Command {
 					return err
 				}
 			}
-			call, args := name+"($1)", []any{argument(cmd, 0)}
+			var count int64
+			var err error
 			if cmd.IsSet("id") {
-				call, args = name+"_ids($1, $2)", append(args, cmd.Int64Slice("id"))
+				count, err = some(ctx, conn, argument(cmd, 0), cmd.Int64Slice("id"))
+			} else {
+				count, err = all(ctx, conn, argument(cmd, 0))
 			}
-			var count int
-			err := conn.QueryRow(ctx, "SELECT pgslots.batch_"+call, args...).Scan(&count)
 			if err == nil {
-				fmt.Printf("%s %s.\n", done, english.Plural(count, "message", ""))
+				fmt.Printf("%s %s.\n", done, english.Plural(int(count), "message", ""))
 			}
 			return err
 		}),

@@ -20,7 +20,6 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/internal/quantity"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
@@ -41,11 +40,11 @@ func batchEnqueueCommand() *cli.Command {
 			&cli.StringFlag{Name: "dedup-key", Usage: "enqueue none of them if this `key` was used within the destination's window"},
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			destinations, err := backlog.ReadRules(ctx, conn)
+			destinations, err := batch.Destinations(ctx, conn)
 			if err != nil {
 				return err
 			}
-			i := slices.IndexFunc(destinations, func(d backlog.Rules) bool { return d.Name == argument(cmd, 0) })
+			i := slices.IndexFunc(destinations, func(d batch.Destination) bool { return d.Name == argument(cmd, 0) })
 			if i < 0 {
 				return fmt.Errorf("destination %q does not exist; create it with \"pgslots batch set\"", argument(cmd, 0))
 			}
@@ -113,7 +112,7 @@ func sendAll(ctx context.Context, tx pgx.Tx, destination string, payloads []stri
 	return err
 }
 
-func enqueueLines(ctx context.Context, tx pgx.Tx, destination backlog.Rules, opts batch.SendOptions) (count int, err error) {
+func enqueueLines(ctx context.Context, tx pgx.Tx, destination batch.Destination, opts batch.SendOptions) (count int, err error) {
 	var pending []string
 	pendingBytes := 0
 	flush := func() error {

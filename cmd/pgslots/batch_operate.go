@@ -1,12 +1,10 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize/english"
@@ -14,7 +12,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 // waitingJSON is the format of "batch peek --json". Fields may be added, and never renamed or removed.
@@ -29,13 +27,6 @@ type waitingJSON struct {
 	Payload    string     `json:"payload"`
 }
 
-func scanWaiting(row pgx.CollectableRow) (w waitingJSON, err error) {
-	var enqueued, due *int64
-	err = row.Scan(&w.MessageID, &w.State, &w.Priority, &enqueued, &due, &w.Attempts, &w.Error, &w.Payload)
-	w.EnqueuedAt, w.DueAt = pgcall.Time(enqueued).UTC(), nullIfZero(pgcall.Time(due).UTC())
-	return w, err
-}
-
 func batchPeekCommand() *cli.Command {
 	return &cli.Command{
 		Name: "peek", ArgsUsage: "DESTINATION", Usage: "show the front of a backlog, and leave it there",
@@ -48,22 +39,20 @@ func batchPeekCommand() *cli.Command {
 			if limit := cmd.Int("limit"); limit < 1 || limit > 10_000 {
 				return usagef(cmd, "--limit must be 1 to 10000")
 			}
-			messages, err := pgcall.Collect(ctx, conn, scanWaiting, `
-				SELECT message_id, state, priority, (extract(epoch FROM enqueued_at) * 1e6)::bigint, (extract(epoch FROM due_at) * 1e6)::bigint,
-				       attempts, nullif(error, ''), payload
-				FROM pgslots.batch_peek($1, $2)`, argument(cmd, 0), cmd.Int("limit"))
+			messages, err := batch.Peek(ctx, conn, argument(cmd, 0), cmd.Int("limit"))
 			if err != nil {
 				return err
 			}
 			table := display.NewTable("ID", "STATE", "PRIORITY", "DUE AT", "ATTEMPTS", "PAYLOAD", "ERROR")
 			for _, m := range messages {
 				due := ""
-				if m.DueAt != nil {
-					due = m.DueAt.Local().Format(time.DateTime)
+				if !m.DueAt.IsZero() {
+					due = m.DueAt.Format(time.DateTime)
 				}
 				if !cmd.Bool("json") {
-					table.Add(fmt.Sprint(m.MessageID), m.State, fmt.Sprint(m.Priority), due, fmt.Sprint(m.Attempts), display.Excerpt(m.Payload, 60), display.Excerpt(*cmp.Or(m.Error, new("")), 160))
-				} else if err := json.NewEncoder(os.Stdout).Encode(m); err != nil {
+					table.Add(fmt.Sprint(m.ID), m.State, fmt.Sprint(m.Priority), due, fmt.Sprint(m.Attempt-1), display.Excerpt(m.Payload, 60), display.Excerpt(m.Error, 160))
+				} else if err := json.NewEncoder(os.Stdout).Encode(
+					waitingJSON{m.ID, m.State, m.Priority, m.EnqueuedAt.UTC(), nullIfZero(m.DueAt.UTC()), m.Attempt - 1, nullIfZero(m.Error), m.Payload}); err != nil {
 					return err
 				}
 			}
@@ -96,12 +85,13 @@ func batchPurgeCommand() *cli.Command {
 			if err := confirmDeleting(ctx, cmd, "every message that waits for"); err != nil {
 				return err
 			}
-			var count int
-			err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-				return tx.QueryRow(ctx, "SELECT pgslots.batch_purge($1)", argument(cmd, 0)).Scan(&count)
+			var count int64
+			err := pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
+				count, err = batch.Purge(ctx, tx, argument(cmd, 0))
+				return err
 			})
 			if err == nil {
-				fmt.Printf("Purged %s.\n", english.Plural(count, "message", ""))
+				fmt.Printf("Purged %s.\n", english.Plural(int(count), "message", ""))
 			}
 			return err
 		}),
@@ -109,25 +99,32 @@ func batchPurgeCommand() *cli.Command {
 }
 
 func batchGrantCommand(name string) *cli.Command {
-	usage, done := "allow a role some destinations only", "Role %s may %s for %s.\n"
+	apply, usage, done := batch.Grant, "allow a role some destinations only", "Role %s may %s for %s.\n"
 	if name == "revoke" {
-		usage, done = "undo a grant", "Role %s has lost its grant to %s for %s.\n"
+		apply, usage, done = batch.Revoke, "undo a grant", "Role %s has lost its grant to %s for %s.\n"
 	}
 	return &cli.Command{
 		Name: name, ArgsUsage: "DESTINATIONS ROLE", Usage: usage,
 		Description: "DESTINATIONS is a name, or a pattern in which * stands for any text.\n\nExample:\n  pgslots batch " + name + " 'hook.*' web --produce",
 		Flags: []cli.Flag{
-			&cli.BoolFlag{Name: "produce", Usage: "to enqueue and send"},
-			&cli.BoolFlag{Name: "consume", Usage: "to claim and settle batches"},
-			&cli.BoolFlag{Name: "manage", Usage: "to peek, pause, resume, purge, replay and discard"},
+			&cli.BoolFlag{Name: string(batch.ActionProduce), Usage: "to enqueue and send"},
+			&cli.BoolFlag{Name: string(batch.ActionConsume), Usage: "to claim and settle batches"},
+			&cli.BoolFlag{Name: string(batch.ActionManage), Usage: "to peek, pause, resume, purge, replay and discard"},
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			actions := slices.DeleteFunc([]string{"produce", "consume", "manage"}, func(action string) bool { return !cmd.Bool(action) })
-			if len(actions) == 0 {
-				return usagef(cmd, "give at least one of --produce, --consume and --manage")
-			}
-			if _, err := conn.Exec(ctx, "SELECT pgslots.batch_"+name+"($1, $2, action) FROM unnest($3::text[]) action", argument(cmd, 0), argument(cmd, 1), actions); err != nil {
+			var actions []string
+			err := pgx.BeginFunc(ctx, conn, func(tx pgx.Tx) (err error) {
+				for _, action := range []batch.Action{batch.ActionProduce, batch.ActionConsume, batch.ActionManage} {
+					if err == nil && cmd.Bool(string(action)) {
+						actions, err = append(actions, string(action)), apply(ctx, tx, argument(cmd, 0), argument(cmd, 1), action)
+					}
+				}
 				return err
+			})
+			if err != nil {
+				return err
+			} else if actions == nil {
+				return usagef(cmd, "give at least one of --produce, --consume and --manage")
 			}
 			fmt.Printf(done, display.Text(argument(cmd, 1)), english.WordSeries(actions, "and"), display.Text(argument(cmd, 0)))
 			return nil

@@ -14,33 +14,33 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/ops/backlog"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 // destinationJSON is the format of "batch status --json". Fields may be added, and never renamed or removed.
 type destinationJSON struct {
-	Destination         string         `json:"destination"`
-	Backlog             int64          `json:"backlog"`
-	BacklogBytes        int64          `json:"backlog_bytes"`
-	OldestAgeMs         *int64         `json:"oldest_age_ms"`
-	HighestPriority     *int           `json:"highest_priority"`
-	Retrying            int64          `json:"retrying"`
-	Leased              int64          `json:"leased"`
-	DeadLetters         int64          `json:"dead_letters"`
-	ConsumersRegistered int            `json:"consumers_registered"`
-	ConsumersAlive      int            `json:"consumers_alive"`
-	RecentBatches       int            `json:"recent_batches"`
-	RecentMeanCount     float64        `json:"recent_mean_count"`
-	MaxCount            int            `json:"max_count"`
-	RecentMeanBytes     float64        `json:"recent_mean_bytes"`
-	MaxBytes            int64          `json:"max_bytes"`
-	RecentReasons       map[string]int `json:"recent_reasons"`
-	Delayed             int64          `json:"delayed"`
-	InFlight            int            `json:"in_flight"`
-	Paused              bool           `json:"paused"`
-	NextAttemptAt       *time.Time     `json:"next_attempt_at"`
-	LastError           *string        `json:"last_error"`
-	LastErrorAt         *time.Time     `json:"last_error_at"`
+	Destination         string               `json:"destination"`
+	Backlog             int64                `json:"backlog"`
+	BacklogBytes        int64                `json:"backlog_bytes"`
+	OldestAgeMs         *int64               `json:"oldest_age_ms"`
+	HighestPriority     *int                 `json:"highest_priority"`
+	Retrying            int64                `json:"retrying"`
+	Leased              int64                `json:"leased"`
+	DeadLetters         int64                `json:"dead_letters"`
+	ConsumersRegistered int                  `json:"consumers_registered"`
+	ConsumersAlive      int                  `json:"consumers_alive"`
+	RecentBatches       int                  `json:"recent_batches"`
+	RecentMeanCount     float64              `json:"recent_mean_count"`
+	MaxCount            int                  `json:"max_count"`
+	RecentMeanBytes     float64              `json:"recent_mean_bytes"`
+	MaxBytes            int64                `json:"max_bytes"`
+	RecentReasons       map[batch.Reason]int `json:"recent_reasons"`
+	Delayed             int64                `json:"delayed"`
+	InFlight            int                  `json:"in_flight"`
+	Paused              bool                 `json:"paused"`
+	NextAttemptAt       *time.Time           `json:"next_attempt_at"`
+	LastError           *string              `json:"last_error"`
+	LastErrorAt         *time.Time           `json:"last_error_at"`
 }
 
 func batchStatusCommand() *cli.Command {
@@ -49,7 +49,7 @@ func batchStatusCommand() *cli.Command {
 		Description: "Example:\n  pgslots batch status",
 		Flags:       []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print one JSON object"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			statuses, err := backlog.ReadStatus(ctx, conn)
+			statuses, err := batch.ReadStatus(ctx, conn)
 			if err != nil {
 				return err
 			}
@@ -75,7 +75,7 @@ func batchStatusCommand() *cli.Command {
 }
 
 // troubles has a line for each destination that is paused or failing, and for one with delayed messages.
-func troubles(statuses []backlog.Status) string {
+func troubles(statuses []batch.Status) string {
 	var text strings.Builder
 	for _, s := range statuses {
 		var notes []string
@@ -101,7 +101,7 @@ func troubles(statuses []backlog.Status) string {
 	return text.String()
 }
 
-func destinationsTable(statuses []backlog.Status) *display.Table {
+func destinationsTable(statuses []batch.Status) *display.Table {
 	table := display.NewTable("DESTINATION", "BACKLOG", "BYTES", "OLDEST", "TOP PRIORITY", "LEASED", "DEAD", "CONSUMERS ALIVE", "MEAN BATCH", "REASONS")
 	for _, s := range statuses {
 		var reasons []string

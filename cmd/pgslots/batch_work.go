@@ -12,7 +12,6 @@ import (
 	"github.com/dustin/go-humanize/english"
 	"github.com/urfave/cli/v3"
 
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
@@ -59,8 +58,8 @@ func runBatchWork(ctx context.Context, cmd *cli.Command) error {
 		if !cmd.Bool("until-empty") {
 			return 0, nil
 		}
-		statuses, err := backlog.ReadStatus(context.WithoutCancel(ctx), pool)
-		if i := slices.IndexFunc(statuses, func(s backlog.Status) bool { return s.Destination == destination }); i >= 0 {
+		statuses, err := batch.ReadStatus(context.WithoutCancel(ctx), pool)
+		if i := slices.IndexFunc(statuses, func(s batch.Status) bool { return s.Destination == destination }); i >= 0 {
 			return statuses[i].DeadLetters, nil
 		}
 		return 0, err

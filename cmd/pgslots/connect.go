@@ -110,9 +110,7 @@ func connectedBy(configure configurer, action func(context.Context, *cli.Command
 	}
 }
 
-var missingObjects = pgcall.Errors{
-	"3F000": pgslots.ErrNotInstalled, "42P01": pgslots.ErrNotInstalled, "42703": pgslots.ErrNotInstalled, "42883": pgslots.ErrNotInstalled,
-}
+var missingObjects = pgcall.Errors{"3F000": pgslots.ErrNotInstalled, "42P01": pgslots.ErrNotInstalled, "42703": pgslots.ErrNotInstalled}
 
 func warn(message string) {
 	fmt.Fprintln(os.Stderr, "warning:", display.Text(message))

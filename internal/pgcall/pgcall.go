@@ -37,14 +37,6 @@ func Interval(d *time.Duration) *string {
 	return new(fmt.Sprintf("%d minutes %d microseconds", microseconds/60e6, microseconds%60e6))
 }
 
-// Time reads microseconds since the epoch, which no DateStyle can change. NULL is the zero time.
-func Time(microseconds *int64) time.Time {
-	if microseconds == nil {
-		return time.Time{}
-	}
-	return time.UnixMicro(*microseconds)
-}
-
 // serverError is what the errors of pgx and of lib/pq have in common.
 type serverError interface {
 	error

@@ -14,6 +14,6 @@
 // # Failing
 //
 // A handler's error says whose fault it was: [Reject] for the messages', [Unavailable] for the sink's. With [Results] each
-// message has its own, which may also be [Dead] or [RetryAfter]. A message that is at fault becomes a
-// dead letter after MaxAttempts failures, and any other after RetryFor.
+// message has its own, which may also be [Dead] or [RetryAfter]. A message that is at fault becomes one of the
+// [DeadLetters] after MaxAttempts failures, and any other after RetryFor. [ReplayIDs] sends them again.
 package batch

@@ -14,6 +14,8 @@ var (
 	ErrTooLarge = errors.New("batch: payload too large")
 	// ErrBacklogFull means that the destination's backlog is at its MaxBacklog.
 	ErrBacklogFull = errors.New("batch: the backlog is full")
+	// ErrNotEmpty means that a destination cannot be dropped, because it has messages.
+	ErrNotEmpty = errors.New("batch: the destination has messages")
 
 	errLost     = errors.New("batch: the batch has gone to another consumer")
 	errLinkLost = errors.New("batch: the connection on which the workers were registered has ended")
@@ -23,6 +25,7 @@ var errorsBySQLState = pgcall.Errors{
 	"54Q01": ErrTooLarge,
 	"55Q10": errLost,
 	"55Q11": ErrBacklogFull,
+	"55006": ErrNotEmpty,
 	"42704": pgslots.ErrNotFound,
 	"42501": pgslots.ErrPermission,
 	"22023": pgslots.ErrInvalid,

@@ -16,7 +16,6 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	h "github.com/pgslots/pgslots/internal/harness"
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
@@ -86,7 +85,9 @@ func TestResultsCommitWithAnExactlyOnceHandlersWrites(t *testing.T) {
 	}), batch.Config{})
 	f.awaitCounts(1, 0, 2)
 	h.Expect(f.Admin, [2]int{1, 1}, rowsWritten)
-	h.Expect(f.Admin, "3 retrying 429 1 t", "SELECT concat_ws(' ', payload, state, error, attempts, due_at > now() + '59 min') FROM pgslots.batch_peek('d')")
+	waiting, err := batch.Peek(t.Context(), f.pool, "d", 10)
+	h.Check(t, err)
+	h.Equal(t, "waiting", fmt.Sprint(waiting[0].Payload, waiting[0].State, waiting[0].Error, waiting[0].Attempt, time.Until(waiting[0].DueAt) > 59*time.Minute), "3retrying4292 true")
 }
 
 func TestAnOutageShowsInTheStatusAndKeepsTheOrder(t *testing.T) {
@@ -104,7 +105,7 @@ func TestAnOutageShowsInTheStatusAndKeepsTheOrder(t *testing.T) {
 		return nil
 	}), batch.Config{Workers: 2})
 	h.Await(t, "the status", "connection refused true", func() string {
-		statuses, err := backlog.ReadStatus(t.Context(), f.pool)
+		statuses, err := batch.ReadStatus(t.Context(), f.pool)
 		h.Check(t, err)
 		return fmt.Sprint(statuses[0].LastError, " ", !statuses[0].NextAttemptAt.IsZero() && calls.Load() > 6)
 	})

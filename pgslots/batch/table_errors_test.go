@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
@@ -69,7 +68,7 @@ func TestTheTableSinkStoresTheSameUnderAwkwardSettings(t *testing.T) {
 	}
 	h.Expect(f.Admin, 2, `SELECT count(*) FROM pgslots.batch_dead_letters WHERE strpos(error, 'key "€"') = 1`)
 	h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{Rate: new(1234.5)}))
-	destinations, err := backlog.ReadRules(t.Context(), f.pool)
+	destinations, err := batch.Destinations(t.Context(), f.pool)
 	h.Check(t, err)
 	h.Equal(t, "rate", fmt.Sprint(destinations[0].Rate), "1234.5")
 }

@@ -113,7 +113,9 @@ func TestABadMessageEndsAsTheOneDeadLetter(t *testing.T) {
 			}), batch.Config{Workers: 2, Lease: time.Second})
 			f.awaitCounts(0, 0, 1)
 			h.Expect(f.Admin, [2]int{499, 499}, rowsWritten)
-			h.Contains(t, h.Value[string](f.Admin, "SELECT payload || error FROM pgslots.batch_dead_letters"), "333", "cannot digest")
+			letters, err := batch.DeadLetters(t.Context(), f.pool, "d", 0, 10)
+			h.Check(t, err)
+			h.Contains(t, letters[0].Payload+letters[0].Error, "333", "cannot digest")
 		})
 	}
 }
@@ -310,7 +312,7 @@ func TestMistakesAreReported(t *testing.T) {
 	h.ErrorIs(t, batch.EnqueueMany(ctx, f.pool, "d", []string{"long"}, 0), batch.ErrTooLarge)
 	h.ErrorIs(t, batch.EnqueueMany(ctx, f.pool, "d", []string{"a", "b"}, 0), batch.ErrBacklogFull)
 	f.enqueue(1)
-	f.Admin.Fails("55006", "SELECT pgslots.batch_drop_destination('d')")
+	h.ErrorIs(t, batch.DropDestination(ctx, f.pool, "d"), batch.ErrNotEmpty)
 }
 
 func TestTheTableSinkWritesABatchInOneStatement(t *testing.T) {

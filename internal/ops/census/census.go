@@ -157,7 +157,10 @@ func scanOccupant(row pgx.CollectableRow) (occupant, error) {
 	var idleSince *int64
 	err := row.Scan(&o.queueID, &o.parentID, &o.state, &o.wouldWait, &o.PID, &o.Role, &o.Application, &o.Key, &o.Query, &o.Position,
 		&o.Weight, &stamp, &idleSince, &o.Hidden, &o.keyID, &o.observedIn, &o.Absent)
-	o.Since, o.IdleSince, o.Waiting = time.UnixMilli(stamp), pgcall.Time(idleSince), o.state == "waiting"
+	o.Since, o.Waiting = time.UnixMilli(stamp), o.state == "waiting"
+	if idleSince != nil {
+		o.IdleSince = time.UnixMicro(*idleSince)
+	}
 	return o, err
 }
 

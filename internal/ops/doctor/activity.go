@@ -10,8 +10,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 // foreignLocks looks twice, because an acquire holds its first locks for an instant before its stamp.
@@ -117,7 +117,7 @@ func (e *exam) idleHolders(context.Context) error {
 }
 
 func (e *exam) consumers(ctx context.Context) error {
-	destinations, err := backlog.ReadStatus(ctx, e.conn)
+	destinations, err := batch.ReadStatus(ctx, e.conn)
 	for _, d := range destinations {
 		if d.ConsumersAlive == 0 {
 			e.report(faultIf(d.Backlog+d.Leased > 0), `Start a worker, such as "pgslots batch work".`,

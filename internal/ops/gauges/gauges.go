@@ -10,10 +10,10 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/internal/ops/doctor"
 	"github.com/pgslots/pgslots/internal/waitmetrics"
 	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 const (
@@ -77,12 +77,12 @@ func (c *Collector) Collect(metrics chan<- prometheus.Metric) {
 			return err
 		}
 		queues(s, status, seesAll)
-		statuses, err := backlog.ReadStatus(ctx, conn)
+		statuses, err := batch.ReadStatus(ctx, conn)
 		if err != nil {
 			return err
 		}
 		destinations(s, statuses)
-		rules, err := backlog.ReadRules(ctx, conn)
+		rules, err := batch.Destinations(ctx, conn)
 		if err != nil {
 			return err
 		}
@@ -111,7 +111,7 @@ func (c *Collector) examine(ctx context.Context, s scrape, conn *pgxpool.Conn) e
 	return nil
 }
 
-func destinations(database scrape, statuses []backlog.Status) {
+func destinations(database scrape, statuses []batch.Status) {
 	for _, d := range statuses {
 		s := database.with("destination", d.Destination)
 		gauge(s, "batch_backlog", "Messages that wait.", d.Backlog)
@@ -131,12 +131,12 @@ func destinations(database scrape, statuses []backlog.Status) {
 		gauge(s, "batch_recent_mean_bytes", "The mean size of recent batches.", d.RecentMeanBytes)
 		gauge(s, "batch_max_bytes", "The most bytes that a batch may have: the rule max_bytes.", d.MaxBytes)
 		for reason, batches := range d.RecentReasons {
-			gauge(s.with("reason", reason), "batch_recent_batches", "Recent batches, by the rule that released them.", batches)
+			gauge(s.with("reason", string(reason)), "batch_recent_batches", "Recent batches, by the rule that released them.", batches)
 		}
 	}
 }
 
-func deliveryRules(database scrape, destinations []backlog.Rules) {
+func deliveryRules(database scrape, destinations []batch.Destination) {
 	for _, d := range destinations {
 		s := database.with("destination", d.Name)
 		flag(s, "batch_ordered", "Whether the destination is ordered.", d.Ordered)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -131,7 +132,7 @@ func (c *Change) statement(function string) (sql string, args []string) {
 // Make calls the function, such as create_queue.
 func (c *Change) Make(ctx context.Context, conn *pgx.Conn, function string) error {
 	sql, args := c.statement(function)
-	return execute(ctx, conn, sql, args)
+	return pgcall.Errors{"3F000": pgslots.ErrNotInstalled, "42883": pgslots.ErrNotInstalled}.Classify(execute(ctx, conn, sql, args))
 }
 
 // Condition says when a binding applies.

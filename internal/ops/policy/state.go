@@ -7,8 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 // state is what a database has. Its queues include the roles' own, and its roles are all of the server's.
@@ -59,7 +59,7 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 		}
 	}
 
-	destinations, err := backlog.ReadRules(ctx, conn)
+	destinations, err := batch.Destinations(ctx, conn)
 	for _, d := range destinations {
 		s.destinations = append(s.destinations, withValues(d.Name, destinationFields, countValue(d.MaxCount), sizeValue(d.MaxBytes),
 			durationValue(d.MaxAge), countValue(d.UrgentPriority), countValue(d.MaxAttempts), countValue(d.MaxBacklog), durationValue(d.RetryDelay),

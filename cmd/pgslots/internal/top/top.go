@@ -9,8 +9,8 @@ import (
 	"github.com/gdamore/tcell/v2"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/pgslots/pgslots/internal/ops/backlog"
 	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
 const readTimeout = 10 * time.Second
@@ -19,7 +19,7 @@ const readTimeout = 10 * time.Second
 type frame struct {
 	database     string
 	status       pgslots.Status
-	destinations []backlog.Status
+	destinations []batch.Status
 	err          error
 	// recountAt spaces the counts of backlogs, so that a huge one takes a tenth of a backend's time at most.
 	recountAt time.Time
@@ -33,7 +33,7 @@ func (f frame) next(ctx context.Context, pool *pgxpool.Pool) frame {
 		f.status = status
 	}
 	if started := time.Now(); err == nil && started.After(f.recountAt) {
-		f.destinations, err = backlog.ReadStatus(ctx, pool)
+		f.destinations, err = batch.ReadStatus(ctx, pool)
 		f.recountAt = started.Add(10 * time.Since(started))
 	}
 	f.err = err
