@@ -46,7 +46,7 @@ func NewHold(ctx context.Context, conn *pgx.Conn, attempt func(Asker) *Attempt) 
 	h := &Hold{conn: conn, ask: InOwnTransactions(conn)}
 	a := attempt(h.ask)
 	if !direct {
-		h.ask = InNewTransaction(conn, BeginPlain+a.Call(true).forProxy())
+		h.ask = InNewTransaction(conn, BeginPlain)
 		// Any message may be the one that admits, and an idle timeout starts as soon as it ends.
 		a = attempt(func(ctx context.Context, statements []string, expr string) (string, error) {
 			return h.ask(ctx, statements, expr+"; "+outlastSQL)
@@ -75,6 +75,10 @@ func (h *Hold) Limited(ctx context.Context) (bool, error) {
 		return h.inSession, nil
 	}
 	weight, err := h.ask(ctx, nil, WidenExpr(1))
+	if err == nil {
+		// The proxy takes that for work, and makes the slot the session's.
+		h.identity, err = h.ask(ctx, nil, identityExpr)
+	}
 	return weight != "", err
 }
 

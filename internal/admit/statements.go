@@ -61,7 +61,7 @@ func (c Call) ShareExpr(leaderPID int) string {
 	return fmt.Sprintf("pgslots.slot_share(%d, %s)", leaderPID, sqltext.Literal(c.Queue))
 }
 
-func (c Call) prepare() string { return "SELECT pgslots.prepare_wait(), " + c.settings() }
+func (c Call) prepare() string { return "SELECT " + c.settings() + ", pgslots.prepare_wait()" }
 
 // settings lists the expressions that each transaction of the call needs.
 func (c Call) settings() string {
@@ -84,20 +84,6 @@ func (c Call) storableKey() string {
 		return strconv.Quote(c.Key)
 	}
 	return c.Key
-}
-
-// forProxy gives statements that tell the proxy what the call is for, since it acquires before the call can run.
-func (c Call) forProxy() (statements string) {
-	timeout := ""
-	if c.Timeout != 0 {
-		timeout = *pgcall.Interval(&c.Timeout)
-	}
-	for _, setting := range [][2]string{{"queue", c.Queue}, {"key", c.storableKey()}, {"queue_timeout", timeout}} {
-		if setting[1] != "" {
-			statements += "; SET LOCAL pgslots." + setting[0] + " = " + sqltext.Literal(setting[1])
-		}
-	}
-	return statements
 }
 
 // expr calls slot_acquire or one of its kin.

@@ -99,6 +99,12 @@ func (g *Group) keepFirstLanes(count int) {
 
 // tryToLead begins, takes the slots and exports the snapshot in one round trip, if there is no need to wait.
 func (g *Group) tryToLead(ctx context.Context) error {
+	if g.opts.Queue != "" || g.opts.Key != "" || g.opts.Timeout != 0 {
+		// The proxy would take this message for work, and wait for it with the role's defaults.
+		if direct, err := admit.IsDirect(ctx, g.lanes[0].conn); err != nil || !direct {
+			return err
+		}
+	}
 	weightSQL := fmt.Sprintf("CASE WHEN %s THEN %s ELSE 0 END", g.call().TryExpr(), g.widenSQL())
 	if g.lanes[0].conn.PgConn().CustomData()[uninstalledKey] != nil && g.opts.Queue == "" {
 		weightSQL = "CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NOT NULL THEN 0 END"

@@ -149,7 +149,7 @@ func (s *session) choose(r *request) (move, state) {
 }
 
 func (s *session) needsSlot(r *request) bool {
-	return r.runs() && (r.text.Works || slices.ContainsFunc(r.text.Lead, s.countsAsWork) || !s.tx.couldRepeat(r.steps(), s.spelling))
+	return r.runs() && (r.text.Works || !r.text.Asks && (slices.ContainsFunc(r.text.Lead, s.countsAsWork) || !s.tx.couldRepeat(r.steps(), s.spelling)))
 }
 
 func (s *session) countsAsWork(statement sqlscan.Statement) bool {

@@ -91,7 +91,7 @@ func setUserTimeout(conn net.Conn, timeout time.Duration) {
 	if socket, isTCP := conn.(*net.TCPConn); isTCP {
 		raw, _ := socket.SyscallConn()
 		_ = raw.Control(func(fd uintptr) {
-			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(timeout.Milliseconds())) //nolint:gosec // a descriptor
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(timeout.Milliseconds()))
 		})
 	}
 }

@@ -48,6 +48,7 @@ type Statement struct {
 	Shape uint64
 	// alone says that it is no work only as the whole of its message.
 	alone bool
+	asks  bool
 }
 
 // IsPlain says that its SQL reads the same under all settings.

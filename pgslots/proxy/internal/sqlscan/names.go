@@ -38,6 +38,8 @@ const (
 	// generating functions make rows, which is harmless only as part of a look at the catalogs.
 	generating
 	lettingGo
+	// asking functions are how a client takes a slot for itself.
+	asking
 )
 
 var functions = func() map[string]functionKind {
@@ -81,12 +83,14 @@ var functions = func() map[string]functionKind {
 }()
 
 var ownFunctions = map[string]functionKind{
-	"is_enabled": cheap, "slot_release": lettingGo, "slot_unreserve": lettingGo, "resume_queue": lettingGo,
+	"is_enabled": cheap, "slot_release": lettingGo, "slot_unreserve": lettingGo, "resume_queue": lettingGo, "current_queue": cheap,
+	"slot_acquire": asking, "slot_try_acquire": asking, "slot_wait": asking, "prepare_wait": asking, "keep_place": asking,
+	"slot_reserve": asking, "slot_adopt": asking,
 }
 
 func kindOfFunction(schema, name string) functionKind {
 	switch builtIn := schema == "" || schema == "pg_catalog"; {
-	case schema == "pgslots":
+	case schema == "pgslots", (schema == "" || schema == "public") && (name == "slot_acquire" || name == "slot_try_acquire"):
 		return ownFunctions[name]
 	case schema == "information_schema", builtIn && (strings.HasPrefix(name, "pg_get_") || strings.HasPrefix(name, "pg_stat_get_") ||
 		strings.HasPrefix(name, "pg_") && strings.HasSuffix(name, "_is_visible")):

@@ -66,9 +66,9 @@ func classifyQuery(p phrase, source []byte) Statement {
 		return Statement{}
 	}
 
-	statement := Statement{Effect: Pins, Query: true, LetsGo: q.calls&lettingGo != 0}
+	statement := Statement{Effect: Pins, Query: true, LetsGo: q.calls&lettingGo != 0, asks: q.calls&asking != 0}
 	statement.SQL, statement.Lasting = p.settings(source)
-	if (q.relations || q.calls&measuring != 0) && !statement.LetsGo {
+	if (q.relations || q.calls&measuring != 0) && !statement.LetsGo && !statement.asks {
 		statement.Shape = p.shape()
 	}
 	return statement
@@ -161,6 +161,8 @@ func (q *query) takeName(i int) (last int, harmless bool) {
 	case expected == aRelation && !called:
 		return last, q.isHarmlessRelation(schema, name)
 	case !called, expected == anAlias, bare && syntax[name], q.at(i-1).is(":") && q.at(i-2).is(":"):
+	case name == "slot_acquire" && q.at(last+2).is(")"):
+		return last, false // It asks for what the proxy would, and the proxy has the better way to wait.
 	default:
 		kind := kindOfFunction(schema, name)
 		q.calls, q.calling = q.calls|kind, name

@@ -19,6 +19,8 @@ type Text struct {
 	// Lead has the statements before the first that works, and Works says that there is such a one.
 	Lead  []Statement
 	Works bool
+	// Asks says that it takes a slot by itself, and ends with a query, after which its transaction is never repeated.
+	Asks bool
 	// Opens says that it leaves a transaction block open, and Closes that it ends one and opens no other.
 	Opens, Closes bool
 	// Unsettles says that it may change the session's settings, or drop its slot.
@@ -73,6 +75,7 @@ func Read(source []byte, options Options) *Text {
 	}
 	for _, statement := range text.Lead {
 		text.Works = text.Works || statement.alone && s.statements > 1
+		text.Asks = text.Asks || statement.asks && text.Lead[len(text.Lead)-1].Query
 	}
 	// These count inside strings too, where a DO block or an EXECUTE has them.
 	for _, name := range []string{"set_config", "advisory_unlock", "slot_release", "slot_unreserve"} {
