@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	h "github.com/pgslots/pgslots/internal/harness"
@@ -117,7 +118,9 @@ func takeHooks(ctx context.Context, tx pgx.Tx, b batch.Batch) error {
 				return batch.Results(results)
 			}
 		default:
-			if _, err := tx.Exec(ctx, "INSERT INTO hooked VALUES ($1, $2, $3)", b.Destination, k.N, k.NotBefore.Truncate(time.Microsecond)); err != nil {
+			// Not Go's zero time, which PostgreSQL 14 cannot replicate under every DateStyle.
+			notBefore := pgtype.Timestamptz{Time: k.NotBefore.Truncate(time.Microsecond), Valid: !k.NotBefore.IsZero()}
+			if _, err := tx.Exec(ctx, "INSERT INTO hooked VALUES ($1, $2, $3)", b.Destination, k.N, notBefore); err != nil {
 				return err
 			}
 			results[m.ID] = nil

@@ -48,7 +48,9 @@ const setUpToday = `
 // startOnTheRelease installs the released schema, and starts the clients that need no more than that.
 func (w *world) startOnTheRelease() {
 	// The release itself fails under other values.
-	w.admin.Exec("ALTER ROLE early SET array_nulls = on; ALTER ROLE rush SET array_nulls = on")
+	for _, scope := range []string{"", "ALTER ROLE early", "ALTER ROLE rush"} {
+		w.admin.Exec(scope + " SET array_nulls = on;" + scope + " SET standard_conforming_strings = on")
+	}
 	w.admin.Exec(h.ReleasedScripts(w.t)[3])
 	w.startFirstClients()
 }
@@ -63,7 +65,7 @@ func (w *world) startFirstClients() {
 // startToday starts the clients of the role app, which use keys and two queues under one parent.
 // In half of the worlds, the queue of the role rush gets keys and a parent while it is in use.
 func (w *world) startToday() {
-	w.admin.Exec(setUpToday)
+	w.admin.Exec("RESET ALL").Exec(setUpToday)
 	if w.random.IntN(2) == 0 {
 		w.admin.Exec(`SELECT pgslots.create_queue('rushes', 2), pgslots.configure_queue('rush', '{"parent": "rushes", "key_limit": 2}')`)
 	}
