@@ -21,14 +21,8 @@ func (a *Attempt) Turn(ctx context.Context, length time.Duration) (turn Turn, he
 func (t Turn) Left() time.Duration { return time.Until(t.until) }
 
 // HoldBlindly gives statements that take a slot for one transaction, for a caller that sends its work behind them without
-// waiting for an answer. A waiter that IsInTheWay gets no error. The last statement says whether there is a slot to release.
+// waiting for an answer. A waiter that IsInTheWay gets no error. The last statement gives "admitted" if there is a slot.
 func (c Call) HoldBlindly() []string {
 	c.lease = turnGrace
-	state := holding("pg_catalog.concat(CASE WHEN " + c.expr("slot_hold") + " IS NOT NULL THEN 'admitted' END)")
-	return []string{
-		c.prepare(),
-		"DO $pgslots$ BEGIN PERFORM pg_catalog.set_config('pgslots.held', " + state + ", true); " +
-			"EXCEPTION WHEN SQLSTATE '25Q01' OR SQLSTATE '40P01' THEN PERFORM pgslots.slot_release(), pg_catalog.set_config('pgslots.held', '', true); END $pgslots$",
-		"SELECT pg_catalog.current_setting('pgslots.held') OPERATOR(pg_catalog.=) 'admitted'",
-	}
+	return []string{c.prepare(), "SELECT " + holding("pgslots.slot_hold_or_pass()")}
 }

@@ -61,6 +61,7 @@ func TestAWaiterGoesAheadForAHolderOfItsFamilyInEveryState(t *testing.T) {
 
 func TestAWaitBeforeASyncFailsAsTheClientsOwnStatement(t *testing.T) {
 	s := newScene(t, 0, proxy.Config{})
+	s.Admin.Exec("REVOKE USAGE ON LANGUAGE plpgsql FROM PUBLIC")
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	const ping = "ParseComplete, BindComplete, [1], SELECT 1, "
 	client.send(extended("SELECT 1"), extended("INSERT INTO items VALUES (1)"), syncPoint)

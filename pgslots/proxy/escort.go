@@ -32,8 +32,8 @@ func (a *admission) waitInEscort(wanted admit.Call) error {
 	}
 	statements[len(statements)-1].into = &answer
 	a.next, a.escort = holding, &call{statements: statements, then: func() {
-		if answer.at(0) == "f" {
-			a.asked = false
+		if answer.at(0) != "admitted" {
+			a.asked = answer.at(0) != "unlimited"
 			a.become(passing)
 		}
 	}}

@@ -22,3 +22,14 @@ BEGIN
     settings := array_remove(settings, NULL);
 END
 $$;
+
+-- slot_hold() for a transaction that can have no savepoint. A waiter that others are stuck behind goes on with no slot.
+CREATE OR REPLACE FUNCTION pgslots.slot_hold_or_pass() RETURNS text
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN pgslots.slot_hold() IS NULL THEN 'unlimited' ELSE 'admitted' END;
+EXCEPTION WHEN SQLSTATE '25Q01' OR deadlock_detected THEN
+    PERFORM pgslots.slot_release();
+    RETURN 'passed';
+END
+$$;
