@@ -37,9 +37,9 @@ const KeepalivesExpr = "CASE WHEN pg_catalog.current_setting('tcp_keepalives_idl
 // that reads nothing of a large result for that long, so it lasts only as long as the slot. The odd value tells ours from the user's.
 const (
 	unanswered     = "pg_catalog.current_setting('tcp_user_timeout')"
-	unansweredExpr = "CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('tcp_user_timeout', '45001', true) END"
+	unansweredExpr = "CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('tcp_user_timeout', '25001', true) END"
 	// ReleaseSQL gives up the session's slot or place.
-	ReleaseSQL = "SELECT pgslots.slot_release(), CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '45001' THEN pg_catalog.set_config('tcp_user_timeout', NULL, false) END"
+	ReleaseSQL = "SELECT pgslots.slot_release(), CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '25001' THEN pg_catalog.set_config('tcp_user_timeout', NULL, false) END"
 )
 
 // holding wraps a call that may give the session a slot, so that tcp_user_timeout then outlasts the transaction too.

@@ -12,7 +12,7 @@ import (
 const (
 	tendInterval = time.Second
 	// silenceTimeout ends a holder's client that takes none of the data that is sent to it.
-	silenceTimeout = 45 * time.Second
+	silenceTimeout = 25 * time.Second
 )
 
 var clientKeepalives = net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 4}

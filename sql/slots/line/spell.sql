@@ -58,10 +58,10 @@ BEGIN
         moment := pgslots._now();
         -- The first few looks are for a slot alone, since most waits end with them.
         IF moment > waiter.first_since + 5 THEN
-            IF pgslots._must_stop(until, version, waiter.heard) THEN
-                RETURN 'stop';
-            ELSIF waiter.keys IS NOT NULL AND pgslots._watch(coalesce(earlier, waiter.first_since), waiter.heard) THEN
+            IF waiter.keys IS NOT NULL AND pgslots._watch(coalesce(earlier, waiter.first_since), waiter.heard) THEN
                 RETURN 'alarm';
+            ELSIF pgslots._must_stop(until, version, waiter.heard) THEN
+                RETURN 'stop';
             END IF;
             earlier := moment;
         END IF;

@@ -30,10 +30,12 @@ BEGIN
 END
 $$;
 
--- When a call of slot_wait() that starts now should return. Each call costs the server something, so in a crowd they are long.
-CREATE OR REPLACE FUNCTION pgslots._slice_end(places bigint[]) RETURNS bigint
-LANGUAGE plpgsql AS $$
+-- When a call of slot_wait() that began then should return. Each call costs the server something, so in a crowd they are long.
+-- They end on a beat that differs for each session, so that those who came together do not return together.
+CREATE OR REPLACE FUNCTION pgslots._slice_end(began bigint, places bigint[]) RETURNS bigint
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
+    long  integer := 17 * pgslots._patience();
     place bigint;
 BEGIN
     FOREACH place IN ARRAY array_remove(places, 0::bigint) LOOP
@@ -41,9 +43,9 @@ BEGIN
         -- So does each look for a dead client.
         PERFORM set_config('client_connection_check_interval', '4s', true)
         WHERE current_setting('client_connection_check_interval') = '1s' AND current_setting('pgslots.suspended', true) <> '';
-        RETURN pgslots._now() + 17 * pgslots._patience();
+        RETURN began + long - (began + pg_backend_pid() * 7919::bigint) % long;
     END LOOP;
-    RETURN pgslots._now() + 3 * pgslots._patience();
+    RETURN began + 3 * pgslots._patience();
 END
 $$;
 
@@ -66,7 +68,8 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._wait(waiter pgslots._ticket, route pgslots._route, version text, in_slices boolean)
 RETURNS pgslots._ticket LANGUAGE plpgsql AS $$
 DECLARE
-    slice_ends bigint := CASE WHEN in_slices THEN pgslots._slice_end(waiter.places) END;
+    began      bigint := CASE WHEN in_slices THEN pgslots._now() END;
+    slice_ends bigint := pgslots._slice_end(began, waiter.places);
     -- An accused waiter first returns, since what the holder waits for may end with its transaction. If not, it is refused.
     may_return boolean := in_slices AND NOT waiter.accused;
 BEGIN
@@ -93,6 +96,7 @@ BEGIN
             may_return := in_slices;
         END IF;
         EXIT WHEN waiter.keys IS NOT NULL AND (waiter.accused OR pgslots._now() >= slice_ends);
+        slice_ends := greatest(slice_ends, pgslots._slice_end(began, waiter.places));
     END LOOP;
     RETURN waiter;
 END

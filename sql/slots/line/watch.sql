@@ -58,12 +58,12 @@ CREATE OR REPLACE FUNCTION pgslots._alarm(pid integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._signal(pid, 0);
 
--- Whether the caller, which has slept since that time, has the watch and has found someone. It looks twice a second. After
+-- Whether the caller, which has slept since that time, has the watch and has found someone. It looks every 750 ms. After
 -- an alarm it looks more often, because an index build waits for one transaction after another.
 CREATE OR REPLACE FUNCTION pgslots._watch(since bigint, heard bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    period integer := CASE WHEN since < heard + 1000 THEN 20 ELSE 500 END;
+    period integer := CASE WHEN since < heard + 1000 THEN 20 ELSE 750 END;
 BEGIN
     IF pgslots._now() / period = since / period OR NOT pg_try_advisory_xact_lock(pgslots._signal(0, 1)) THEN
         RETURN false;
