@@ -22,7 +22,7 @@ CREATE OR REPLACE FUNCTION pgslots.{{ template "slot_try_acquire" }};
 
 -- The server arms its timeouts before a statement starts, so only an earlier statement can lift them for a wait.
 CREATE OR REPLACE FUNCTION pgslots.prepare_wait() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     saved text[] := ARRAY[current_setting('statement_timeout'), coalesce(current_setting('transaction_timeout', true), '0'),
                           current_setting('client_connection_check_interval')];

@@ -13,7 +13,7 @@ $$;
 -- Lets a waiter's place outlive its transaction, until the next slot_wait(). It says whether there is a place. It sets no
 -- idle timeout, which a rollback of the caller's work would bring back.
 CREATE OR REPLACE FUNCTION pgslots.keep_place() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ticket pgslots._ticket := pgslots._own_ticket();
 BEGIN
@@ -27,7 +27,7 @@ $$;
 -- Carries an admission into the next transaction, whose snapshot then dates from after the wait. Its note is kept apart, so
 -- that only slot_adopt() heeds it. Under slot_hold() there is nothing to carry.
 CREATE OR REPLACE FUNCTION pgslots.slot_reserve(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
-RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     waited double precision := pgslots._admit(queue, timeout, weight, 'wait', false);
     ticket pgslots._ticket := pgslots._read_ticket('pgslots.admission');
@@ -40,7 +40,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots.slot_adopt() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ticket pgslots._ticket := pgslots._read_ticket('pgslots.reserved');
 BEGIN
@@ -59,7 +59,7 @@ $$;
 
 -- Gives up a held slot, a reserved one or a place in line. It is safe to repeat, and after any error.
 CREATE OR REPLACE FUNCTION pgslots.slot_release() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ticket pgslots._ticket := pgslots._own_ticket();
 BEGIN
@@ -74,7 +74,7 @@ $$;
 
 -- The same, but it leaves a held slot alone, which may be the proxy's.
 CREATE OR REPLACE FUNCTION pgslots.slot_unreserve() RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ticket pgslots._ticket := pgslots._read_ticket('pgslots.admission');
 BEGIN

@@ -19,9 +19,9 @@ END
 $$;
 
 -- manner is 'try', 'wait', or 'slice' to return during a long wait. It gives the milliseconds waited, or NULL if the caller
--- is not admitted. It pins search_path for all that it calls.
+-- is not admitted. It pins search_path for all that it calls, and spares them planning each statement five times.
 CREATE OR REPLACE FUNCTION pgslots._admit(queue text, timeout interval, weight integer, manner text, for_session boolean)
-RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     caller_timeout double precision;
     ticket         pgslots._ticket;

@@ -19,15 +19,12 @@ CREATE OR REPLACE FUNCTION pgslots._is_present(place bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN NOT pgslots._nobody_waits(place);
 
--- One that has been away for three to four seconds holds nobody up. It keeps its place, should it come back.
+-- Call it for one that is not present. One that has been away for three to four seconds holds nobody up. It keeps its place, should it come back.
 CREATE OR REPLACE FUNCTION pgslots._is_absent(place bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     second bigint := pgslots._now() / 1000;
 BEGIN
-    IF pgslots._is_present(place) THEN
-        RETURN false;
-    END IF;
     -- The oldest first, since a sitter takes a newer lease before it drops one. A new second would make this skip one.
     FOR seconds_ago IN REVERSE 3 .. 0 LOOP
         IF NOT pgslots._nobody_holds(pgslots._lease(place, seconds_ago)) THEN
@@ -52,7 +49,7 @@ BEGIN
             number := number - 32;
         ELSE
             place := pgslots._key('place', line_id, number);
-            IF NOT pgslots._nobody_holds(place) AND (counting_absent OR NOT pgslots._is_absent(place)) THEN
+            IF NOT pgslots._nobody_holds(place) AND (counting_absent OR pgslots._is_present(place) OR NOT pgslots._is_absent(place)) THEN
                 RETURN number;
             END IF;
             number := number - 1;

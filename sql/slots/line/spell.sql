@@ -39,7 +39,7 @@ BEGIN
                 NULL;
             END;
         ELSE
-            away_since := coalesce(away_since, pgslots._now() - 100);
+            away_since := coalesce(away_since, pgslots._now() - 200);
             PERFORM pg_sleep(pgslots._pause(pgslots._now() - away_since, until - pgslots._now(), 0));
         END IF;
     END LOOP;

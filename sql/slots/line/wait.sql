@@ -35,7 +35,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._slice_end(began bigint, places bigint[]) RETURNS bigint
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    long  integer := 17 * pgslots._patience();
+    long  integer := 19 * pgslots._patience();
     place bigint;
 BEGIN
     FOREACH place IN ARRAY array_remove(places, 0::bigint) LOOP
@@ -45,7 +45,7 @@ BEGIN
         WHERE current_setting('client_connection_check_interval') = '1s' AND current_setting('pgslots.suspended', true) <> '';
         RETURN began + long - (began + pg_backend_pid() * 7919::bigint) % long;
     END LOOP;
-    RETURN began + 3 * pgslots._patience();
+    RETURN began + 5 * pgslots._patience();
 END
 $$;
 
