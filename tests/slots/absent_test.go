@@ -85,3 +85,15 @@ func TestASessionThatHoldsASlotIsEndedWhenItIsIdle(t *testing.T) {
 	h.Expect(s, "1h 3h", timeouts)
 	h.Expect(s.Exec("SELECT pgslots.slot_release()"), "0 2h", timeouts)
 }
+
+// An alarm that nobody answers would keep the first of every line from its slot, again and again.
+func TestAnAbsentWaiterRaisesNoAlarmUntilItComesBack(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(1)
+	holder := db.Hold(role)
+	away := db.Connect(role).Exec("SELECT pg_advisory_lock(1)").Exec(silences[1])
+	block(db, holder, "SELECT pg_advisory_xact_lock(1)")
+	h.AwaitValue(db.Admin, 0, "SELECT count(*) FROM pgslots._blocking_waiters()")
+	away.Exec("BEGIN").Fails("25Q01", "SELECT slot_acquire()")
+}

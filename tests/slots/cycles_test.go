@@ -161,3 +161,12 @@ func TestRandomLockGraphsRefuseExactlyTheWaitersThatAHolderWaitsFor(t *testing.T
 		db.Admin.Exec("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = $1", role.Name)
 	})
 }
+
+func TestACallerOfAnObservedQueueMayWaitForAnother(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	role := db.LimitedRole(1)
+	configure(db, role.Name, `{"observe": true}`)
+	db.Admin.Exec("SELECT pgslots.create_queue('exports', 0); SELECT pgslots.grant_queue('exports', '" + role.Name + "')")
+	db.Hold(role).Fails("55Q01", "SELECT slot_acquire('exports', '1 s')")
+}

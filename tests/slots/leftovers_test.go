@@ -72,3 +72,25 @@ func TestAHoldThatARollbackRecallsAdmitsNobody(t *testing.T) {
 	db.Hold(role)
 	h.Equal(t, "a try", tries(s), false)
 }
+
+func TestAReservationThatARollbackRecallsIsNotTakenForTheNext(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	// Both admissions fall in one millisecond, and so have the same keys.
+	db.Admin.Exec("CREATE OR REPLACE FUNCTION pgslots._now() RETURNS bigint RETURN 1800000000000")
+	s := db.Connect(db.LimitedRole(1))
+	for range 2 {
+		s.Exec("BEGIN; SELECT pgslots.slot_reserve(); SELECT pgslots.slot_reserve(); COMMIT AND CHAIN; SELECT pgslots.slot_adopt(); ROLLBACK")
+		db.AwaitNoLocks()
+	}
+}
+
+func TestGivingUpAPlaceThatARollbackRecallsLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	s := db.Connect(db.LimitedRole(0)).Exec("SELECT pgslots.slot_wait(hold => true)")
+	// A second later, the next call takes another lease than the note says.
+	s.Exec("BEGIN; SELECT pg_sleep(1); SELECT pgslots.slot_wait(hold => true); ROLLBACK")
+	h.Expect(s, true, "SELECT pgslots.slot_release()")
+	db.AwaitNoLocks()
+}

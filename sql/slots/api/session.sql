@@ -29,10 +29,12 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots.slot_reserve(queue text DEFAULT NULL, timeout interval DEFAULT NULL, weight integer DEFAULT 1)
 RETURNS double precision LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    waited double precision := pgslots._admit(queue, timeout, weight, 'wait', false);
-    ticket pgslots._ticket := pgslots._read_ticket('pgslots.admission');
+    waited   double precision := pgslots._admit(queue, timeout, weight, 'wait', false);
+    ticket   pgslots._ticket := pgslots._read_ticket('pgslots.admission');
+    reserved pgslots._ticket := pgslots._read_ticket('pgslots.reserved');
 BEGIN
-    IF NOT ticket.of_session AND (ticket.keys = '{}' OR ticket.keys IS DISTINCT FROM (pgslots._read_ticket('pgslots.reserved')).keys) THEN
+    -- A note that a rollback has brought back can have the same keys, if it is from the same millisecond.
+    IF NOT ticket.of_session AND (ticket.keys = '{}' OR ticket.keys IS DISTINCT FROM reserved.keys OR NOT pgslots._is_live(reserved)) THEN
         PERFORM pgslots._give_to_session(ticket, 'pgslots.reserved', NULL, NULL);
     END IF;
     RETURN waited;
@@ -65,6 +67,10 @@ DECLARE
 BEGIN
     IF ticket.of_session OR ticket.keeper IS NOT NULL THEN
         PERFORM pgslots._unlock(ticket), pgslots._forget(ticket), pgslots._restore_timeouts();
+        -- A place keeps its stamp from call to call, so after an error the note can be of an earlier call's locks.
+        IF ticket.of_session AND ticket.places IS NOT NULL THEN
+            PERFORM pgslots._unlock_leftovers();
+        END IF;
         RETURN true;
     END IF;
     PERFORM set_config('pgslots.reserved', '', false), pgslots._restore_timeouts();

@@ -47,8 +47,8 @@ BEGIN
                t.weight, t.since AS stamp, t.backend_start, CASE WHEN t.state IS NOT NULL THEN t.idle END AS idle,
                CASE WHEN t.idle THEN t.changed END AS idle_since, t.application_name, t.query, t.pids, t.observed,
                coalesce(pgslots._read_spelling(t.spelling), CASE WHEN t.key_line IS NOT NULL THEN '' END) AS key, t.parent_id, t.key_line,
-               CASE WHEN NOT t.active AND t.state IS DISTINCT FROM 'active' AND (coalesce(t.key_rank, t.queue_rank))[1] = 0
-                    THEN pgslots._is_absent(pgslots._key('place', coalesce(t.key_line, t.queue_id), (coalesce(t.key_rank, t.queue_rank))[2])) END AS absent
+               CASE WHEN NOT t.active AND t.state IS DISTINCT FROM 'active'
+                    THEN pgslots._stays_away(coalesce(t.key_line, t.queue_id), coalesce(t.key_rank, t.queue_rank)) END AS absent
         FROM tickets t
         UNION ALL
         SELECT s.queue_id, s.pid, s.usename::text, 'governing', NULL, s.allowed, NULL, s.backend_start, NULL, NULL,

@@ -35,6 +35,12 @@ BEGIN
 END
 $$;
 
+-- The same of a waiter that _sessions() has ranked in that line.
+CREATE OR REPLACE FUNCTION pgslots._stays_away(line_id integer, rank bigint[]) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN CASE WHEN rank[1] = 0 AND NOT pgslots._is_present(pgslots._key('place', line_id, rank[2]))
+            THEN pgslots._is_absent(pgslots._key('place', line_id, rank[2])) ELSE false END;
+
 -- The nearest taken place below that number, or 0.
 CREATE OR REPLACE FUNCTION pgslots._number_before(line_id integer, below integer, counting_absent boolean) RETURNS integer
 LANGUAGE plpgsql AS $$

@@ -10,6 +10,7 @@ LANGUAGE sql VOLATILE
 RETURN pg_blocking_pids(pid) || pg_safe_snapshot_blocking_pids(pid);
 
 -- The waiters that a holder waits for, each with the session that is blocked by it. A holder in line waits for itself.
+-- An absent waiter is left out until it comes back: it could not hear the alarm, which would only slow every line.
 CREATE OR REPLACE FUNCTION pgslots._blocking_waiters() RETURNS TABLE (pid integer, blocked integer)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 #variable_conflict use_column
@@ -29,15 +30,17 @@ BEGIN
     END IF;
     RETURN QUERY
     WITH RECURSIVE sessions AS MATERIALIZED (
-        SELECT s.pid, s.active, s.in_line, s.leader, s.queue_id FROM pgslots._sessions() s
+        SELECT s.pid, s.active, s.in_line, s.leader, s.queue_id, s.observed,
+               coalesce(s.key_line, s.queue_id) AS line_id, coalesce(s.key_rank, s.queue_rank) AS rank
+        FROM pgslots._sessions() s
     ), families AS MATERIALIZED (
         SELECT q.queue_id, coalesce(((pgslots._queue_route(q.queue_id)).lines[2]).id, q.queue_id) AS family
         FROM (SELECT DISTINCT s.queue_id FROM sessions s) q
     ), holders AS MATERIALIZED (
         SELECT s.pid, f.family FROM sessions s JOIN sessions t ON t.pid = coalesce(s.leader, s.pid) JOIN families f ON f.queue_id = t.queue_id
-        WHERE t.active
+        WHERE t.active AND NOT (t.in_line AND t.observed IS NOT NULL) -- An observed queue has given it no slot.
     ), waiters AS MATERIALIZED (
-        SELECT s.pid, f.family FROM sessions s JOIN families f USING (queue_id) WHERE s.in_line
+        SELECT s.pid, f.family, s.line_id, s.rank FROM sessions s JOIN families f USING (queue_id) WHERE s.in_line
     ), chain (family, pid, blocked) AS (
         SELECT h.family, h.pid, h.pid FROM holders h
         UNION
@@ -49,7 +52,8 @@ BEGIN
             UNION ALL
             SELECT h.pid FROM holders h WHERE h.family = w.family AND w.family <> c.family) next (pid)
     )
-    SELECT c.pid, min(c.blocked) FROM chain c JOIN waiters w ON w.pid = c.pid AND w.family = coalesce(c.family, w.family) GROUP BY c.pid;
+    SELECT c.pid, min(c.blocked) FROM chain c JOIN waiters w ON w.pid = c.pid AND w.family = coalesce(c.family, w.family)
+    GROUP BY c.pid, w.line_id, w.rank HAVING c.pid = pg_backend_pid() OR NOT pgslots._stays_away(w.line_id, w.rank);
 END
 $$;
 
