@@ -181,16 +181,16 @@ func (m *model) kill(s *h.Session) {
 
 // check lets the model's line advance, and compares every ticket.
 func (m *model) check(*rapid.T) {
-	for ; len(m.line) > 0; m.line = m.line[1:] {
+	// A change reaches every waiter, and not only the first.
+	m.line = slices.DeleteFunc(m.line, func(w modelWaiter) bool {
+		if m.tooHeavy(w.weight) {
+			w.Refused("55Q03")
+			m.rest(w.Session)
+		}
+		return m.tooHeavy(w.weight)
+	})
+	for ; len(m.line) > 0 && m.fits(m.line[0].weight); m.line = m.line[1:] {
 		head := m.line[0]
-		if m.tooHeavy(head.weight) {
-			head.Refused("55Q03")
-			m.rest(head.Session)
-			continue
-		}
-		if !m.fits(head.weight) {
-			break
-		}
 		m.admit(head.Admitted(), head.weight, head.form)
 	}
 	var want []string
