@@ -12,20 +12,20 @@ import (
 func BenchmarkProxyThroughput(b *testing.B) {
 	db := accountsDB(b, "max_connections=100")
 	limited, free := db.LimitedRole(4), db.Role("free")
-	plain, turns := h.StartProxy(b, db.DSN).Address, h.StartProxy(b, db.DSN, "--turn", "10ms").Address
 	sessionPool, transactionPool := h.PgBouncer(b, free.DSN, "session", 32), h.PgBouncer(b, free.DSN, "transaction", 4)
 	for _, c := range []struct {
-		name, work, ours, peer, script string
-		clients                        int
+		name, work, turn, dsn, peer, script string
+		clients                             int
 	}{
-		{"Turns8", "point selects, 8 clients, limit 4, turns of 10 ms", h.Via(b, turns, limited.DSN), transactionPool, "", 8},
-		{"Turns1", "point selects, 1 client, limit 4, turns of 10 ms", h.Via(b, turns, limited.DSN), transactionPool, "", 1},
-		{"NoTurn1", "point selects, 1 client, limit 4, no turn", h.Via(b, plain, limited.DSN), transactionPool, "", 1},
-		{"Sleep", "5 ms, 32 clients, limit 4, no turn", h.Via(b, plain, limited.DSN), transactionPool, plainBegin + "SELECT pg_sleep(0.005);\nCOMMIT;\n", 32},
-		{"Free", "point selects, 8 clients, no queue", h.Via(b, plain, free.DSN), sessionPool, "", 8},
+		{"Turns8", "point selects, 8 clients, limit 4, turns of 10 ms", "10ms", limited.DSN, transactionPool, "", 8},
+		{"Turns1", "point selects, 1 client, limit 4, turns of 10 ms", "10ms", limited.DSN, transactionPool, "", 1},
+		{"NoTurn1", "point selects, 1 client, limit 4, no turn", "0", limited.DSN, transactionPool, "", 1},
+		{"Sleep", "5 ms, 32 clients, limit 4, no turn", "0", limited.DSN, transactionPool, plainBegin + "SELECT pg_sleep(0.005);\nCOMMIT;\n", 32},
+		{"Free", "point selects, 8 clients, no queue", "0", free.DSN, sessionPool, "", 8},
 	} {
 		b.Run(c.name, func(b *testing.B) {
-			compare("proxy, "+c.work+", against PgBouncer", "a second", 5, pgbench(b, c.ours, c.clients, 3, c.script), pgbench(b, c.peer, c.clients, 3, c.script))
+			ours := h.Via(b, h.StartProxy(b, db.DSN, "--turn", c.turn).Address, c.dsn)
+			compare("proxy, "+c.work+", against PgBouncer", "a second", 5, pgbench(b, ours, c.clients, 3, c.script), pgbench(b, c.peer, c.clients, 3, c.script))
 		})
 	}
 }
