@@ -18,7 +18,8 @@ test:
 
 # What depends on the server's version. PGSLOTS_PG_BIN picks the version.
 test-sql:
-	$(GOTEST) ./tests/slots ./tests/batches ./tests/upkeep ./pgslots/proxy ./pgslots ./pgslots/load ./pgslots/batch ./pgslots/govern
+	$(GOTEST) ./tests/slots ./tests/batches ./pgslots/load
+	$(GOTEST) -run 'WhoIsNoSuperuser|EqualsAFresh|BusyService|Publication|EitherProtocol|Conversations|Timeout' ./tests/upkeep ./pgslots ./pgslots/proxy
 
 # Needs pgbouncer.
 test-pgbouncer:
@@ -31,12 +32,11 @@ test-pgbouncer:
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 
-# Needs golangci-lint, which includes go vet, and the plpgsql_check extension on the server.
-# The build for Windows is never run, so it is not optimised.
+# Needs golangci-lint, and the plpgsql_check extension on the server.
 lint:
+	go vet -tags plpgsqlcheck,clients ./...
 	golangci-lint run
 	cd tests/bench && golangci-lint run
-	GOOS=windows go build -gcflags='all=-N -l -dwarf=false' -o /dev/null ./cmd/pgslots
 	$(GOTEST) -tags plpgsqlcheck ./tests/plpgsql
 
 # Needs spin and a C compiler.

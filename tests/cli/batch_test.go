@@ -107,7 +107,12 @@ func TestDeliveryRulesOnTheCommandLineAndInThePolicy(t *testing.T) {
 	const rules = "SELECT concat_ws(' ', ordered, max_in_flight, rate, to_char(dedup_window, 'HH24:MI:SS')) FROM pgslots.batch_destinations"
 	h.Contains(t, succeed(db, "batch", "set", "events", "--ordered", "--max-in-flight", "2", "--rate", "30/Min", "--dedup-window", "5min", "--retry-for", "3d").Stdout, "30/min")
 	h.Expect(db.Admin, "t 2 0.5 00:05:00", rules)
-	exported := succeed(db, "export").Stdout
+	// Roles belong to the server, where other tests change them.
+	destinations := func() string {
+		_, rules, _ := strings.Cut(succeed(db, "export").Stdout, "destinations:")
+		return "destinations:" + rules
+	}
+	exported := destinations()
 	h.Contains(t, exported, "ordered: true", "max_in_flight: 2", "rate: 30/min", "dedup_window: 5min", "retry_for: 72h")
 
 	succeed(db, "batch", "set", "events", "--ordered=false", "--max-in-flight", "none", "--rate", "none")
@@ -120,7 +125,7 @@ func TestDeliveryRulesOnTheCommandLineAndInThePolicy(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "policy.yaml")
 	h.Check(t, os.WriteFile(file, []byte(exported), 0o600))
 	h.Contains(t, succeed(db, "apply", file).Stdout, "+ destination events: rate 30/min")
-	h.Equal(t, "exported again", succeed(db, "export").Stdout, exported)
+	h.Equal(t, "exported again", destinations(), exported)
 }
 
 func TestSeeingAndClearingWhatIsStuck(t *testing.T) {
