@@ -18,8 +18,8 @@ test:
 
 # What depends on the server's version. PGSLOTS_PG_BIN picks the version.
 test-sql:
-	$(GOTEST) ./tests/slots ./tests/batches ./pgslots/load
-	$(GOTEST) -run 'WhoIsNoSuperuser|EqualsAFresh|BusyService|Publication|EitherProtocol|Conversations|Timeout' ./tests/upkeep ./pgslots ./pgslots/proxy
+	$(GOTEST) ./tests/slots ./tests/batches
+	$(GOTEST) -run 'WhoIsNoSuperuser|BusyService|EitherProtocol|Snapshot|Awkward' ./tests/upkeep ./pgslots ./pgslots/load ./pgslots/proxy
 
 # Needs pgbouncer.
 test-pgbouncer:
