@@ -74,7 +74,7 @@ func install(ctx context.Context, config *pgx.ConnConfig, subscribersReady bool)
 		if _, err := conn.Exec(ctx, src.code); err != nil {
 			return err
 		}
-		if result.From == 0 || result.From == result.To {
+		if result.From == 0 {
 			_, err := conn.Exec(ctx, src.retire)
 			return err
 		}

@@ -50,7 +50,9 @@ BEGIN
         FOR f IN private LOOP
             CONTINUE WHEN (wanted -> f.shape)::integer >= f.defaults;
             retired := retired || f.oid::regprocedure;
-            IF wanted ? f.signature OR f.defaults > 0 THEN
+            -- With its defaults, it could also make a call of a shorter one ambiguous.
+            IF wanted ? f.signature OR f.defaults > 0 AND EXISTS (
+                    SELECT FROM jsonb_object_keys(wanted) other WHERE starts_with(f.signature, rtrim(other, ')'))) THEN
                 EXECUTE format(set_aside, f.signature, f.oid);
                 in_the_way := in_the_way || f.oid::regprocedure;
             ELSE

@@ -1,6 +1,7 @@
 package upkeep_test
 
 import (
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -80,6 +81,18 @@ func TestABusyServiceIsUpgradedWithNoFailedTransaction(t *testing.T) {
 	stop.Store(true)
 	clients.Wait()
 	db.AwaitNoLocks()
+}
+
+func TestOldFunctionsStayWhileATransactionFromBeforeTheUpgradeIsOpen(t *testing.T) {
+	t.Parallel()
+	db := h.NewReleasedDB(t, 3)
+	holder := db.Hold(db.LimitedRole(1))
+	const gone = "SELECT to_regproc('pgslots._doze') IS NULL"
+	h.Contains(t, strings.Join(db.Upgrade().Warnings, " "), "Migrate again")
+	h.Expect(db.Admin, false, gone)
+	holder.Exec("SELECT slot_acquire()").Exec("COMMIT")
+	h.Equal(t, "warnings", len(db.Upgrade().Warnings), 0)
+	h.Expect(db.Admin, true, gone)
 }
 
 // The upgrade's transaction stops each call at its look at the rules, so that it goes on in its old code after the commit.
