@@ -50,9 +50,6 @@ func IsInTheWay(err error) bool {
 // wait is the one loop. It sends first before the first call of slot_wait(), and between before each of the others.
 func (a *Attempt) wait(ctx context.Context, call Call, first, between []string, hold bool) (state string, err error) {
 	prepare, wait := call.prepare(), call.expr("slot_wait", fmt.Sprint(hold))
-	if hold {
-		wait = holding(wait)
-	}
 	for before := first; ; before = between {
 		a.lending = hold
 		if state, err = a.Ask(ctx, append(slices.Clip(before), prepare), wait); err != nil || state != waiting {

@@ -126,10 +126,13 @@ func IsDirect(ctx context.Context, conn *pgx.Conn) (bool, error) {
 // Run runs take, and after an error leaves the connection idle and holding nothing, or else closed.
 func (a *Attempt) Run(ctx context.Context, conn *pgconn.PgConn, take func(context.Context) error) error {
 	err := interrupt.Gently(ctx, conn.CancelRequest, take)
-	if err != nil && a.MayHoldLocks(err) && !a.forSession {
+	if err == nil {
+		return nil
+	}
+	if locks := a.MayHoldLocks(err); locks && !a.forSession {
 		sendOrClose(ctx, conn, Unreserve+"; COMMIT")
-	} else if err != nil {
-		Release(ctx, conn, a.MayHoldLocks(err))
+	} else {
+		Release(ctx, conn, locks)
 	}
 	return err
 }

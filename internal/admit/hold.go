@@ -44,14 +44,15 @@ func NewHold(ctx context.Context, conn *pgx.Conn, attempt func(Asker) *Attempt) 
 		return nil, err
 	}
 	h := &Hold{conn: conn, ask: InOwnTransactions(conn)}
-	a := attempt(h.ask)
+	ask := h.ask
 	if !direct {
 		h.ask = InNewTransaction(conn, BeginPlain)
 		// Any message may be the one that admits, and an idle timeout starts as soon as it ends.
-		a = attempt(func(ctx context.Context, statements []string, expr string) (string, error) {
+		ask = func(ctx context.Context, statements []string, expr string) (string, error) {
 			return h.ask(ctx, statements, expr+"; "+outlastSQL)
-		})
+		}
 	}
+	a := attempt(ask)
 	err = a.Run(ctx, conn.PgConn(), func(ctx context.Context) (err error) {
 		if direct {
 			h.inSession, err = a.Hold(ctx, holdLease)

@@ -33,20 +33,13 @@ const KeepalivesExpr = "CASE WHEN pg_catalog.current_setting('tcp_keepalives_idl
 	"CASE WHEN pg_catalog.version() OPERATOR(pg_catalog.~~) '%linux%' AND pg_catalog.current_setting('client_connection_check_interval') " +
 	"OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('client_connection_check_interval', '5s', false) END) END"
 
-// tcp_user_timeout covers a host that vanishes while data is on its way to it, when no keepalive is sent. It also ends a client
-// that reads nothing of a large result for that long, so it lasts only as long as the slot. The odd value tells ours from the user's.
-const (
-	unanswered     = "pg_catalog.current_setting('tcp_user_timeout')"
-	unansweredExpr = "CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '0' THEN pg_catalog.set_config('tcp_user_timeout', '25001', true) END"
-	// ReleaseSQL gives up the session's slot or place.
-	ReleaseSQL = "SELECT pgslots.slot_release(), CASE WHEN " + unanswered + " OPERATOR(pg_catalog.=) '25001' THEN pg_catalog.set_config('tcp_user_timeout', NULL, false) END"
-)
+// unansweredExpr covers a host that vanishes while data is on its way to it, when no keepalive is sent. It also ends a client
+// that reads nothing of a large result for that long, so it lasts only as long as the slot. A lease does the same for a session's.
+const unansweredExpr = "CASE WHEN pg_catalog.current_setting('tcp_user_timeout') OPERATOR(pg_catalog.=) '0' " +
+	"THEN pg_catalog.set_config('tcp_user_timeout', '25s', true) END"
 
-// holding wraps a call that may give the session a slot, so that tcp_user_timeout then outlasts the transaction too.
-func holding(state string) string {
-	return "(SELECT state FROM " + state + " AS answer (state) WHERE CASE WHEN state OPERATOR(pg_catalog.=) 'admitted' " +
-		"THEN pg_catalog.set_config('tcp_user_timeout', " + unanswered + ", false) IS NOT NULL ELSE true END)"
-}
+// ReleaseSQL gives up the session's slot or place.
+const ReleaseSQL = "SELECT pgslots.slot_release()"
 
 // TryExpr is an expression that takes the slots if there is no need to wait, and says whether it did.
 func (c Call) TryExpr() string {
@@ -66,11 +59,11 @@ func (c Call) prepare() string { return "SELECT " + c.settings() + ", pgslots.pr
 // settings lists the expressions that each transaction of the call needs.
 func (c Call) settings() string {
 	settings := unansweredExpr
+	if c.lease != 0 {
+		settings = fmt.Sprintf("pg_catalog.set_config('pgslots.hold_timeout', '%d', true)", c.lease.Milliseconds())
+	}
 	if c.Keepalives {
 		settings += ", " + KeepalivesExpr
-	}
-	if c.lease != 0 {
-		settings += fmt.Sprintf(", pg_catalog.set_config('pgslots.hold_timeout', '%d', true)", c.lease.Milliseconds())
 	}
 	if c.Key != "" {
 		settings += ", pg_catalog.set_config('pgslots.key', " + sqltext.Literal(c.storableKey()) + ", true)"

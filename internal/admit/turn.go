@@ -24,5 +24,5 @@ func (t Turn) Left() time.Duration { return time.Until(t.until) }
 // waiting for an answer. A waiter that IsInTheWay gets no error. The last statement gives "admitted" if there is a slot.
 func (c Call) HoldBlindly() []string {
 	c.lease = turnGrace
-	return []string{c.prepare(), "SELECT " + holding("pgslots.slot_hold_or_pass()")}
+	return []string{c.prepare(), "SELECT pgslots.slot_hold_or_pass()"}
 }

@@ -9,9 +9,9 @@ CREATE TYPE pgslots._ticket AS (
     keys       bigint[],
     -- Whether the session owns them, and not the transaction.
     of_session boolean,
-    -- The two idle timeouts as they were, and as they are while this ticket stands.
-    usual_idle text[],
-    our_idle   text[],
+    -- The timeouts that end a silent session: as they were, and as they are while this ticket stands.
+    usual_timeouts text[],
+    our_timeouts   text[],
 
     -- The rest describes a wait.
     weight     integer,

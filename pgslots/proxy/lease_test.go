@@ -60,7 +60,7 @@ func TestOnlyASessionWithASlotIsEndedForNotReading(t *testing.T) {
 	h.Equal(t, "with no limit", value(h.Connect(t, s.dsn(s.Role("free").DSN)), atWork), "15 0 5s")
 	client := s.client()
 	for _, before := range []string{"", "RESET ALL", "DISCARD ALL", "RESET ALL; BEGIN; SELECT 1"} {
-		h.Equal(t, "after "+before, value(client.Exec(before), atWork), "15 25001 5s")
+		h.Equal(t, "after "+before, value(client.Exec(before), atWork), "15 25000 5s")
 		h.Equal(t, "afterwards", value(client.Exec("COMMIT"), settings), "15 0 5s")
 	}
 	h.Equal(t, "the client's own", value(client.Exec("SET tcp_user_timeout = '10min'"), atWork), "15 600000 5s")

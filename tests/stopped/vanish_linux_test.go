@@ -41,7 +41,7 @@ func TestAHolderHasTheSettingsThatNoticeAVanishedHost(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	const check = `DO $$ BEGIN ASSERT (SELECT string_agg(current_setting(name), ' ') FROM unnest(ARRAY['tcp_keepalives_idle', 'tcp_keepalives_interval',
-		'tcp_keepalives_count', 'tcp_user_timeout', 'client_connection_check_interval']) name) = '15 5 4 25001 5s'; END $$`
+		'tcp_keepalives_count', 'tcp_user_timeout', 'client_connection_check_interval']) name) = '15 5 4 25000 5s'; END $$`
 	var cases sync.WaitGroup
 	defer cases.Wait()
 	for i, role := range queues(db, len(ours()), "") {

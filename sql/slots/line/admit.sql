@@ -5,16 +5,12 @@ LANGUAGE sql STABLE
 RETURN timeout IS NULL AND weight IS NOT DISTINCT FROM 1
    AND concat(current_setting('pgslots.admission', true), current_setting('pgslots.queue', true), current_setting('pgslots.queue_timeout', true)) = '';
 
--- Makes the transaction's admission the session's, if there is anything to hold.
-CREATE OR REPLACE FUNCTION pgslots._hold(idle_ms integer) RETURNS void
+-- Makes an admission the session's.
+CREATE OR REPLACE FUNCTION pgslots._hold(ticket pgslots._ticket, idle_ms integer) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    ticket pgslots._ticket := pgslots._read_ticket('pgslots.admission');
 BEGIN
-    IF ticket.keys <> '{}' AND NOT ticket.of_session THEN
-        PERFORM set_config('pgslots._holds_are_noted', 'on', false),
-                pgslots._give_to_session(ticket, 'pgslots.admission', idle_ms, nullif(least(coalesce(pgslots._setting_ms('pgslots.hold_timeout'), 0), 2e9), 0)::integer);
-    END IF;
+    PERFORM set_config('pgslots._holds_are_noted', 'on', false),
+            pgslots._give_to_session(ticket, 'pgslots.admission', idle_ms, pgslots._setting_ms('pgslots.hold_timeout'));
 END
 $$;
 
@@ -47,7 +43,8 @@ BEGIN
             PERFORM pgslots._unlock_leftovers(), set_config('pgslots._holds_are_noted', 'on', false);
         END IF;
         IF ticket.places IS NULL AND ticket.keys IS NOT NULL AND pgslots._already_admitted(ticket, queue, weight) THEN
-            PERFORM CASE WHEN for_session THEN pgslots._hold(NULL) END, pgslots._restore_timeouts();
+            PERFORM CASE WHEN for_session AND ticket.keys <> '{}' AND NOT ticket.of_session THEN pgslots._hold(ticket, NULL) END,
+                    pgslots._restore_timeouts();
             RETURN waited;
         END IF;
     END IF;
@@ -94,11 +91,11 @@ BEGIN
         waited := greatest(pgslots._now() - ticket.arrived, 1)::double precision;
     END IF;
 
-    done := pgslots._record(queue, route.queue_id, keys, route.key);
-    IF for_session THEN
-        PERFORM pgslots._hold(route.idle_timeout_ms);
-    ELSIF route.idle_timeout_ms IS NOT NULL THEN
-        done := pgslots._shorten('idle_in_transaction_session_timeout', route.idle_timeout_ms, true) <> '';
+    IF for_session AND keys <> '{}' THEN
+        PERFORM pgslots._hold(pgslots._new_ticket(current_user, queue, route.queue_id, route.key, keys, false), route.idle_timeout_ms);
+    ELSE
+        done := pgslots._record(queue, route.queue_id, keys, route.key)
+            AND (route.idle_timeout_ms IS NULL OR pgslots._shorten('idle_in_transaction_session_timeout', route.idle_timeout_ms, true) <> '');
     END IF;
     IF current_setting('pgslots.suspended', true) <> '' THEN
         PERFORM pgslots._restore_timeouts();

@@ -101,6 +101,12 @@ LANGUAGE sql STABLE
 RETURN array_cat(CASE WHEN route.key <> '' THEN pgslots._spell(route.key) END,
                  ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, weight), pgslots._key('arrived', 0, arrived)]);
 
+-- Whoever came before max_waiting was set or lowered may have no seat below it, and holds seat 0 to make newcomers count. A
+-- standby learns of the change a little late.
+CREATE OR REPLACE FUNCTION pgslots._may_lack_a_seat(route pgslots._route, arrived bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+RETURN arrived < route.bounded_at + 3000;
+
 -- All that a sitter holds, apart from its presence.
 CREATE OR REPLACE FUNCTION pgslots._sitting_keys(waiter pgslots._ticket, route pgslots._route) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
@@ -115,7 +121,7 @@ BEGIN
             keys := keys || ARRAY[place, pgslots._row_key(line.id, pgslots._number_of(place)),
                                   pgslots._section_key(line.id, pgslots._number_of(place)), line.bench, pgslots._lease(place, 0)];
         END IF;
-        IF waiter.arrived < route.bounded_at + 3000 THEN
+        IF pgslots._may_lack_a_seat(route, waiter.arrived) THEN
             keys := keys || pgslots._key('seat', line.id, 0);
         END IF;
     END LOOP;

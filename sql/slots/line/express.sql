@@ -1,5 +1,5 @@
--- The express path takes the commonest call in half the time: no arguments, one line at most, nobody waiting. It makes the moves
--- of _take() and _admit(), and at any doubt leaves the call to them. A differential test compares the two.
+-- The express path takes the commonest call in half the instructions: no arguments, one line at most, nobody waiting. It makes the
+-- moves of _take() and _admit(), and at any doubt leaves the call to them. A differential test compares the two.
 -- The planner folds the role's plan into each expression, so only what applies to that role is left to run. It does not
 -- pin search_path, so it must leave no unqualified name to resolve.
 
@@ -54,19 +54,6 @@ LANGUAGE sql VOLATILE
 RETURN NOT plan ? 'limit_key' AND limit_key IS NOT DISTINCT FROM 0 AND pgslots._is_for_caller(plan) IS TRUE
    AND pgslots._record(NULL, (plan -> 'queue')::integer, '{}', NULL);
 
--- Tries a few slots, and returns the one that it took, or NULL.
-CREATE OR REPLACE FUNCTION pgslots._try_slots(first_slot bigint, capacity integer) RETURNS bigint
-LANGUAGE plpgsql AS $$
-BEGIN
-    FOR turn IN 1 .. least(capacity, 8) LOOP
-        IF pg_catalog.pg_try_advisory_xact_lock(pgslots._nth_try(first_slot, capacity, turn)) THEN
-            RETURN pgslots._nth_try(first_slot, capacity, turn);
-        END IF;
-    END LOOP;
-    RETURN NULL;
-END
-$$;
-
 -- Immutable so that a session works out its first try once a plan.
 CREATE OR REPLACE FUNCTION pgslots._first_try(first_slot bigint, capacity integer) RETURNS bigint
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -80,7 +67,7 @@ LANGUAGE sql VOLATILE
 RETURN CASE WHEN limit_key = (plan -> 'limit_key')::bigint AND pg_try_advisory_xact_lock_shared(limit_key) THEN
        CASE WHEN pg_try_advisory_xact_lock(pgslots._first_try((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer))
             THEN pgslots._first_try((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer)
-            ELSE pgslots._try_slots((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer) END END;
+            ELSE pgslots._take_any((plan -> 'first_slot')::bigint, (plan -> 'capacity')::integer, least((plan -> 'capacity')::integer, 8)) END END;
 
 -- The second look at the rules: if they have changed, this has been planned again.
 CREATE OR REPLACE FUNCTION pgslots._express_confirms(plan jsonb, limit_key bigint, slot bigint, stamp bigint) RETURNS boolean
@@ -93,7 +80,7 @@ RETURN CASE WHEN limit_key = (plan -> 'limit_key')::bigint AND pgslots._is_for_c
              AND set_config('pgslots.admission', format(plan ->> 'note', slot, stamp), true) IS NOT NULL
              AND pgslots._check_autocommit() END;
 
-{{/* The start of a function's body. A call of another function would cost a tenth more. */}}
+{{/* The start of a function's body, which saves the call of another. */}}
 {{- define "express" -}}
 {{ $plan := "pgslots._express_plan_of(pgslots._published(), pgslots._enabled())" -}}
 DECLARE

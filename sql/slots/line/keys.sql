@@ -15,6 +15,19 @@ CREATE OR REPLACE FUNCTION pgslots._nth_try(first bigint, count integer, turn in
 LANGUAGE sql STABLE
 RETURN first + (pg_backend_pid() * 7919::bigint + turn) % count;
 
+-- Takes the first of them that is free, or gives NULL after that many tries.
+CREATE OR REPLACE FUNCTION pgslots._take_any(first bigint, count integer, tries integer) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    FOR turn IN 1 .. tries LOOP
+        IF pg_catalog.pg_try_advisory_xact_lock(pgslots._nth_try(first, count, turn)) THEN
+            RETURN pgslots._nth_try(first, count, turn);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgslots._kind_of(key bigint) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN key >> 48 = x'7073'::integer THEN (pgslots._kinds())[(key >> 44) & 15] END;

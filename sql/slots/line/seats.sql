@@ -11,21 +11,6 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._take_seat(line_id integer, seats integer) RETURNS bigint
-LANGUAGE plpgsql AS $$
-DECLARE
-    seat bigint;
-BEGIN
-    FOR turn IN 1 .. seats LOOP
-        seat := pgslots._nth_try(pgslots._key('seat', line_id, 1), seats, turn);
-        IF pg_try_advisory_xact_lock(seat) THEN
-            RETURN seat;
-        END IF;
-    END LOOP;
-    RETURN NULL;
-END
-$$;
-
 -- Whether more than that many shared seats are taken on the whole server. Locks of different databases do not conflict, so
 -- this has to count. Only a session's first wait does, since only new sessions use up connections.
 CREATE OR REPLACE FUNCTION pgslots._server_has_more_than(seats integer) RETURNS boolean
@@ -51,7 +36,7 @@ CREATE OR REPLACE FUNCTION pgslots._take_shared_seat(route pgslots._route) RETUR
 LANGUAGE plpgsql AS $$
 DECLARE
     seats integer := least(current_setting('max_connections')::integer / 2, 65535);
-    seat  bigint := pgslots._take_seat(0, seats);
+    seat  bigint := pgslots._take_any(pgslots._key('seat', 0, 1), seats, seats);
 BEGIN
     IF seat IS NULL OR current_setting('pgslots._counted', true) IS NULL AND pgslots._server_has_more_than(seats) THEN
         PERFORM pgslots._refuse(route, 'max_waiting', seats,
@@ -60,18 +45,6 @@ BEGIN
             'Try again later, or raise the queue''s limit, or give it a max_waiting of its own.');
     END IF;
     RETURN seat;
-END
-$$;
-
--- Those who came before max_waiting was set or lowered may have no seat below it. They hold seat 0 once they have learnt of the
--- change, which on a standby is a little late. While there can be any, this counts the waiters. Otherwise it returns NULL.
-CREATE OR REPLACE FUNCTION pgslots._count_if_some_lack_seats(route pgslots._route, line pgslots._line) RETURNS integer
-LANGUAGE plpgsql AS $$
-BEGIN
-    IF pgslots._now() > route.bounded_at + 3000 AND pgslots._nobody_holds(pgslots._key('seat', line.id, 0)) THEN
-        RETURN NULL;
-    END IF;
-    RETURN pgslots._count_waiters(line.id);
 END
 $$;
 
@@ -85,11 +58,12 @@ DECLARE
     setting text;
     bounded boolean := false;
 BEGIN
-    FOREACH line IN ARRAY route.lines LOOP
+    FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
         CONTINUE WHEN line.max_waiting < 0;
-        seat := pgslots._take_seat(line.id, line.max_waiting);
+        seat := pgslots._take_any(pgslots._key('seat', line.id, 1), line.max_waiting, line.max_waiting);
         waiting := CASE WHEN seat IS NULL THEN line.max_waiting
-                        WHEN route.bounded_at > 0 THEN pgslots._count_if_some_lack_seats(route, line) END;
+                        WHEN pgslots._may_lack_a_seat(route, pgslots._now()) OR NOT pgslots._nobody_holds(pgslots._key('seat', line.id, 0))
+                        THEN pgslots._count_waiters(line.id) END;
         IF waiting >= line.max_waiting THEN
             setting := CASE WHEN line.depth = 0 THEN 'key_max_waiting' ELSE 'max_waiting' END;
             PERFORM pgslots._refuse(route, setting, waiting,

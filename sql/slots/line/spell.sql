@@ -94,21 +94,6 @@ BEGIN
 END
 $$;
 
--- Takes a sitter's locks over from their owner, and makes it present. It gives up a place in a former parent.
-CREATE OR REPLACE FUNCTION pgslots._come_back_to(route pgslots._route, waiter pgslots._ticket) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
-DECLARE
-    former pgslots._ticket := waiter;
-BEGIN
-    IF pgslots._line_of(waiter.places[3]) <> (route.lines[cardinality(route.lines)]).id THEN
-        waiter.places[3] := 0;
-    END IF;
-    PERFORM pgslots._lock_shared(pgslots._sitting_keys(waiter, route)),
-            (SELECT count(pg_advisory_xact_lock(place)) FROM unnest(waiter.places) place WHERE place <> 0), pgslots._unlock(former);
-    RETURN waiter.places;
-END
-$$;
-
 -- Returns the waiter, admitted or seated. All that a spell locks goes with its subtransaction, apart from what the keeper takes over.
 CREATE OR REPLACE FUNCTION pgslots._spell_of_waiting(waiter pgslots._ticket, route pgslots._route, version text, until double precision)
 RETURNS pgslots._ticket LANGUAGE plpgsql SET lock_timeout = 0 AS $$
@@ -120,10 +105,15 @@ DECLARE
 BEGIN
     BEGIN
         IF waiter.keys IS NULL THEN
-            waiter.seats := CASE WHEN route.bounded_at IS NULL THEN ARRAY[pgslots._take_shared_seat(route)] ELSE pgslots._take_seats(route) END;
+            waiter.seats := pgslots._take_seats(route);
             PERFORM pgslots._lock_shared(pgslots._waiting_marks(route, waiter.weight, waiter.arrived));
         ELSE
-            waiter.places := pgslots._come_back_to(route, waiter);
+            -- It takes its locks over from their owner, and becomes present. It gives up a place in a former parent.
+            IF pgslots._line_of(waiter.places[3]) <> (route.lines[cardinality(route.lines)]).id THEN
+                waiter.places[3] := 0;
+            END IF;
+            PERFORM pgslots._lock_shared(pgslots._sitting_keys(waiter, route)),
+                    (SELECT count(pg_advisory_xact_lock(place)) FROM unnest(waiter.places) place WHERE place <> 0), pgslots._unlock(waiter);
         END IF;
 
         FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP

@@ -1,5 +1,5 @@
 -- Taking slots. A newcomer and a waiter take them in one way: _gather() in each line, then _confirm().
--- This is the path of a free slot, so it assigns or tests calls that it would otherwise PERFORM, which saves a fifth of its time.
+-- This is the path of a free slot, so it assigns or tests calls that it would otherwise PERFORM. Each PERFORM starts the executor.
 
 -- Whether the slots held, ours included, fit the line's capacity. Only holders from before a lowering can make this false.
 CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(line pgslots._line, weight integer) RETURNS boolean

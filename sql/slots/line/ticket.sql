@@ -2,8 +2,8 @@
 -- pgslots.admission describes it for as long. A rollback undoes the setting and the transaction's locks together. It does
 -- not touch the session's locks, so of those the setting is only a hint.
 --
--- The setting is an array of text, because holders keep theirs across an upgrade. Only this file and the express path know
--- the positions.
+-- The setting is an array of text, whose first eight fields stay as they are, because holders keep theirs across an upgrade. The
+-- ninth has the whole ticket, if there is more to it. Only this file and the express path know the positions.
 
 -- Notes an admission of the transaction's. Always true.
 CREATE OR REPLACE FUNCTION pgslots._record(asked text, queue_id integer, keys bigint[], key text) RETURNS boolean
@@ -11,11 +11,9 @@ LANGUAGE sql VOLATILE
 RETURN set_config('pgslots.admission',
                   ARRAY[current_user::text, asked, queue_id::text, keys::text, NULL, NULL, NULL, key]::text, true) IS NOT NULL;
 
-CREATE OR REPLACE FUNCTION pgslots._ticket_text(t pgslots._ticket) RETURNS text
-LANGUAGE sql STABLE
-RETURN ARRAY[t.role, t.asked, t.queue_id::text, t.keys::text, CASE WHEN t.of_session THEN 'session' END, NULL, NULL, t.key,
-             t.usual_idle::text, t.our_idle::text, t.weight::text, t.arrived::text, t.timeout::bigint::text, t.seats::text,
-             t.places::text, t.first_since::text, t.keeper, t.heard::text, t.accused::text]::text;
+CREATE OR REPLACE FUNCTION pgslots._new_ticket(role text, asked text, queue_id integer, key text, keys bigint[], of_session boolean)
+RETURNS pgslots._ticket LANGUAGE sql IMMUTABLE
+RETURN ROW(role, asked, queue_id, key, keys, of_session, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::pgslots._ticket;
 
 -- With no ticket in that setting, its keys are NULL.
 CREATE OR REPLACE FUNCTION pgslots._read_ticket(setting text) RETURNS pgslots._ticket
@@ -23,8 +21,10 @@ LANGUAGE plpgsql STABLE SET array_nulls = on AS $$
 DECLARE
     f text[] := nullif(current_setting(setting, true), '')::text[];
 BEGIN
-    RETURN ROW(f[1], f[2], f[3], f[8], f[4], f[5] IS NOT NULL, f[9], f[10], f[11], f[12], f[13], f[14], f[15], f[16], f[17], f[18], f[19],
-               NULL)::pgslots._ticket;
+    IF f[9] IS NOT NULL THEN
+        RETURN f[9]::pgslots._ticket;
+    END IF;
+    RETURN pgslots._new_ticket(f[1], f[2], f[3]::integer, f[8], f[4]::bigint[], f[5] IS NOT NULL);
 END
 $$;
 
@@ -51,23 +51,27 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._idle_timeouts() RETURNS text[]
+CREATE OR REPLACE FUNCTION pgslots._timeouts() RETURNS text[]
 LANGUAGE sql VOLATILE
-RETURN ARRAY[current_setting('idle_in_transaction_session_timeout'), current_setting('idle_session_timeout')];
+RETURN ARRAY[current_setting('idle_in_transaction_session_timeout'), current_setting('idle_session_timeout'), current_setting('tcp_user_timeout')];
 
--- Writes the note. While it stands, the server ends a session that is idle for idle_ms, if that is given. Between
--- transactions it is session_ms instead, if that is.
-CREATE OR REPLACE FUNCTION pgslots._note(ticket pgslots._ticket, setting text, idle_ms integer, session_ms integer) RETURNS void
+-- Writes the note. While it stands, the server ends a session that is idle for idle_ms, if that is given. A lease takes that
+-- one's place between transactions, and also ends a session whose host takes none of the data that is sent to it.
+CREATE OR REPLACE FUNCTION pgslots._note(ticket pgslots._ticket, setting text, idle_ms integer, lease_ms double precision) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    ticket.usual_idle := pgslots._idle_timeouts();
-    IF coalesce(idle_ms, session_ms) IS NOT NULL THEN
+    ticket.usual_timeouts := pgslots._timeouts();
+    IF idle_ms IS NOT NULL THEN
         PERFORM pgslots._shorten('idle_in_transaction_session_timeout', idle_ms, NOT ticket.of_session),
-                CASE WHEN session_ms IS NOT NULL THEN set_config('idle_session_timeout', session_ms::text, false)
-                     WHEN ticket.of_session THEN pgslots._shorten('idle_session_timeout', idle_ms, false) END;
+                CASE WHEN ticket.of_session THEN pgslots._shorten('idle_session_timeout', idle_ms, false) END;
     END IF;
-    ticket.our_idle := pgslots._idle_timeouts();
-    PERFORM set_config(setting, pgslots._ticket_text(ticket), NOT ticket.of_session);
+    IF lease_ms IS NOT NULL THEN
+        PERFORM set_config('idle_session_timeout', least(lease_ms, 2e9)::integer::text, false),
+                CASE WHEN ticket.usual_timeouts[3] = '0' THEN set_config('tcp_user_timeout', '25s', false) END;
+    END IF;
+    ticket.our_timeouts := pgslots._timeouts();
+    PERFORM set_config(setting, ARRAY[ticket.role, ticket.asked, ticket.queue_id::text, ticket.keys::text, CASE WHEN ticket.of_session THEN 'session' END,
+                                      NULL, NULL, ticket.key, ticket::text]::text, NOT ticket.of_session);
 END
 $$;
 
@@ -75,11 +79,13 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._forget(ticket pgslots._ticket) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM set_config('pgslots.admission', '', NOT ticket.of_session),
-            CASE WHEN current_setting('idle_in_transaction_session_timeout') = nullif(ticket.our_idle[1], ticket.usual_idle[1])
-                 THEN set_config('idle_in_transaction_session_timeout', ticket.usual_idle[1], NOT ticket.of_session) END,
-            CASE WHEN current_setting('idle_session_timeout') = nullif(ticket.our_idle[2], ticket.usual_idle[2])
-                 THEN set_config('idle_session_timeout', ticket.usual_idle[2], false) END;
+    PERFORM set_config('pgslots.admission', '', NOT ticket.of_session);
+    FOR i IN 1 .. 3 LOOP
+        IF (pgslots._timeouts())[i] = nullif(ticket.our_timeouts[i], ticket.usual_timeouts[i]) THEN
+            PERFORM set_config(('{idle_in_transaction_session_timeout,idle_session_timeout,tcp_user_timeout}'::text[])[i],
+                               ticket.usual_timeouts[i], NOT ticket.of_session);
+        END IF;
+    END LOOP;
 END
 $$;
 
@@ -106,15 +112,15 @@ END
 $$;
 
 -- The one way for a ticket to outlive its transaction.
-CREATE OR REPLACE FUNCTION pgslots._give_to_session(ticket pgslots._ticket, setting text, idle_ms integer, session_ms integer) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgslots._give_to_session(ticket pgslots._ticket, setting text, idle_ms integer, lease_ms double precision)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     keeper refcursor := ticket.keeper::refcursor;
 BEGIN
     PERFORM pg_advisory_lock_shared(key) FROM unnest(ticket.keys || pgslots._stamp_of(ticket.keys)) key;
     ticket.of_session := true;
     ticket.keeper := NULL;
-    PERFORM pgslots._dismiss(keeper), pgslots._note(ticket, setting, idle_ms, session_ms);
+    PERFORM pgslots._dismiss(keeper), pgslots._note(ticket, setting, idle_ms, lease_ms);
 END
 $$;
 

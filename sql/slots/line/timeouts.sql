@@ -1,7 +1,7 @@
 -- Timeouts: reading ours, and keeping the server's out of a wait.
 
 CREATE OR REPLACE FUNCTION pgslots._milliseconds(what text, span interval) RETURNS double precision
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF span < interval '0' OR extract(epoch FROM span) < 0 THEN
         RAISE EXCEPTION '% must not be negative, and is %', what, span
@@ -14,7 +14,7 @@ $$;
 
 -- One of our settings that is a duration, in milliseconds, or NULL for none.
 CREATE OR REPLACE FUNCTION pgslots._setting_ms(name text) RETURNS double precision
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     setting text := nullif(trim(current_setting(name, true)), '');
     span    interval;

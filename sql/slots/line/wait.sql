@@ -45,7 +45,7 @@ BEGIN
         WHERE current_setting('client_connection_check_interval') = '1s' AND current_setting('pgslots.suspended', true) <> '';
         RETURN began + long - (began + pg_backend_pid() * 7919::bigint) % long;
     END LOOP;
-    RETURN began + 5 * pgslots._patience();
+    RETURN began + 4 * pgslots._patience();
 END
 $$;
 
