@@ -36,6 +36,8 @@ type Settings struct {
 	// KeyLimit is the most weight that one key holds, and KeyMaxWaiting the most waiters that it has. Without KeyFrom,
 	// either makes the queue read Options.Key.
 	KeyLimit, KeyMaxWaiting *int
+	// SlowerThan makes only the statements that are expected to run for longer take a slot, behind the proxy. Zero is none.
+	SlowerThan *time.Duration
 	// Parent is a queue in which each admission takes its weight too. Empty is none.
 	Parent *string
 }
@@ -111,12 +113,12 @@ func SetEnabled(ctx context.Context, db Querier, enabled bool) error {
 func configure(ctx context.Context, db Querier, function, name string, s Settings) error {
 	expression := "pgslots." + function + "($1, $2, $3, $4, $5, $6)"
 	args := []any{name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout), s.Observe}
-	if s.KeyFrom == nil && s.KeyLimit == nil && s.KeyMaxWaiting == nil && s.Parent == nil {
+	if s.KeyFrom == nil && s.KeyLimit == nil && s.KeyMaxWaiting == nil && s.Parent == nil && s.SlowerThan == nil {
 		return call(ctx, db, "SELECT "+expression, args...)
 	}
 	return call(ctx, db, "SELECT pgslots.configure_queue("+expression+`, pg_catalog.jsonb_strip_nulls(pg_catalog.jsonb_build_object(
-		'key_from', $7::text, 'key_limit', $8::integer, 'key_max_waiting', $9::integer, 'parent', $10::text)))`,
-		append(args, s.KeyFrom, s.KeyLimit, s.KeyMaxWaiting, s.Parent)...)
+		'key_from', $7::text, 'key_limit', $8::integer, 'key_max_waiting', $9::integer, 'parent', $10::text, 'slower_than', $11::text)))`,
+		append(args, s.KeyFrom, s.KeyLimit, s.KeyMaxWaiting, s.Parent, pgcall.Interval(s.SlowerThan))...)
 }
 
 func call(ctx context.Context, db Querier, sql string, args ...any) error {

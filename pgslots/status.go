@@ -51,6 +51,8 @@ type Queue struct {
 	Parent string
 	// EffectiveLimit is ActiveLimit less what the queue's governor withholds. GovernorPID is 0 where there is none.
 	EffectiveLimit, GovernorPID int
+	// SlowerThan is zero where every transaction takes a slot.
+	SlowerThan time.Duration
 }
 
 // Binding is a row of the view pgslots.bindings.
@@ -114,7 +116,7 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 		SELECT queue, active_limit, active, waiting, (extract(epoch FROM queue_timeout) * 1e9)::bigint, max_waiting,
 		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to, coalesce(own_role, ''),
 		       observe, would_wait, paused, rejecting, coalesce(key_from, ''), key_limit, key_max_waiting, coalesce(parent, ''),
-		       effective_limit, coalesce(governor_pid, 0)
+		       effective_limit, coalesce(governor_pid, 0), (extract(epoch FROM slower_than) * 1e9)::bigint
 		FROM pgslots.queues`)
 	if err != nil {
 		return Status{}, err
@@ -164,7 +166,7 @@ func scanBypasser(row pgx.CollectableRow) (b Bypasser, err error) {
 func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
 	err = row.Scan(&q.Name, &q.ActiveLimit, &q.Active, &q.Waiting, (*int64)(&q.QueueTimeout), &q.MaxWaiting,
 		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo, &q.OwnRole, &q.Observe, &q.WouldWait, &q.Paused, &q.Rejecting,
-		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent, &q.EffectiveLimit, &q.GovernorPID)
+		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent, &q.EffectiveLimit, &q.GovernorPID, (*int64)(&q.SlowerThan))
 	return q, err
 }
 

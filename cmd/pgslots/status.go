@@ -46,7 +46,7 @@ func printQueues(w io.Writer, status pgslots.Status) error {
 			conditional[b.Queue] = append(conditional[b.Queue], fmt.Sprintf("%s (when %s=%s)", b.Role, b.Setting, b.Pattern))
 		}
 	}
-	table := display.NewTable("QUEUE", "LIMIT", "ACTIVE", "WAITING", "MAX WAITING", "QUEUE TIMEOUT", "IDLE TIMEOUT", "ROLES", "GRANTED TO", "KEYS AND PARENT")
+	table := display.NewTable("QUEUE", "LIMIT", "ACTIVE", "WAITING", "MAX WAITING", "QUEUE TIMEOUT", "IDLE TIMEOUT", "ROLES", "GRANTED TO", "OTHER SETTINGS")
 	for _, q := range status.Queues {
 		limit := display.Count(q.ActiveLimit)
 		if mode := display.Mode(q); mode != "" {
@@ -58,7 +58,7 @@ func printQueues(w io.Writer, status pgslots.Status) error {
 			display.Timeout(q.QueueTimeout), display.Timeout(q.IdleTimeout), strings.Join(slices.Concat(q.Roles, conditional[q.Name]), ","),
 			strings.Join(q.GrantedTo, ","), strings.Join(policy.InUse(q), ", "))
 	}
-	table.HideIfEmpty("KEYS AND PARENT")
+	table.HideIfEmpty("OTHER SETTINGS")
 	text := table.String()
 	if len(status.Queues) == 0 {
 		text = "No queues yet. Add one with \"pgslots limit ROLE N\".\n"

@@ -39,6 +39,7 @@ type queueJSON struct {
 	Parent         *string  `json:"parent"`
 	EffectiveLimit int      `json:"effective_limit"`
 	GovernorPID    *int     `json:"governor_pid"`
+	SlowerThanMs   int64    `json:"slower_than_ms"`
 }
 
 type bindingJSON struct {
@@ -83,7 +84,7 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 			Roles: q.Roles, GrantedTo: q.GrantedTo, OwnRole: nullIfZero(q.OwnRole),
 			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
 			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: q.KeyLimit, KeyMaxWaiting: q.KeyMaxWaiting, Parent: nullIfZero(q.Parent),
-			EffectiveLimit: q.EffectiveLimit, GovernorPID: nullIfZero(q.GovernorPID),
+			EffectiveLimit: q.EffectiveLimit, GovernorPID: nullIfZero(q.GovernorPID), SlowerThanMs: q.SlowerThan.Milliseconds(),
 		})
 	}
 	for _, t := range status.Tickets {

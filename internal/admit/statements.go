@@ -21,7 +21,9 @@ type Call struct {
 	Timeout time.Duration
 	// Keepalives adds KeepalivesExpr, for a caller that cannot tell a new connection from an old one.
 	Keepalives bool
-	lease      time.Duration
+	// GivesWay has the wait refused as soon as anyone waits for one of the caller's locks.
+	GivesWay bool
+	lease    time.Duration
 }
 
 // KeepalivesExpr has the server notice within 40 seconds that the session's host has vanished. It lasts for the session,
@@ -64,6 +66,9 @@ func (c Call) settings() string {
 	}
 	if c.Keepalives {
 		settings += ", " + KeepalivesExpr
+	}
+	if c.GivesWay {
+		settings += ", pg_catalog.set_config('pgslots.give_way', 'on', true)"
 	}
 	if c.Key != "" {
 		settings += ", pg_catalog.set_config('pgslots.key', " + sqltext.Literal(c.storableKey()) + ", true)"

@@ -1,3 +1,6 @@
+-- Behind the proxy, only statements that run for longer than this take a slot. 0 is none.
+ALTER TABLE pgslots._queue ADD slower_than_ms integer NOT NULL DEFAULT 0 CHECK (slower_than_ms >= 0);
+
 -- What a caller has of a queue: a place in line, or an admission. Times are in milliseconds since 1970.
 CREATE TYPE pgslots._ticket AS (
     role       text,

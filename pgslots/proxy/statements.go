@@ -11,7 +11,7 @@ import (
 const (
 	// schemaSQL gives a schema.
 	schemaSQL = "SELECT CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NULL THEN 'missing' WHEN EXISTS (SELECT FROM pg_catalog.pg_proc " +
-		"WHERE proname" + equals + "'slot_route' AND pronamespace" + equals + "pg_catalog.to_regnamespace('pgslots')) THEN 'current' ELSE 'old' END"
+		"WHERE proname" + equals + "'slot_routes' AND pronamespace" + equals + "pg_catalog.to_regnamespace('pgslots')) THEN 'current' ELSE 'old' END"
 	// connectionsSQL gives the connections that the server can have with a tenth still free for ordinary roles, and the process
 	// ids of those that it has. Every role may see these.
 	connectionsSQL = "SELECT pg_catalog.floor(pg_catalog.current_setting('max_connections')::numeric OPERATOR(pg_catalog.*) 0.9)" +
@@ -40,9 +40,10 @@ var callerSettings = []string{"session_authorization", "role", "pgslots.queue", 
 
 var (
 	// destinationSQL gives the queue and the key in which the session would wait.
-	destinationSQL = "SELECT " + inHex("queue") + ", " + inHex("pg_catalog.left(key, 100)") + " FROM pgslots.slot_route()"
+	destinationSQL = "SELECT " + inHex("queue") + ", " + inHex("pg_catalog.left(key, 100)") + " FROM pgslots.slot_routes() WHERE applies LIMIT 1"
 	// settingsSQL gives the names and values of callerSettings, and then of those that pick the session's queue or key.
-	settingsSQL = valuesSQL("pg_catalog.array_cat('{" + strings.Join(callerSettings, ",") + "}', (pgslots.slot_route()).settings)")
+	settingsSQL = valuesSQL("pg_catalog.array_cat('{" + strings.Join(callerSettings, ",") + "}', " +
+		"ARRAY(SELECT s FROM pgslots.slot_routes(), pg_catalog.unnest(ARRAY[setting, key_from]) s WHERE s IS NOT NULL))")
 	// heldSQL does so for the settings that belong to a held slot.
 	heldSQL = valuesSQL("ARRAY['pgslots.admission', 'idle_in_transaction_session_timeout', 'idle_session_timeout', 'tcp_user_timeout', " +
 		"'tcp_keepalives_idle', 'tcp_keepalives_interval', 'tcp_keepalives_count', 'client_connection_check_interval']")

@@ -45,6 +45,8 @@ var QueueSettings = []QueueSetting{
 		func(q pgslots.Queue) value { return countValue(q.KeyLimit) }, true},
 	{field{"key_max_waiting", count, none}, "refuse a key's newcomers once this `number` of them wait; none sets no bound",
 		func(q pgslots.Queue) value { return countValue(q.KeyMaxWaiting) }, true},
+	{field{"slower_than", timeout, none}, "behind the proxy, let only statements that run longer than this `duration` wait; none limits every transaction",
+		func(q pgslots.Queue) value { return timeoutValue(q.SlowerThan) }, true},
 	{parent, "also take each slot in this `queue`, whose limit is a total for its children; none leaves it",
 		func(q pgslots.Queue) value { return nameValue(q.Parent) }, true},
 }

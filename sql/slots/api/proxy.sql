@@ -1,27 +1,43 @@
 -- For a program that takes slots on behalf of others.
 
--- Where a call with no arguments would wait. The answer stays true for as long as the rules, the role, pgslots.queue,
--- pgslots.key and the settings that it names stay as they are.
-CREATE OR REPLACE FUNCTION pgslots.slot_route(OUT queue text, OUT key text, OUT settings text[])
+-- Where a call with no arguments could wait. The first row that applies decides, and the last always does. The rows stay true
+-- for as long as the rules, the role, pgslots.queue, pgslots.key and the settings that they name stay as they are.
+CREATE OR REPLACE FUNCTION pgslots.slot_routes()
+RETURNS TABLE (setting text, pattern text, applies boolean, queue text, key_from text, key text, slots integer, slower_than interval)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    route    pgslots._route := pgslots._route_of(nullif(current_setting('pgslots.queue', true), ''));
-    bindings jsonb := pgslots._bindings(to_regrole(quote_ident(current_user)));
+    named    text := nullif(current_setting('pgslots.queue', true), '');
+    bindings jsonb;
+    route    pgslots._route;
 BEGIN
-    queue := pgslots._queue_name(route.queue_id);
-    IF route.key_from IS NOT NULL THEN
-        key := (pgslots._with_key(route, NULL)).key;
-    END IF;
+    PERFORM pgslots._refresh();
+    bindings := CASE WHEN named IS NOT NULL THEN jsonb_build_array(jsonb_build_object('queue', pgslots._named_queue(named)))
+                     ELSE pgslots._bindings(to_regrole(quote_ident(current_user))) END;
     IF session_user <> current_user THEN
         bindings := bindings || pgslots._bindings(to_regrole(quote_ident(session_user)));
     END IF;
-    settings := ARRAY[lower(route.key_from)];
-    FOR i IN 0 .. jsonb_array_length(bindings) - 1 LOOP
-        settings := settings || lower(bindings -> i ->> 'setting') || lower((pgslots._queue_route((bindings -> i -> 'queue')::integer)).key_from);
+    FOR i IN 0 .. jsonb_array_length(bindings) LOOP
+        route := pgslots._route_now((bindings -> i -> 'queue')::integer, NULL);
+        setting := bindings -> i ->> 'setting';
+        pattern := bindings -> i ->> 'pattern';
+        applies := setting IS NULL OR pgslots._matches(bindings -> i, current_setting(setting, true));
+        queue := pgslots._queue_name(route.queue_id);
+        key_from := route.key_from;
+        key := route.key;
+        slots := CASE WHEN route.lines IS NOT NULL OR route.observed IS NOT NULL
+                      THEN coalesce(least(nullif((route.lines[1]).capacity, -1), nullif((route.lines[2]).capacity, -1),
+                                          nullif((route.lines[3]).capacity, -1)), -1) END;
+        slower_than := pgslots._slower_than(route.queue_id);
+        RETURN NEXT;
+        EXIT WHEN setting IS NULL;
     END LOOP;
-    settings := array_remove(settings, NULL);
 END
 $$;
+
+-- Says, until the session ends, that its slow statements take slots, so that the views take its quick ones for no bypassers.
+CREATE OR REPLACE FUNCTION pgslots.mark_proxied() RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pg_advisory_lock_shared(pgslots._proxied_mark()) IS NOT NULL;
 
 -- slot_hold() for a transaction that can have no savepoint. A waiter that others are stuck behind goes on with no slot.
 CREATE OR REPLACE FUNCTION pgslots.slot_hold_or_pass() RETURNS text

@@ -16,6 +16,14 @@ BEGIN
 END
 $$;
 
+-- NULL for none. A queue with no limit and no such setting of its own has its parent's.
+CREATE OR REPLACE FUNCTION pgslots._slower_than(queue_id integer) RETURNS interval
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (pgslots._entry(pgslots._published(), 'queue ' || queue_id) ->> 'slower_than_ms')::integer * interval '1 ms';
+END
+$$;
+
 CREATE OR REPLACE FUNCTION pgslots._named_queue(queue text) RETURNS integer
 LANGUAGE plpgsql STABLE AS $$
 DECLARE

@@ -47,7 +47,7 @@ RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
 
 -- The entries are:
 --   route ID      the queue's route, as text
---   queue ID      its name, its owner, and the roles that may name it
+--   queue ID      its name, its owner, the roles that may name it, and the slower_than that applies to it
 --   name NAME     its id
 --   role OID      the role's bindings, in the order in which they are tried
 --   express NAME  what the express path needs to admit the role, if its plain queue has no keys, parent or children
@@ -59,14 +59,17 @@ BEGIN ATOMIC
     SELECT 'route ' || r.queue_id, to_jsonb(r::text) FROM routes r
     UNION ALL
     SELECT 'queue ' || q.id, jsonb_build_object('name', q.name, 'owner', min(m.role_oid::bigint) FILTER (WHERE m.relation = 'owns'),
-                                                'users', array_remove(array_agg(DISTINCT m.role_oid), NULL)::text)
-    FROM pgslots._queue q LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id GROUP BY q.id, q.name
+                                                'users', array_remove(array_agg(DISTINCT m.role_oid), NULL)::text,
+                                                'slower_than_ms', nullif(min(CASE WHEN q.slower_than_ms = 0 AND greatest(q.active_limit, q.key_limit) < 0
+                                                                                  THEN p.slower_than_ms ELSE q.slower_than_ms END), 0))
+    FROM pgslots._queue q LEFT JOIN pgslots._queue p ON p.id = q.parent_id LEFT JOIN pgslots._queue_role m ON m.queue_id = q.id GROUP BY q.id, q.name
     UNION ALL
     SELECT 'name ' || q.name COLLATE "default", to_jsonb(q.id) FROM pgslots._queue q
     UNION ALL
     -- The pattern with the most letters of its own comes first, and the plain binding last.
     SELECT 'role ' || m.role_oid,
-           jsonb_agg(jsonb_strip_nulls(jsonb_build_object('queue', m.queue_id, 'setting', m.setting, 'like', pgslots._like_pattern(m.pattern)))
+           jsonb_agg(jsonb_strip_nulls(jsonb_build_object('queue', m.queue_id, 'setting', m.setting, 'pattern', m.pattern,
+                                                          'like', pgslots._like_pattern(m.pattern)))
                      ORDER BY length(replace(m.pattern, '*', '')) DESC NULLS LAST, length(m.pattern), m.setting COLLATE "C", m.pattern COLLATE "C")
     FROM pgslots._queue_role m WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL GROUP BY m.role_oid
     UNION ALL

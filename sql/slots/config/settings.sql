@@ -84,9 +84,10 @@ BEGIN
         WHEN 'key_from' THEN queue.key_from := pgslots._setting_name(setting, nullif(value, ''));
         WHEN 'key_limit' THEN queue.key_limit := pgslots._stored_count(setting, value, '-1 means no limit; 0 holds every key back.');
         WHEN 'key_max_waiting' THEN queue.key_max_waiting := pgslots._stored_count(setting, value, '-1 means no bound; 0 lets nobody wait.');
+        WHEN 'slower_than' THEN queue.slower_than_ms := pgslots._stored_timeout(setting, value::interval);
         WHEN 'parent' THEN queue.parent_id := pgslots._parent_for(queue, nullif(value, ''));
         ELSE RAISE EXCEPTION 'a queue has no setting "%"', left(setting, 100) USING ERRCODE = '22023', HINT =
-            'The settings are active_limit, queue_timeout, max_waiting, idle_timeout, observe, key_from, key_limit, key_max_waiting and parent.';
+            'The settings are active_limit, queue_timeout, max_waiting, idle_timeout, observe, key_from, key_limit, key_max_waiting, slower_than and parent.';
     END CASE;
     RETURN queue;
 EXCEPTION WHEN invalid_text_representation OR invalid_datetime_format OR numeric_value_out_of_range OR interval_field_overflow THEN
@@ -115,9 +116,9 @@ BEGIN
         queue := pgslots._with_setting(queue, given.key, given.value);
     END LOOP;
     UPDATE pgslots._queue q SET
-        (active_limit, queue_timeout_ms, max_waiting, idle_timeout_ms, observe, key_from, key_limit, key_max_waiting, parent_id) =
+        (active_limit, queue_timeout_ms, max_waiting, idle_timeout_ms, observe, key_from, key_limit, key_max_waiting, slower_than_ms, parent_id) =
             (queue.active_limit, queue.queue_timeout_ms, queue.max_waiting, queue.idle_timeout_ms, queue.observe, queue.key_from,
-             queue.key_limit, queue.key_max_waiting, queue.parent_id),
+             queue.key_limit, queue.key_max_waiting, queue.slower_than_ms, queue.parent_id),
         former_limits = pgslots._with_former(q.former_limits, q.active_limit, queue.active_limit),
         former_key_limits = pgslots._with_former(q.former_key_limits, q.key_limit, queue.key_limit),
         revision = q.revision + 1,

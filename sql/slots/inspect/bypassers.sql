@@ -10,6 +10,17 @@ CREATE OR REPLACE FUNCTION pgslots._only_watches(pid integer, application_name t
 LANGUAGE sql STABLE
 RETURN pid = pg_backend_pid() OR application_name IN ('pgslots govern', 'pgslots monitor');
 
+-- The sessions whose quick statements a proxy lets pass.
+CREATE OR REPLACE FUNCTION pgslots._proxied_pids() RETURNS integer[]
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pgslots._nobody_holds(pgslots._proxied_mark()) THEN
+        RETURN '{}'::integer[];
+    END IF;
+    RETURN ARRAY(SELECT l.pid FROM pgslots._locks() l WHERE l.key = pgslots._proxied_mark() AND l.pid IS NOT NULL);
+END
+$$;
+
 -- The queue that another session's unnamed call would get. A condition on a setting that cannot be seen counts as unmet.
 -- But if that one could have sent it to a queue that gives no ticket, there is no telling.
 CREATE OR REPLACE FUNCTION pgslots._presumed_queue(role oid, application_name text) RETURNS integer
@@ -51,7 +62,8 @@ BEGIN
     PERFORM pg_stat_clear_snapshot();
     SELECT jsonb_object_agg(a.pid, extract(epoch FROM a.query_start)) INTO earlier
     FROM pg_stat_activity a WHERE a.datname = current_database() AND a.xact_start IS NOT NULL;
-    ticketed := ARRAY(SELECT p FROM pgslots._occupants() t, unnest(t.pid || t.lanes) p WHERE t.state IN ('active', 'waiting') AND p IS NOT NULL);
+    ticketed := ARRAY(SELECT p FROM pgslots._occupants() t, unnest(t.pid || t.lanes) p WHERE t.state IN ('active', 'waiting') AND p IS NOT NULL)
+                || pgslots._proxied_pids();
     PERFORM pg_stat_clear_snapshot();
 
     RETURN QUERY

@@ -15,12 +15,13 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_
 #variable_conflict use_column
 DECLARE
     observing boolean := pgslots._enabled() AND EXISTS (SELECT FROM pgslots._queue q WHERE q.observe);
+    proxied   integer[] := CASE WHEN observing THEN pgslots._proxied_pids() END;
 BEGIN
     -- pg_stat_activity is otherwise frozen for the reader's transaction, while locks are always current.
     PERFORM pg_stat_clear_snapshot();
     RETURN QUERY
     WITH sessions AS MATERIALIZED (
-        SELECT s.*, a.usesysid, a.usename, a.backend_start, a.xact_start, a.state, a.state_change, a.application_name, a.query,
+        SELECT s.*, a.usesysid, a.usename, a.backend_start, a.xact_start, a.query_start, a.state, a.state_change, a.application_name, a.query,
                -- The type is NULL where the session is hidden from the reader.
                s.active IS NULL AND s.leader IS NULL AND s.allowed IS NULL AND a.datid = pgslots._database_oid() AND a.usesysid IS NOT NULL
                    AND coalesce(a.backend_type = 'client backend', true) AND NOT pgslots._only_watches(a.pid, a.application_name) AS uncalled
@@ -58,7 +59,9 @@ BEGIN
         SELECT (k.route).queue_id, s.pid, s.usename::text, 'uncalled', NULL, 1, (date_part('epoch', s.xact_start) * 1000)::bigint, s.backend_start,
                NULL, NULL, s.application_name, s.query, NULL, (k.route).observed,
                pgslots._visible_setting((k.route).key_from, s.usesysid, s.application_name), NULL, NULL, NULL
-        FROM sessions s JOIN presumed k USING (usesysid, application_name) WHERE s.uncalled AND (k.route).observed IS NOT NULL
+        FROM sessions s JOIN presumed k USING (usesysid, application_name) WHERE s.uncalled AND (k.route).observed IS NOT NULL AND s.pid <> ALL (proxied)
+          AND (pgslots._slower_than((k.route).queue_id) IS NULL
+               OR s.state = 'active' AND s.query_start < clock_timestamp() - pgslots._slower_than((k.route).queue_id))
     ), keyed AS (
         SELECT o.*, q.parent_id AS parent_now, o.state IN ('active', 'uncalled') AS running, q.active_limit, q.key_limit,
                coalesce(o.key, CASE WHEN o.state IN ('active', 'waiting') AND pgslots._key_from(q) IS NOT NULL THEN '' END) AS known_key

@@ -95,11 +95,20 @@ LANGUAGE sql VOLATILE
 RETURN pgslots._number_of(place) >= 160 AND NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) - 160))
     OR NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) + 160));
 
+-- A waiter that gives way is refused as soon as anyone waits for one of its locks. It holds this mark.
+CREATE OR REPLACE FUNCTION pgslots._gives_way() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN coalesce(nullif(current_setting('pgslots.give_way', true), '')::boolean, false);
+
+CREATE OR REPLACE FUNCTION pgslots._giving_way_mark() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN pgslots._signal(0, 2);
+
 -- What every waiter holds, for the views. The mark of weight 1 is all that the express path probes.
 CREATE OR REPLACE FUNCTION pgslots._waiting_marks(route pgslots._route, weight integer, arrived bigint) RETURNS bigint[]
 LANGUAGE sql STABLE
-RETURN array_cat(CASE WHEN route.key <> '' THEN pgslots._spell(route.key) END,
-                 ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, weight), pgslots._key('arrived', 0, arrived)]);
+RETURN CASE WHEN route.key <> '' THEN pgslots._spell(route.key) END || CASE WHEN pgslots._gives_way() THEN ARRAY[pgslots._giving_way_mark()] END
+    || ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, weight), pgslots._key('arrived', 0, arrived)];
 
 -- Whoever came before max_waiting was set or lowered may have no seat below it, and holds seat 0 to make newcomers count. A
 -- standby learns of the change a little late.

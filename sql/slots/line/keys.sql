@@ -67,6 +67,10 @@ CREATE OR REPLACE FUNCTION pgslots._signal(subject bigint, what bigint) RETURNS 
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._key('signal', 0, pgslots._long_number_of(hashint8extended(subject, what)));
 
+CREATE OR REPLACE FUNCTION pgslots._proxied_mark() RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN pgslots._signal(0, 3);
+
 -- The first 25 bytes of a user's key, five to a lock, each after 4 bits that number it.
 CREATE OR REPLACE FUNCTION pgslots._spell(key text) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$

@@ -63,7 +63,8 @@ BEGIN
             ELSIF pgslots._must_stop(until, version, waiter.heard) THEN
                 RETURN 'stop';
             END IF;
-            earlier := moment;
+            -- The watch takes a tenth of the time at most, however many locks the server has.
+            earlier := greatest(earlier, moment + 10 * (pgslots._now() - moment));
         END IF;
         PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity));
     END LOOP;
@@ -118,7 +119,8 @@ BEGIN
 
         FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
             IF 0 = ALL (waiter.places[line.depth + 1:]) THEN
-                until := least(until, pgslots._now() + pgslots._patience());
+                -- Only those who sit keep the watch, and hear the alarm.
+                until := least(until, pgslots._now() + CASE WHEN pgslots._gives_way() THEN 20 ELSE pgslots._patience() END);
                 -- In the first line those ahead came earlier, so the queue's timeout is for the first of them to watch.
                 PERFORM pgslots._await(line.gate, true, pgslots._time_until(
                     waiter.arrived + least(waiter.timeout, CASE WHEN outcome IS NOT NULL THEN route.queue_timeout_ms END)));

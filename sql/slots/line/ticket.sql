@@ -133,7 +133,7 @@ DECLARE
     released boolean := false;
 BEGIN
     FOR key IN SELECT l.key FROM pgslots._locks() l
-               WHERE l.pid = pg_backend_pid() AND l.mode = 'ShareLock' AND pgslots._kind_of(l.key) <> 'consumer' LOOP
+               WHERE l.pid = pg_backend_pid() AND l.mode = 'ShareLock' AND pgslots._kind_of(l.key) <> 'consumer' AND l.key <> pgslots._proxied_mark() LOOP
         WHILE pgslots._unlock_for_session(ARRAY[key]) LOOP
             released := true;
         END LOOP;

@@ -1,6 +1,7 @@
 -- Deadlocks that PostgreSQL cannot see, because the first in line sleeps instead of blocking on a slot. There is one rule:
 -- a waiter that a holder of its own family of queues is waiting for, through any locks and any other lines, gets an error.
 -- Anyone who has waited two seconds for a table or a row counts as such a holder, since that wait may have no end either.
+-- For a waiter that gives way, so does anyone who waits for any lock but ours, however briefly.
 --
 -- One first in line keeps the watch for the whole database. When it finds such waiters it sounds the alarm, which wakes each
 -- line from the front. Those whom it accuses then look for themselves.
@@ -15,17 +16,25 @@ CREATE OR REPLACE FUNCTION pgslots._blocking_waiters() RETURNS TABLE (pid intege
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 #variable_conflict use_column
 DECLARE
-    stuck_pids integer[];
-    suspicious boolean;
+    -- The family of those who count only for a waiter that gives way.
+    bystanders   CONSTANT integer := -1;
+    stuck_pids   integer[];
+    blocked_pids integer[];
+    giving_way   integer[];
+    suspicious   boolean;
 BEGIN
     -- Nearly always nobody waits for anything, which is much cheaper to find out.
-    SELECT array_agg(l.pid) FILTER (WHERE l.stuck), bool_or(l.holds AND (l.waits OR pgslots._blockers(l.pid) <> '{}')) INTO stuck_pids, suspicious FROM (
+    SELECT array_agg(l.pid) FILTER (WHERE l.stuck), array_agg(l.pid) FILTER (WHERE l.blocked), array_agg(l.pid) FILTER (WHERE l.gives_way),
+           bool_or(l.holds AND (l.waits OR pgslots._blockers(l.pid) <> '{}'))
+    INTO stuck_pids, blocked_pids, giving_way, suspicious FROM (
         SELECT l.pid, bool_or(pgslots._kind_of(l.key) IN ('admitted', 'lane')) AS holds, bool_or(pgslots._kind_of(l.key) = 'arrived') AS waits,
-               bool_or(l.locktype NOT IN ('advisory', 'virtualxid')) AS stuck
+               bool_or(l.waitstart < clock_timestamp() - interval '2 s' AND l.locktype NOT IN ('advisory', 'virtualxid')) AS stuck,
+               bool_or(NOT l.granted) AS blocked, bool_or(l.key = pgslots._giving_way_mark()) AS gives_way
         FROM pgslots._locks() l
-        WHERE l.waitstart < clock_timestamp() - interval '2 s' OR l.key BETWEEN pgslots._key('arrived', 0, 0) AND pgslots._key('consumer', 0, -1)
+        WHERE NOT l.granted AND pgslots._kind_of(l.key) IS NULL OR l.key = pgslots._giving_way_mark()
+           OR l.key BETWEEN pgslots._key('arrived', 0, 0) AND pgslots._key('consumer', 0, -1)
         GROUP BY l.pid) l;
-    IF stuck_pids IS NULL AND suspicious IS NOT TRUE THEN
+    IF stuck_pids IS NULL AND (blocked_pids IS NULL OR giving_way IS NULL) AND suspicious IS NOT TRUE THEN
         RETURN;
     END IF;
     RETURN QUERY
@@ -46,13 +55,16 @@ BEGIN
         UNION
         SELECT NULL, s.pid, s.pid FROM unnest(stuck_pids) s (pid) WHERE s.pid NOT IN (SELECT w.pid FROM waiters w)
         UNION
+        SELECT bystanders, b.pid, b.pid FROM unnest(blocked_pids) b (pid) WHERE b.pid NOT IN (SELECT w.pid FROM waiters w)
+        UNION
         SELECT c.family, next.pid, c.pid
         FROM chain c LEFT JOIN waiters w ON w.pid = c.pid, LATERAL (
             SELECT unnest(pgslots._blockers(c.pid)) WHERE w.pid IS NULL
             UNION ALL
             SELECT h.pid FROM holders h WHERE h.family = w.family AND w.family <> c.family) next (pid)
     )
-    SELECT c.pid, min(c.blocked) FROM chain c JOIN waiters w ON w.pid = c.pid AND w.family = coalesce(c.family, w.family)
+    SELECT c.pid, min(c.blocked) FROM chain c JOIN waiters w ON w.pid = c.pid
+    WHERE w.family = coalesce(c.family, w.family) OR c.family = bystanders AND w.pid = ANY (giving_way)
     GROUP BY c.pid, w.line_id, w.rank HAVING c.pid = pg_backend_pid() OR NOT pgslots._stays_away(w.line_id, w.rank);
 END
 $$;
@@ -62,14 +74,15 @@ CREATE OR REPLACE FUNCTION pgslots._alarm(pid integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._signal(pid, 0);
 
--- Whether the caller, which has slept since that time, has the watch and has found someone. It looks every 750 ms. After
--- an alarm it looks more often, because an index build waits for one transaction after another.
+-- Whether the caller, which has slept since that time, has the watch and has found someone. It looks every 750 ms, or 50 while
+-- someone gives way. After an alarm it looks more often, because an index build waits for one transaction after another.
 CREATE OR REPLACE FUNCTION pgslots._watch(since bigint, heard bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    period integer := CASE WHEN since < heard + 1000 THEN 20 ELSE 750 END;
+    period integer := CASE WHEN since < heard + 1000 THEN 20
+                           WHEN pgslots._gives_way() OR NOT pgslots._nobody_holds(pgslots._giving_way_mark()) THEN 50 ELSE 750 END;
 BEGIN
-    IF pgslots._now() / period = since / period OR NOT pg_try_advisory_xact_lock(pgslots._signal(0, 1)) THEN
+    IF pgslots._now() / period <= since / period OR NOT pg_try_advisory_xact_lock(pgslots._signal(0, 1)) THEN
         RETURN false;
     END IF;
     RETURN EXISTS (SELECT FROM pgslots._blocking_waiters());
