@@ -6,7 +6,8 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
 
 const privilegesCure = "After a restore without privileges, run pgslots migrate as the owner of schema pgslots. " +
@@ -28,9 +29,13 @@ type admission struct {
 	owes bool
 	// settings are given to the acquire, as pairs of a name and a value, which is in hex.
 	settings rows
+	gathered bool
+	route    *route
+	// candidate is set for a statement that may yet prove quick.
+	candidate *triage.Waiter
 	// asked says that there was a call for a slot, and destination has its queue and key, if those are to be logged.
-	asked       bool
-	destination rows
+	asked, wentAhead bool
+	destination      rows
 	// escort goes to the server in one write with the message.
 	escort *call
 }
@@ -39,6 +44,9 @@ type admission struct {
 func (s *session) admit(r *request, hasSlot bool) error {
 	a := &admission{detour: s.newDetour(), request: r, started: time.Now(), next: waiting, owes: hasSlot}
 	err := a.obtain()
+	if a.candidate != nil {
+		a.candidate.Leave()
+	}
 	if err == nil && a.failure == nil {
 		err = a.resume()
 	}
@@ -52,10 +60,13 @@ func (s *session) admit(r *request, hasSlot bool) error {
 		s.exchange.open = s.exchange.open || a.escort != nil
 		s.sent(r)
 	} else {
-		s.grant = grant{}
+		s.turn = turn{}
 		s.become(refusing)
 	}
 	s.mu.Unlock()
+	if r.run != nil {
+		r.run.Withdraw()
+	}
 
 	if a.failure == nil && a.escort != nil {
 		return a.forwardEscorted()
@@ -68,12 +79,12 @@ func (s *session) admit(r *request, hasSlot bool) error {
 		a.present = a.present && (a.escort == nil || a.inPlace)
 		return a.refuse()
 	}
-	return s.forward(r.header)
+	return s.forward(r)
 }
 
 // obtain takes each step in turn, until one of them decides.
 func (a *admission) obtain() error {
-	for _, step := range []func() error{a.getPastFailure, a.chooseWhereToWait, a.continueTurn, a.checkSchema, a.gatherSettings, a.checkPooler, a.wait} {
+	for _, step := range []func() error{a.getPastFailure, a.chooseWhereToWait, a.checkSchema, a.findRoute, a.continueTurn, a.sort, a.checkPooler, a.wait} {
 		if err := step(); err != nil || a.failure != nil || a.next != waiting {
 			return a.excuse(err)
 		}
@@ -100,6 +111,14 @@ func (a *admission) excuse(err error) error {
 func (a *admission) ask(statements ...statement) (err error) {
 	a.failure, err = a.run(statements...)
 	return err
+}
+
+// noTimeout keeps the client's statement_timeout from the statements that follow, where that can be undone.
+func (a *admission) noTimeout() []statement {
+	if a.inPlace && !a.tx.explicit {
+		return nil
+	}
+	return commands(noTimeoutSQL)
 }
 
 // getPastFailure is for a message that rolls a failed transaction back, and goes on to work. To roll back twice does no harm.
@@ -141,8 +160,10 @@ func (a *admission) checkSchema() error {
 	}
 	if warning, passes := unqueued[a.schema]; passes {
 		a.proxy.logOnce(warning, a.hello.database)
-		a.next = passing
-		a.keep(grant{until: a.probed.Add(recheckInterval)})
+		probed := a.probed.Sub(processStart)
+		a.mu.Lock()
+		a.next, a.routes = passing, routes{all: []route{{applies: true}}, read: probed, confirmed: a.proxy.confirm(a.account, probed)}
+		a.mu.Unlock()
 	}
 	return nil
 }
@@ -155,6 +176,10 @@ var unqueued = map[schema]string{
 // gatherSettings finds what the acquire should see. The client's own settings of this transaction are not in force in the
 // proxy's, and nor are those that start its message. So it tries them out behind a savepoint, and notes the values that matter.
 func (a *admission) gatherSettings() error {
+	if a.gathered {
+		return nil
+	}
+	a.gathered = true
 	steps, open := a.stepsToTry(), commands(savepointSQL)
 	if a.inPlace {
 		open = nil // The detour has one.
@@ -166,11 +191,8 @@ func (a *admission) gatherSettings() error {
 		if a.failure != nil && a.failure.Code != queryCanceled && reached == nil && !a.lost {
 			a.failure = nil // The client will get that error from its own SET, in its place.
 		}
-		if err != nil || a.failure != nil {
-			return err
-		}
+		return err
 	}
-	a.settings = append(a.settings, a.tagSettings(a.request.text.Tags)...)
 	return nil
 }
 

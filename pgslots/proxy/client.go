@@ -5,7 +5,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 // move is what must happen next to a message of the client's.
@@ -31,15 +31,13 @@ func (s *session) fromClient(h header) error {
 			return err
 		}
 	}
-	// A backend whose client leaves in the middle of a release logs that as a lost connection.
-	for h.kind == terminate && s.isTidying() {
-		if err := s.pause(nil); err != nil {
-			return err
-		}
+	if h.kind == terminate {
+		return s.terminate(h)
 	}
 	if rides(h.kind) || s.hello.replication {
 		s.mu.Lock()
 		s.exchange.sent(h.kind)
+		s.setFeeding(s.exchange.copying())
 		s.mu.Unlock()
 		return s.client.forward(h, s.server)
 	}
@@ -61,7 +59,7 @@ func (s *session) fromClient(h header) error {
 		}
 		switch next {
 		case forward:
-			return s.forward(h)
+			return s.forward(&r)
 		case standBy:
 			err = s.pause(nil)
 		case catchUp:
@@ -75,30 +73,11 @@ func (s *session) fromClient(h header) error {
 	return err
 }
 
-func (s *session) isTidying() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.state == tidying
-}
-
 func (s *session) isClientsGo() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.keptBack = true
 	return !s.state.busy() && s.exchange.mayForward()
-}
-
-// pause sends the server what has been forwarded, and any more messages, and waits for something to change.
-func (s *session) pause(messages []byte) error {
-	if err := s.server.send(messages); err != nil {
-		return err
-	}
-	select {
-	case <-s.changed:
-		return nil
-	case <-s.ended:
-		return errEnded
-	}
 }
 
 // decide enters the state in which the move is made.
@@ -126,7 +105,7 @@ func (s *session) decide(r *request) (move, error) {
 
 func (s *session) choose(r *request) (move, state) {
 	switch {
-	case s.state.admitted(), s.exchange.skipping:
+	case s.state.admitted(), s.exchange.skipping, s.watch.continued(r) != nil:
 		return forward, s.state
 	case !s.needsSlot(r):
 		if s.state == resting && !keepsTurn(r) {
@@ -137,44 +116,70 @@ func (s *session) choose(r *request) (move, state) {
 		// The server will turn it down.
 		return forward, s.state
 	}
-	switch covered := s.grant.covers(r) && !s.grant.hidden; {
-	case s.state == resting && covered:
+	r.isWork = true
+	switch in := s.currentRoute(r.text); {
+	case s.state == resting && s.turn.covers(r, in):
 		return forward, holding
 	case s.state == resting:
 		return askForMore, waiting
-	case covered:
-		return forward, passing
+	case in != nil && s.passes(r, in):
+		return forward, unadmitted
 	}
 	return askForSlot, waiting
 }
 
 func (s *session) needsSlot(r *request) bool {
-	return r.runs() && (r.text.Works || !r.text.Asks && (slices.ContainsFunc(r.text.Lead, s.countsAsWork) || !s.tx.couldRepeat(r.steps(), s.spelling)))
+	return r.runs() && (r.text.Works || !r.text.Asks && (s.countsAsWork(r) || !s.tx.couldRepeat(r.steps(), s.spelling)))
 }
 
-func (s *session) countsAsWork(statement sqlscan.Statement) bool {
+func (s *session) countsAsWork(r *request) bool {
 	if s.proxy.QueueAllQueries {
-		return statement.Query && !statement.LetsGo
+		return slices.ContainsFunc(r.text.Lead, func(statement sqlscan.Statement) bool { return statement.Query && !statement.LetsGo })
 	}
-	return statement.Shape != 0 && s.proxy.slow.has(shape{s.hello.account(), statement.Shape})
+	return s.hasProvedSlow(r)
 }
 
 // sent notes a message that is about to be forwarded. The caller holds mu.
 func (s *session) sent(r *request) {
 	s.keptBack, s.canceled = false, false
-	if !s.exchange.skipping {
-		if r.kind == parse || r.kind == closeObject {
-			s.prepared.sent(r)
-		} else if r.text != nil {
-			s.prepared.forget(r.text.Forgets)
-			s.spelling.unsure = s.spelling.unsure || r.mayRespell()
-			if r.text.Unsettles {
-				s.grant, s.keepalives = grant{}, false
-			}
-		}
-		if !s.state.admitted() {
-			s.tx.sent(r)
+	skipped := s.exchange.skipping
+	if s.exchange.sent(r.kind); skipped {
+		return
+	}
+	if r.kind == parse || r.kind == closeObject {
+		s.prepared.sent(r)
+	} else if r.text != nil {
+		s.prepared.follow(r.text)
+		s.spelling.unsure = s.spelling.unsure || r.mayRespell()
+		s.doubtRoutes(r)
+		if r.text.Unsettles {
+			s.turn, s.keepalives = turn{}, false
 		}
 	}
-	s.exchange.sent(r.kind)
+	if !s.state.admitted() {
+		s.tx.sent(r)
+	}
+	s.time(r)
+}
+
+// forward passes on a message of the client's.
+func (s *session) forward(r *request) error {
+	isLong := r.size > bufferSize
+	// Any message stops the server's idle timer, which a long one might outlast.
+	if r.flushesFirst || isLong && s.serverStatus() == statusIdle {
+		if err := s.server.queue(flushMessage); err != nil {
+			return err
+		}
+	}
+	if isLong {
+		s.feed(true)
+		defer s.feed(false)
+	}
+	return s.client.forward(r.header, s.server)
+}
+
+func (s *session) feed(feeding bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setFeeding(feeding || s.exchange.copying())
 }

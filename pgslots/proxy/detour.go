@@ -6,6 +6,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgslots/pgslots/internal/admit"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 const (
@@ -30,6 +31,8 @@ type detour struct {
 	inPlace, guarded bool
 	// undo says that it must not be committed. lost says that an error has ended one that had to stay in place.
 	undo, lost bool
+	// comment goes before the COMMIT of its own transaction.
+	comment string
 }
 
 // newDetour needs a busy state.
@@ -52,7 +55,7 @@ func (d *detour) start(body ...statement) (*call, error) {
 		all = append(all, d.leaving()...)
 	}
 	if len(body) > 0 {
-		all = append(append(append(all, statement{sql: admit.BeginPlain}), body...), statement{sql: "COMMIT"})
+		all = append(append(append(all, statement{sql: admit.BeginPlain}), body...), statement{sql: d.comment + "COMMIT"})
 	}
 	steps := d.tx.steps
 	if len(body) > 0 && !d.tx.explicit {
@@ -138,6 +141,11 @@ func (d *detour) learnModes() (*pgproto3.ErrorResponse, error) {
 }
 
 func (d *detour) release() error {
+	d.mu.Lock()
+	if d.condition != nil && d.condition.setting != "" {
+		d.comment = sqlscan.ConditionNote(d.condition.setting, d.condition.pattern)
+	}
+	d.mu.Unlock()
 	statements := commands(admit.ReleaseSQL)
 	return insist(func() (*pgproto3.ErrorResponse, error) {
 		defer func() { statements = commands(noTimeoutSQL, admit.ReleaseSQL) }()

@@ -23,7 +23,8 @@ func (a *admission) waitInEscort(wanted admit.Call) error {
 		if err := a.ask(statement{sql: "SELECT " + expr, arguments: arguments, into: &answer}); err != nil || a.failure != nil {
 			return err
 		} else if answer.at(0) == shared {
-			return a.foundPooler()
+			a.foundPooler()
+			return nil
 		}
 	}
 	statements := slices.Concat(set(a.settings, true), a.beforeWait())
@@ -33,7 +34,7 @@ func (a *admission) waitInEscort(wanted admit.Call) error {
 	statements[len(statements)-1].into = &answer
 	a.next, a.escort = holding, &call{statements: statements, then: func() {
 		if answer.at(0) != "admitted" {
-			a.asked = answer.at(0) != "unlimited"
+			a.asked, a.wentAhead = answer.at(0) != "unlimited", answer.at(0) == "passed"
 			a.become(passing)
 		}
 	}}
@@ -57,14 +58,14 @@ func (a *admission) forwardEscorted() error {
 		}
 		a.report()
 	})
-	return a.forward(a.request.header)
+	return a.forward(a.request)
 }
 
 // endEscort hands the server's next messages to the client, starting with any failure.
 func (s *session) endEscort(c *call, failure *pgproto3.ErrorResponse) error {
 	defer close(c.done)
 	s.mu.Lock()
-	s.call = nil
+	s.call, s.watch.since = nil, s.clock()
 	// The server skips a query too, until it gets a Sync.
 	skipsQuery := s.exchange.owed == 0 && (s.exchange.awaited == query || s.exchange.awaited == functionCall)
 	if failure != nil {

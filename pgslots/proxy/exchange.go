@@ -19,6 +19,8 @@ type exchange struct {
 	// owed counts the extended messages that have no answer yet. An error then makes the server skip to the next Sync.
 	owed     int
 	skipping bool
+	// answered counts those answers, and readies the ReadyForQuery messages.
+	answered, readies uint64
 	// doubtful says that the server is at work, and may or may not answer what would otherwise be awaited.
 	doubtful bool
 	// A COPY FROM is under way while the server has started more than the client has ended.
@@ -100,5 +102,5 @@ func (e *exchange) ready(status byte) {
 	if e.awaited != 0 {
 		e.owed = 0
 	}
-	e.status, e.awaited, e.doubtful, e.skipping = status, 0, false, false
+	e.status, e.awaited, e.doubtful, e.skipping, e.readies = status, 0, false, false, e.readies+1
 }

@@ -12,6 +12,8 @@ import (
 
 	"github.com/jackc/pgx/v5/pgproto3"
 	"golang.org/x/sync/semaphore"
+
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
 
 // tape is a connection that plays bytes and records what is written.
@@ -42,7 +44,7 @@ func FuzzFraming(f *testing.F) {
 		}
 
 		sink := new(tape)
-		p := &proxy{longStatements: semaphore.NewWeighted(math.MaxInt64)}
+		p := &proxy{longStatements: semaphore.NewWeighted(math.MaxInt64), triage: triage.New()}
 		s := newSession(p, &hello{conn: &tape{input: iotest.HalfReader(bytes.NewReader(input))}}, newWire(sink))
 		_ = relay(s.client, func(h header) error {
 			r, err := s.read(h)

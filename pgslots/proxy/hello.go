@@ -41,7 +41,9 @@ type hello struct {
 	cancelKey      string
 	packet         []byte
 	role, database string
-	replication    bool
+	// options are the settings that it starts with.
+	options     string
+	replication bool
 }
 
 func (h *hello) account() account { return account{h.database, h.role} }
@@ -69,6 +71,10 @@ func (h *hello) read(ctx context.Context, certificate *tls.Certificate) (err err
 				return err
 			}
 			continue
+		}
+		if bytes.HasPrefix(terminateMessage, packet) {
+			_, _ = io.ReadFull(h.conn, packet[:1])
+			return errEnded
 		}
 		length := binary.BigEndian.Uint32(packet)
 		if length < 8 || length > maxStartupPacket {
@@ -136,6 +142,7 @@ func (h *hello) parse(packet []byte) error {
 	}
 	// The server cuts names to this length, so that longer ones are no new names.
 	h.packet, h.role, h.database = packet, clipName(parameters["user"]), clipName(cmp.Or(parameters["database"], parameters["user"]))
+	h.options = parameters["options"]
 	h.replication = replicationOn.MatchString(parameters["replication"])
 	return nil
 }

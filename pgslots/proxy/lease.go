@@ -55,13 +55,3 @@ func (s *session) restartsIdleTimer() bool {
 	s.lease.suspended = false
 	return restarts
 }
-
-// forward passes on a message of the client's.
-func (s *session) forward(h header) error {
-	if h.size > bufferSize && s.serverStatus() == statusIdle {
-		if err := s.server.queue(flushMessage); err != nil {
-			return err
-		}
-	}
-	return s.client.forward(h, s.server)
-}

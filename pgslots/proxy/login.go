@@ -17,7 +17,7 @@ const scramWithBinding = "SCRAM-SHA-256-PLUS"
 // login is what the proxy learns as the client logs in to the server.
 type login struct {
 	challenged bool
-	// cannotBind says that the client was offered channel binding, and sees another certificate than the server's.
+	// cannotBind says that the server has offered channel binding, and that the client sees another certificate than the server's, or none.
 	cannotBind bool
 	cancelKey  string
 }
@@ -29,6 +29,8 @@ var (
 		"the server asked for no password, perhaps because it takes this client for the user that the proxy runs as")
 	errCannotBind = refuse(notAuthorized, "Connect with channel_binding=disable, or give the proxy the server's own certificate.",
 		"SCRAM channel binding cannot cross two TLS connections with different certificates")
+	errWouldBind = refuse(notAuthorized, "Turn the client's channel binding off (in Npgsql, Channel Binding=Disable), or give the proxy the server's own certificate.",
+		"this client would use SCRAM channel binding, so the server, which offers it to the proxy, would take the login for an attack")
 )
 
 // watchLogin looks at the server's next message, and reports whether it has dealt with it.
@@ -62,7 +64,7 @@ func (s *session) watchChallenge(h header, body []byte) (taken bool, err error) 
 	offersBinding := offer.Decode(body) == nil && slices.Contains(offer.AuthMechanisms, scramWithBinding)
 	s.mu.Lock()
 	s.login.challenged = s.login.challenged || binary.BigEndian.Uint32(body) != pgproto3.AuthTypeOk
-	s.login.cannotBind = offersBinding && s.hello.encrypted && !s.sharesCertificate()
+	s.login.cannotBind = offersBinding && (!s.hello.encrypted || !s.sharesCertificate())
 	challenged := s.login.challenged
 	s.mu.Unlock()
 
@@ -103,6 +105,11 @@ func (s *session) checkPassword(h header) error {
 	body, _, err := s.client.peekBody(h)
 	if bytes.HasPrefix(body, []byte(scramWithBinding)) {
 		return errCannotBind
+	}
+	// The flag y says that the client could bind, and believes that the server cannot.
+	var response pgproto3.SASLInitialResponse
+	if bytes.HasPrefix(body, []byte("SCRAM")) && response.Decode(body) == nil && bytes.HasPrefix(response.Data, []byte("y,")) {
+		return errWouldBind
 	}
 	return err
 }

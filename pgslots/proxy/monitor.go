@@ -41,7 +41,7 @@ func (p *proxy) checkUpstream() error {
 }
 
 func (p *proxy) answerReadiness(w http.ResponseWriter, _ *http.Request) {
-	if p.draining.Err() != nil {
+	if p.serving.Err() != nil {
 		http.Error(w, "the proxy is shutting down", http.StatusServiceUnavailable)
 	} else if p.connections.Load() >= p.capacity.Load() {
 		http.Error(w, "all connections are in use", http.StatusServiceUnavailable)
@@ -58,8 +58,10 @@ func (p *proxy) startMonitor(listener net.Listener) (stop func()) {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "pgslots_proxy_" + name, Help: help}, value)
 	}
 	p.waits = waitmetrics.New("pgslots_proxy", "database", "role")
+	p.statements = prometheus.NewCounterVec(prometheus.CounterOpts{Name: "pgslots_proxy_statements_total",
+		Help: "Statements that passed as quick or as a trial, that asked for a slot as slow, and waiters that went ahead with none."}, []string{"database", "role", "kind"})
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(p.waits,
+	registry.MustRegister(p.waits, p.statements,
 		gauge("connections", "Clients that are connected.", func() float64 { return float64(p.connections.Load()) }),
 		gauge("max_connections", "The most clients that may be connected.", func() float64 { return float64(p.capacity.Load()) }),
 		gauge("waiting", "Clients that wait for a slot.", func() float64 { return float64(p.waiting.Load()) }),
@@ -74,7 +76,7 @@ func (p *proxy) startMonitor(listener net.Listener) (stop func()) {
 	mux.HandleFunc("GET /readyz", p.answerReadiness)
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute}
 	// A connection that was kept open would stay with this proxy after another has taken the port.
-	context.AfterFunc(p.draining, func() { server.SetKeepAlivesEnabled(false) })
+	context.AfterFunc(p.serving, func() { server.SetKeepAlivesEnabled(false) })
 
 	p.Logger.Info("serving metrics", "url", "http://"+listener.Addr().String()+"/metrics")
 	var serving sync.WaitGroup

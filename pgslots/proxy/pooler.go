@@ -20,15 +20,14 @@ const (
 	leaveMarkExpr = "pg_catalog.set_config('pgslots._proxy', $1, false)"
 	// markSQL gives the backend, the mark that a proxy has left on it, and whether it has an admission. It leaves the mark $1.
 	markSQL = "SELECT " + admit.BackendExpr + ", " + markExpr + ", pg_catalog.current_setting('pgslots.admission', true)" + differs + "'', " + leaveMarkExpr
-	// limitedSQL says whether the session has a limit, and leaves nothing behind.
-	limitedSQL = "SELECT CASE WHEN pgslots.slot_try_acquire() THEN pgslots.slot_widen(1) IS NOT NULL ELSE true END"
-	shared     = "shared"
+	shared  = "shared"
 )
 
 // backend is the server's process for a session.
 type backend struct {
 	// identity is its answer to admit.BackendExpr. A direct one has no mark.
 	identity, mark string
+	pid            string
 }
 
 // unlessShared makes expr give shared instead if it reaches another backend, or one that another client has used since.
@@ -47,38 +46,25 @@ func (s *session) markBackend() error {
 	if err := s.look(statement{sql: markSQL, arguments: []string{mark}, into: &found}); err != nil || found == nil {
 		return err
 	}
-	s.backend = backend{found.at(0), mark}
+	s.backend.identity, s.backend.mark = found.at(0), mark
 	if former := found.at(1); s.proxy.mark(s, former) || former != "" && found.at(2) == "t" {
 		s.proxy.condemn(s.hello.account())
 	}
 	return nil
 }
 
-func (a *admission) foundPooler() error {
+func (a *admission) foundPooler() {
 	a.proxy.condemn(a.hello.account())
-	a.owes = false
-	if err := a.checkPooler(); err != nil || a.failure != nil || a.next != waiting {
-		return err
-	}
-	return errPooler // A reload has come in between.
-}
-
-// checkPooler refuses a limited role behind a transaction pooler. Others come to no harm there.
-func (a *admission) checkPooler() error {
-	if a.backend.mark == "" || !a.proxy.isCondemned(a.hello.account()) {
-		return nil
-	}
-	var limited rows
-	if err := a.ask(append(set(a.settings, true), statement{sql: limitedSQL, into: &limited})...); err != nil || a.failure != nil {
-		return err
-	}
-	if limited.at(0) == "f" {
-		a.next = passing
-		return nil
-	}
 	a.proxy.logOnce("limited roles are refused, because the upstream is a transaction pooler. "+poolerCure, a.hello.database)
 	// The release may come upon a backend on which an earlier one has left its slot.
 	a.failure, a.asked, a.owes = errPooler.report("ERROR"), true, true
+}
+
+// checkPooler refuses a statement that needs a slot behind a transaction pooler. Others come to no harm there.
+func (a *admission) checkPooler() error {
+	if a.backend.mark != "" && a.proxy.isCondemned(a.hello.account()) {
+		a.foundPooler()
+	}
 	return nil
 }
 

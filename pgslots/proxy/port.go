@@ -11,15 +11,19 @@ import (
 	"time"
 )
 
-// Two proxies can listen on one port, so that one can replace the other with no moment at which nobody does. The system deals
-// new connections to both, so one that drains listens only while it is alone, for the sake of cancel requests.
+// Two proxies can listen on one port, so that one can replace the other with no moment at which nobody does. Closing a
+// listener drops the connections that it has yet to accept, so new ones are steered away from it first. One that drains listens
+// only while it is alone, for the sake of cancel requests.
 //
 // A new proxy first knocks. That tells one that drains to stop listening, and keeps proxies for different servers from
 // sharing a port by mistake.
 
 const (
 	knockTimeout = 2 * time.Second
-	welcome      = "pgslots"
+	// handshakeTime is for the connections that were on their way when the steering changed.
+	handshakeTime                = 100 * time.Millisecond
+	olderListener, newerListener = 0, 1
+	welcome                      = "pgslots"
 	// knockPrefix makes a knock a cancel request for process 0, which does no harm to whatever else may have the port.
 	knockPrefix = "\x00\x00\x00\x00" + welcome
 )
@@ -29,6 +33,8 @@ type port struct {
 	mu       sync.Mutex
 	listener net.Listener
 	closed   bool
+	// isNewer says that another proxy had the port before, and isOlder that one has come since.
+	isNewer, isOlder bool
 }
 
 func isTaken(ctx context.Context, address string) bool {
@@ -59,7 +65,8 @@ func openPort(ctx context.Context, address, flag string, mayShare bool) (*port, 
 	if err != nil {
 		return nil, fmt.Errorf("%w; choose another %s", err, flag)
 	}
-	return &port{listener: listener}, nil
+	steer(listener, newerListener)
+	return &port{listener: listener, isNewer: mayShare}, nil
 }
 
 func (p *port) current() net.Listener {
@@ -86,22 +93,43 @@ func (p *port) Close() error {
 	return p.listener.Close()
 }
 
-// giveWay closes the port if another proxy has it too. The only way to tell is to close it, and see whether it is free.
-func (p *port) giveWay() {
+// giveWay closes the port if another proxy has it too, and says so. The only way to tell is to close it, and see whether it is free.
+func (p *port) giveWay() bool {
 	if p == nil {
-		return
+		return false
 	}
+	p.mu.Lock()
+	if p.isNewer && !p.isOlder {
+		steer(p.listener, olderListener)
+	}
+	wasShared := p.isNewer || p.isOlder
+	p.isNewer, p.isOlder = false, false
+	p.mu.Unlock()
+	if wasShared {
+		time.Sleep(handshakeTime)
+	}
+
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
-		return
+		return false
 	}
 	ctx, address := context.Background(), p.listener.Addr().String()
 	_ = p.listener.Close()
-	if p.closed = true; !isTaken(ctx, address) {
-		if listener, err := sharing.Listen(ctx, "tcp", address); err == nil {
-			p.listener, p.closed = listener, false
-		}
+	if p.closed = true; isTaken(ctx, address) {
+		return true
+	}
+	if listener, err := sharing.Listen(ctx, "tcp", address); err == nil {
+		p.listener, p.closed = listener, false
+	}
+	return false
+}
+
+func (p *port) noteNewcomer() {
+	if p != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.isOlder = true
 	}
 }
 
@@ -129,14 +157,17 @@ func knock(ctx context.Context, address, upstream string) bool {
 func (p *proxy) answerKnock(conn net.Conn, key string) {
 	from, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
 	to, _, _ := net.SplitHostPort(conn.LocalAddr().String())
-	draining := p.draining.Err() != nil
+	draining := p.serving.Err() != nil
 	if p.port == nil || from != to && !isLocal(conn.RemoteAddr()) || !draining && key != knockKey(p.Upstream) {
 		return
 	}
 	if draining {
 		_ = p.port.Close()
 		// The newcomer opens its metrics port in the meantime.
-		time.AfterFunc(100*time.Millisecond, p.metricsPort.giveWay)
+		time.AfterFunc(handshakeTime, func() { p.metricsPort.giveWay() })
+	} else {
+		p.port.noteNewcomer()
+		p.metricsPort.noteNewcomer()
 	}
 	p.Logger.Info("another proxy is taking this port")
 	_, _ = conn.Write([]byte(welcome))

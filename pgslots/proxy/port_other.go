@@ -8,3 +8,5 @@ import "net"
 var sharing net.ListenConfig
 
 const canShare = false
+
+func steer(net.Listener, uint32) {}

@@ -3,7 +3,7 @@ package proxy
 import (
 	"slices"
 
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 // maxPrepared bounds the statements that a session is known to have. One beyond it counts as work.
@@ -58,9 +58,9 @@ func (p *preparedStatements) failed() {
 	p.unconfirmed = nil
 }
 
-// forget takes the names of sqlscan.Text.Forgets. SQL cannot name the unnamed statement.
-func (p *preparedStatements) forget(names []string) {
-	for _, name := range names {
+// follow takes a text that is run. SQL cannot name the unnamed statement.
+func (p *preparedStatements) follow(text *sqlscan.Text) {
+	for _, name := range text.Forgets {
 		if name != "" {
 			delete(p.byName, clipName(name))
 			continue
@@ -68,5 +68,10 @@ func (p *preparedStatements) forget(names []string) {
 		unnamed := p.byName[""]
 		clear(p.byName)
 		p.put("", unnamed)
+	}
+	for _, part := range text.Parts {
+		if part.Verb == sqlscan.Prepares && part.Name != "" {
+			p.put(clipName(part.Name), &prepared{text: sqlscan.Running(part.Shape)})
+		}
 	}
 }

@@ -58,7 +58,9 @@ func (a *admission) refuse() error {
 		return err
 	}
 	a.mu.Lock()
-	a.keptBack, a.canceled = false, false
+	if a.keptBack, a.canceled = false, false; a.exchange.status == statusIdle {
+		a.endTransaction()
+	}
 	a.mu.Unlock()
 	return a.enter(unadmitted)
 }

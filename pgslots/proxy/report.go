@@ -6,8 +6,12 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/pgslots/pgslots/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/waitmetrics"
 	"github.com/pgslots/pgslots/pgslots"
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
 
 // report counts and logs an attempt to take a slot. A client that hung up counts as one that canceled.
@@ -30,6 +34,14 @@ func (a *admission) report() {
 		}
 	}
 	p, who := a.proxy, a.hello.account()
+	if a.route.sorts() {
+		a.tally.count(triage.Slow)
+	}
+	if a.wentAhead {
+		a.tally.countAs("went_ahead")
+		p.Logger.Info("a waiter went ahead with no slot, because others were waiting for its locks",
+			"database", who.database, "role", who.role, "shape", a.request.text.Outline())
+	}
 	if p.waits != nil {
 		p.waits.Record(wait, who.database, who.role)
 	}
@@ -43,4 +55,42 @@ func (a *admission) report() {
 			"queue", string(queue), "key", string(key), "database", who.database, "role", who.role,
 			"client", a.client.conn.RemoteAddr().String(), "statement", a.request.text.Excerpt())
 	}
+}
+
+func (s *session) logShape(text *sqlscan.Text, slow bool, took time.Duration) {
+	message := "a shape has become quick"
+	if slow {
+		message = "a shape has become slow"
+	}
+	s.proxy.Logger.Info(message, "took", took.Round(time.Millisecond/10), "database", s.hello.database, "role", s.hello.role, "shape", text.Outline())
+}
+
+// tally counts a session's statements, if there are metrics.
+type tally struct {
+	statements *prometheus.CounterVec
+	who        account
+	// quick saves looking up the commonest.
+	quick prometheus.Counter
+}
+
+func (t *tally) count(verdict triage.Verdict) {
+	switch {
+	case t.statements == nil:
+	case verdict == triage.Trial:
+		t.countAs("trial")
+	case verdict == triage.Slow:
+		t.countAs("slow")
+	case t.quick == nil:
+		t.quick = t.countAs("quick")
+	default:
+		t.quick.Inc()
+	}
+}
+
+func (t *tally) countAs(kind string) (counter prometheus.Counter) {
+	if t.statements != nil {
+		counter = t.statements.WithLabelValues(waitmetrics.Labels(t.who.database, t.who.role, kind)...)
+		counter.Inc()
+	}
+	return counter
 }

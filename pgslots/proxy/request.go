@@ -4,7 +4,8 @@ import (
 	"bytes"
 	"encoding/binary"
 
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
 
 // The proxy reads a statement of up to maxStatement bytes whole, for the tags at its end. All that are longer than a buffer
@@ -28,6 +29,15 @@ type request struct {
 	spelling spelling
 	// borrowed is its share of maxLongStatements.
 	borrowed int64
+
+	// shape is that of what it runs. declares and fetches name its cursor.
+	shape             sqlscan.Shape
+	declares, fetches string
+	// isWork says that it would take a slot in a queue with no slower_than, and run is set if it passes as quick or as a trial.
+	isWork bool
+	run    *triage.Run
+	// reroutes says that it may change the session's routes, and flushesFirst that a Flush must go ahead of it.
+	reroutes, flushesFirst bool
 }
 
 // runs says that the server would do more than prepare.
@@ -53,7 +63,7 @@ func (r *request) endsUnnamedPortal(p *portal) bool {
 func (r *request) steps() (steps []step) {
 	if r.text != nil {
 		for _, statement := range r.text.Lead {
-			steps = append(steps, step{Statement: statement, spelling: r.spelling})
+			steps = append(steps, step{Statement: statement, spelling: r.spelling, isWork: r.isWork})
 		}
 	}
 	return steps
@@ -68,7 +78,7 @@ func cutName(body []byte) (name string, rest []byte) {
 func clipName(name string) string { return name[:min(len(name), 63)] }
 
 // opaque is what a function call runs, or a cursor that is executed as a portal.
-var opaque = &sqlscan.Text{Works: true}
+var opaque = sqlscan.Running(sqlscan.Shape{Hash: sqlscan.Hash("opaque")})
 
 // read leaves the message to be forwarded or skipped. The caller gives r.borrowed back.
 func (s *session) read(h header) (r request, err error) {
@@ -82,9 +92,9 @@ func (s *session) read(h header) (r request, err error) {
 	s.mu.Unlock()
 
 	most := bufferSize
-	if h.size > bufferSize && (h.kind == parse || h.kind == query && !admitted) {
-		if wanted := min(h.size, maxStatement); s.proxy.longStatements.TryAcquire(int64(wanted)) {
-			most, r.borrowed = wanted, int64(wanted)
+	if h.size > bufferSize && h.size <= maxStatement && (h.kind == parse || h.kind == query && !admitted) {
+		if s.proxy.longStatements.TryAcquire(int64(h.size)) {
+			most, r.borrowed = h.size, int64(h.size)
 		} else {
 			s.proxy.logOnce("too many long statements wait at once, so some count as work, and lose the tags at their end", "")
 		}
@@ -93,6 +103,7 @@ func (s *session) read(h header) (r request, err error) {
 	if err != nil {
 		return r, err
 	}
+	var binding []byte
 	switch h.kind {
 	case query, parse:
 		if h.kind == parse {
@@ -105,7 +116,7 @@ func (s *session) read(h header) (r request, err error) {
 			r.bound = s.client.bindFollows(h, r.name)
 		}
 	case bind:
-		s.readBind(&r, body)
+		binding = s.readBind(&r, body)
 	case execute:
 		r.portal, _ = cutName(body)
 		s.mu.Lock()
@@ -121,21 +132,29 @@ func (s *session) read(h header) (r request, err error) {
 	case functionCall:
 		r.text = opaque
 	}
+	if r.runs() {
+		s.mu.Lock()
+		if s.findShape(&r); h.kind != parse {
+			s.noteSettings(&r, binding)
+		}
+		s.mu.Unlock()
+	}
 	return r, nil
 }
 
-func (s *session) readBind(r *request, body []byte) {
-	var rest []byte
+// readBind gives what follows the names.
+func (s *session) readBind(r *request, body []byte) (rest []byte) {
 	r.portal, rest = cutName(body)
-	r.name, _ = cutName(rest)
+	r.name, rest = cutName(rest)
 	s.mu.Lock()
 	statement := s.prepared.byName[r.name]
 	s.mu.Unlock()
 	if statement == nil {
 		r.text = sqlscan.Unknown()
-		return
+	} else {
+		r.text, r.spelling = statement.text, statement.spelling
 	}
-	r.text, r.spelling = statement.text, statement.spelling
+	return rest
 }
 
 // bindFollows looks only at what has arrived. After a wrong "no" the Parse runs first, and the Bind waits.

@@ -12,9 +12,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/pgslots/pgslots/internal/waitmetrics"
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
 
 const (
@@ -33,14 +36,20 @@ type proxy struct {
 	// port is nil for a listener of the caller's.
 	port, metricsPort                  *port
 	strangers, clients, longStatements *semaphore.Weighted
-	// draining ends when no new transaction may start, and living when those under way have finished or had their time.
-	draining, living context.Context
-	slow             slowShapes
+	// serving ends when the proxy is told to stop, draining when no new transaction may start, and living when those under way
+	// have finished or had their time.
+	serving, draining, living context.Context
+	triage                    *triage.Triage
+	// confirmed has the uptime at which each set of rules was last read.
+	confirmed *lru.Cache[uint64, *atomic.Int64]
 
 	// capacity bounds the connections. Unless it was given, each login learns it from the server.
 	capacity, connections, waiting atomic.Int64
-	waits                          *waitmetrics.Waits
-	health                         health
+	// handling counts those that have been accepted, whatever they turn out to be.
+	handling   atomic.Int64
+	waits      *waitmetrics.Waits
+	statements *prometheus.CounterVec
+	health     health
 
 	mu sync.Mutex
 	// sessions are by the process id and secret of their cancel requests, and marks by what they left on their backends.
@@ -62,9 +71,10 @@ func newProxy(config Config) (*proxy, error) {
 	}
 	p := &proxy{
 		Config: config, strangers: semaphore.NewWeighted(maxStrangers), clients: semaphore.NewWeighted(math.MaxInt64),
-		longStatements: semaphore.NewWeighted(maxLongStatements), slow: slowShapes{members: map[shape]bool{}},
+		longStatements: semaphore.NewWeighted(maxLongStatements), triage: triage.New(),
 		sessions: map[string]*session{}, marks: map[string]*session{}, pooled: map[account]bool{}, logged: map[string]bool{},
 	}
+	p.confirmed, _ = lru.New[uint64, *atomic.Int64](defaultMaxConnections) // Only a size below 1 is an error.
 	p.capacity.Store(int64(cmp.Or(config.MaxConnections, defaultMaxConnections)))
 	p.upstream.Store(upstream)
 	p.certificate.Store(config.Certificate)
@@ -112,9 +122,11 @@ func ListenAndServe(ctx context.Context, address string, config Config) error {
 }
 
 func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
-	var drain, kill context.CancelFunc
-	p.draining, drain = context.WithCancel(ctx)
+	var stop, drain, kill context.CancelFunc
 	p.living, kill = context.WithCancel(context.WithoutCancel(ctx))
+	p.draining, drain = context.WithCancel(p.living)
+	p.serving, stop = context.WithCancel(ctx)
+	defer stop()
 	defer drain()
 	defer kill()
 	if p.metricsPort != nil {
@@ -124,41 +136,34 @@ func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
 
 	var all sync.WaitGroup
 	all.Go(p.reloadOnRequest)
+	p.handling.Add(1)
 	all.Go(func() {
+		defer p.handling.Add(-1)
 		err = p.accept(listener, &all)
-		drain()
+		stop()
 	})
-	<-p.draining.Done()
+	<-p.serving.Done()
+	defer time.AfterFunc(p.ShutdownTimeout, kill).Stop()
 	if p.port == nil || !canShare {
 		_ = listener.Close()
 	}
 	if !canShare && p.metricsPort != nil {
 		_ = p.metricsPort.Close()
 	}
-	p.giveWay()
+	hasSuccessor := p.giveWay()
+	if !hasSuccessor {
+		drain()
+	}
 	p.Logger.Info("draining", "connections", p.connections.Load())
-
-	defer time.AfterFunc(p.ShutdownTimeout, kill).Stop()
+	if hasSuccessor {
+		p.linger()
+		drain()
+	}
 	_ = p.clients.Acquire(p.living, math.MaxInt64)
 	kill()
 	_ = listener.Close()
 	all.Wait()
 	return err
-}
-
-// giveWay leaves the ports to any other proxy that has them. It looks once a second at most, since a look drops the
-// connections that have yet to be accepted.
-func (p *proxy) giveWay() {
-	p.mu.Lock()
-	due := time.Since(p.gaveWay) >= time.Second
-	if due {
-		p.gaveWay = time.Now()
-	}
-	p.mu.Unlock()
-	if due {
-		p.port.giveWay()
-		p.metricsPort.giveWay()
-	}
 }
 
 func (p *proxy) reloadOnRequest() {
@@ -191,10 +196,11 @@ func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error
 		conn, err := listener.Accept()
 		switch {
 		case err == nil:
+			p.handling.Add(1)
 			connections.Go(func() { p.handle(conn) })
-		case errors.Is(err, net.ErrClosed) && p.draining.Err() == nil:
+		case errors.Is(err, net.ErrClosed) && p.serving.Err() == nil:
 			return err
-		case p.draining.Err() != nil:
+		case p.serving.Err() != nil:
 			return nil //nolint:nilerr // the shutdown closed the listener
 		default:
 			// Usually out of file descriptors, which ends as others disconnect.
@@ -205,6 +211,7 @@ func (p *proxy) accept(listener net.Listener, connections *sync.WaitGroup) error
 }
 
 func (p *proxy) handle(conn net.Conn) {
+	defer p.handling.Add(-1)
 	if socket, isTCP := conn.(*net.TCPConn); isTCP {
 		_ = socket.SetKeepAliveConfig(clientKeepalives)
 	}

@@ -35,22 +35,25 @@ func (s *session) follow(kind byte) {
 		s.prepared.confirmed()
 	case commandComplete, portalSuspended:
 		if len(s.tx.pending) > 0 {
-			s.learnFrom(s.tx.pending[0])
 			s.tx.completed(kind == commandComplete)
 		} else {
 			s.tx.pinned = true // The server has run something that the proxy has not read.
 		}
 	case copyInResponse:
 		s.exchange.copyStarted()
+		s.setFeeding(s.exchange.copying())
 		s.wake()
 	case errorResponse:
-		s.learnFrom(s.tx.pending...)
+		s.endLaps(true)
 		s.tx.abandon()
 		s.prepared.failed()
 		s.exchange.failed()
+		s.setFeeding(false)
 		s.wake()
 	}
 	if answers(kind) && s.exchange.owed > 0 {
+		s.exchange.answered++
+		s.answered(kind)
 		if s.exchange.owed--; s.exchange.owed == 0 && s.exchange.mayForward() {
 			s.wake()
 		}
@@ -76,23 +79,32 @@ func (s *session) ready(h header) error {
 		return nil // It answers a Sync that a failed COPY left unread.
 	}
 	s.exchange.ready(status)
+	s.endLaps(false)
 	s.spelling.unsure = false
 	s.wake()
 	if !s.exchange.idle() {
 		s.tx.explicit, s.tx.failed = status != statusIdle, status == statusFailed
 		return nil
 	}
-	s.tx = transaction{}
+	s.endTransaction()
 	switch {
 	case s.state == loggingIn:
 		s.become(replicating) // Any other login ends with a survey.
 	case s.state == passing:
 		s.become(unadmitted)
-	case s.state == holding && s.grant.turn.Left() > 0:
+	case s.state == holding && s.turn.Left() > 0:
 		s.become(resting)
 	case s.state == holding:
 		s.become(tidying)
 		go s.releaseOrEnd()
 	}
 	return s.checkShutdown()
+}
+
+// endTransaction needs mu.
+func (s *session) endTransaction() {
+	s.tx = transaction{}
+	s.closeAll()
+	s.seen.endTransaction()
+	s.routes.stale = s.routes.stale || s.routes.local
 }

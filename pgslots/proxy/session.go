@@ -6,8 +6,9 @@ import (
 	"net"
 	"os"
 	"sync"
-	"syscall"
 	"time"
+
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 var (
@@ -20,12 +21,13 @@ type session struct {
 	proxy          *proxy
 	hello          *hello
 	client, server *wire
+	// account is a hash of its database and role.
+	account uint64
+	tally   *tally
 	// changed wakes the client's goroutine when it may be able to go on.
 	changed chan struct{}
 	ended   chan struct{}
 	ending  sync.Once
-	// cause is why it has ended.
-	cause error
 	// helpers are the goroutines besides the client's.
 	helpers sync.WaitGroup
 	// hasRoom says that it counts among the server's connections. The proxy's mu guards it.
@@ -36,9 +38,7 @@ type session struct {
 	probed  time.Time
 	backend backend
 	// tagNames are the settings that tags have made in the backend, which never forgets one.
-	tagNames map[string]bool
-	// unlimited says that the latest wait found no limit.
-	unlimited bool
+	tagNames  map[string]bool
 	turnTimer *time.Timer
 
 	// mu guards the rest, and is never held while reading or writing.
@@ -49,8 +49,15 @@ type session struct {
 	exchange exchange
 	prepared preparedStatements
 	tx       transaction
-	grant    grant
+	seen     seenSettings
+	routes   routes
+	turn     turn
+	watch    stopwatch
 	call     *call
+	// condition is the route of the latest wait.
+	condition *route
+	// wary says that the latest new shape was slow, and terminated that the client has said goodbye.
+	wary, terminated bool
 	// keptBack says that a message of the client's has yet to be forwarded, and canceled that it should not be.
 	keptBack, canceled bool
 	// keepalives says that the server's session has them.
@@ -62,7 +69,8 @@ func newSession(p *proxy, hello *hello, server *wire) *session {
 	return &session{
 		proxy: p, hello: hello, client: newWire(hello.conn), server: server, tagNames: map[string]bool{},
 		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query},
-		prepared: preparedStatements{byName: map[string]*prepared{}},
+		prepared: preparedStatements{byName: map[string]*prepared{}}, watch: stopwatch{open: map[string]*timing{}},
+		account: sqlscan.Mix(sqlscan.Hash(hello.database), sqlscan.Hash(hello.role)), tally: &tally{statements: p.statements, who: hello.account()},
 	}
 }
 
@@ -84,13 +92,17 @@ func (s *session) run() {
 		s.turnTimer.Stop()
 	}
 	s.mu.Lock()
-	s.learnFrom(s.tx.pending...)
+	if s.call != nil {
+		s.watch.since = s.clock() // It was still waiting.
+	}
+	s.endLaps(true)
+	s.closeAll()
+	if s.watch.alarm != nil {
+		s.watch.alarm.Stop()
+	}
 	s.mu.Unlock()
 	s.proxy.unregister(s)
-	if (s.proxy.living.Err() != nil || errors.Is(s.cause, syscall.ETIMEDOUT)) && s.login.cancelKey != "" {
-		// A backend at work does not notice that its socket has closed.
-		s.proxy.cancelUpstream(s.login.cancelKey)
-	}
+	s.cancelAbandoned()
 }
 
 func relay(from *wire, handle func(header) error) error {
@@ -108,7 +120,6 @@ func relay(from *wire, handle func(header) error) error {
 // end closes both connections, which stops both goroutines and frees any slot.
 func (s *session) end(cause error) {
 	s.ending.Do(func() {
-		s.cause = cause
 		close(s.ended)
 		if errors.Is(cause, os.ErrDeadlineExceeded) {
 			cause = errLoginTimeout

@@ -1,55 +1,181 @@
 package proxy
 
 import (
-	"sync"
+	"slices"
+	"strings"
 	"time"
+
+	"github.com/pgslots/pgslots/internal/sqlscan"
+	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
 
-const (
-	// slowAfter is how long a statement may run with no slot before its like counts as work.
-	slowAfter = time.Second
-	maxShapes = 4096
+// followTimeout bounds a wait for a trial in the proxy, where nobody can see it. The statement then waits in line.
+const followTimeout = 100 * time.Millisecond
+
+var (
+	// harmless times the statements that look like no work. One that turns out slower counts as work.
+	harmless = &triage.Queue{SlowerThan: time.Second}
+	// unsorted times the work of a queue with no slower_than, so that the doctor can tell whether it needs one.
+	unsorted = &triage.Queue{SlowerThan: 50 * time.Millisecond}
 )
 
 // account is who a client is to the server.
 type account struct{ database, role string }
 
-type shape struct {
-	account
-	hash uint64
-}
-
-// slowShapes remembers the latest statements that looked harmless, and were not.
-type slowShapes struct {
-	mu      sync.RWMutex
-	members map[shape]bool
-	order   []shape
-}
-
-func (s *slowShapes) has(candidate shape) bool {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.members[candidate]
-}
-
-func (s *slowShapes) add(slow shape) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.members[slow] {
-		return
+// findShape gives a message the shape of what it runs, which for a prepared statement is that of its text. The caller holds mu.
+func (s *session) findShape(r *request) {
+	if r.text.Acquires {
+		return // Its time would include a wait, and it needs the slot whatever its time.
 	}
-	if len(s.order) == maxShapes {
-		delete(s.members, s.order[0])
-		s.order = s.order[1:]
+	for _, part := range r.text.Parts {
+		switch part.Verb {
+		case sqlscan.Executes:
+			if known := s.prepared.byName[clipName(part.Name)]; known != nil && len(known.text.Parts) == 1 {
+				part.Shape = known.text.Parts[0].Shape
+			}
+		case sqlscan.Fetches:
+			if len(r.text.Parts) == 1 {
+				r.fetches, r.shape = clipName(part.Name), part.Shape
+			}
+			continue
+		case sqlscan.Declares:
+			r.declares = clipName(part.Name)
+		case sqlscan.Prepares, sqlscan.Closes:
+			continue
+		case sqlscan.Runs:
+		}
+		r.shape = r.shape.Then(part.Shape)
 	}
-	s.members[slow], s.order = true, append(s.order, slow)
+	if r.shape.Hash == 0 && len(r.text.Parts) > 0 && r.text.Works {
+		r.shape = r.text.Parts[0].Shape
+	}
 }
 
-// learnFrom takes statements that have ended, in whatever way. The caller holds mu.
-func (s *session) learnFrom(steps ...step) {
-	for _, done := range steps {
-		if done.Shape != 0 && !s.state.admitted() && time.Since(done.sent) > slowAfter {
-			s.proxy.slow.add(shape{s.hello.account(), done.Shape})
+// describe needs mu.
+func (s *session) describe(r *request, in *route) triage.Statement {
+	return triage.Statement{Shape: r.shape, Account: s.account, Key: s.keyOf(r.text, in), IsTenant: in.keyFrom != "", Wary: s.wary, Backend: s.backend.pid}
+}
+
+func (r *request) mayBeSlow() bool {
+	return r.shape.Hash != 0 && slices.ContainsFunc(r.text.Lead, func(s sqlscan.Statement) bool { return s.MayBeSlow })
+}
+
+// hasProvedSlow is for a message that looks like no work. The caller holds mu.
+func (s *session) hasProvedSlow(r *request) bool {
+	return r.mayBeSlow() && s.proxy.triage.IsSlow(triage.Statement{Shape: r.shape, Account: s.account}, harmless.SlowerThan)
+}
+
+// passes says that a message that counts as work needs no slot on that route, and no wait. The caller holds mu.
+func (s *session) passes(r *request, in *route) bool {
+	switch {
+	case !in.sorts():
+		return !in.limits
+	case r.shape.Hash == 0:
+		return !r.text.Works && !r.text.Acquires
+	}
+	verdict, run := s.proxy.triage.TryPass(s.describe(r, in), &in.Queue)
+	return s.letPass(r, verdict, run)
+}
+
+func (s *session) letPass(r *request, verdict triage.Verdict, run *triage.Run) bool {
+	if r.run = run; run != nil {
+		s.tally.count(verdict)
+	}
+	return run != nil
+}
+
+// startRun is nil for a message that is not timed. The caller holds mu.
+func (s *session) startRun(r *request) (*triage.Run, *triage.Queue) {
+	if r.shape.Hash == 0 {
+		return nil, nil
+	}
+	in, run := s.lastRoute(r.text), r.run
+	switch r.run = nil; {
+	case run != nil:
+		return run, &in.Queue
+	case !r.text.Works && r.mayBeSlow():
+		return s.proxy.triage.Start(triage.Statement{Shape: r.shape, Account: s.account}, harmless), harmless
+	case !r.text.Works && !r.isWork || !in.limits:
+		return nil, nil
+	case in.sorts():
+		return s.proxy.triage.Start(s.describe(r, in), &in.Queue), &in.Queue
+	}
+	return s.proxy.triage.Start(s.describe(r, in), unsorted), unsorted
+}
+
+// learn takes the time of a run that has ended. The caller holds mu.
+func (s *session) learn(t *timing) {
+	took := t.spent / time.Duration(max(t.executions, 1))
+	slow, changed := t.run.End(took)
+	if t.run.First {
+		s.wary = took > t.queue.SlowerThan
+	}
+	if changed && t.queue != unsorted {
+		go s.logShape(t.text, slow, took)
+	}
+}
+
+// sort lets a statement pass that needs no slot, if need be after a short wait to find that out.
+func (a *admission) sort() error {
+	a.mu.Lock()
+	passes, statement := a.passes(a.request, a.route), a.describe(a.request, a.route)
+	a.mu.Unlock()
+	if passes {
+		a.next = unadmitted
+	}
+	if passes || !a.route.sorts() || statement.Hash == 0 {
+		return nil
+	}
+	a.candidate = a.proxy.triage.Join(statement, &a.route.Queue, a.changed)
+	patience := time.NewTimer(followTimeout)
+	defer patience.Stop()
+	for {
+		switch verdict, run := a.candidate.Judge(false); {
+		case a.letPass(a.request, verdict, run):
+			a.next = unadmitted
+			return nil
+		case verdict == triage.Check:
+			if err := a.checkSuspects(); err != nil || a.failure != nil {
+				return err
+			}
+			continue
+		case verdict != triage.Follow:
+			return nil
+		}
+		select {
+		case <-a.changed:
+		case <-patience.C:
+			return nil
+		case <-a.ended:
+			return errEnded
 		}
 	}
+}
+
+// checkSuspects tells a shape that has turned slow from one whose statements wait for a lock.
+func (a *admission) checkSuspects() error {
+	var blocked rows
+	pids := "{" + strings.Join(a.candidate.Suspects(), ",") + "}"
+	err := a.ask(append(a.noTimeout(), statement{sql: blockedSQL, arguments: []string{pids}, into: &blocked})...)
+	a.candidate.Checked(slices.Concat(blocked...))
+	return err
+}
+
+// provesQuick is for a statement that is in line. It says that it may leave, and run.
+func (a *admission) provesQuick() bool {
+	// Leaving takes a cancel, which only a savepoint keeps from a transaction that must stay in place.
+	if a.candidate == nil || a.inPlace && !a.guarded {
+		return false
+	}
+	verdict, run := a.candidate.Judge(true)
+	return a.letPass(a.request, verdict, run)
+}
+
+// note is what a wait says to the doctor.
+func (a *admission) note() string {
+	if a.route.sorts() || a.request.shape.Hash == 0 ||
+		!a.proxy.triage.MayBeQuick(triage.Statement{Shape: a.request.shape, Account: a.account}, unsorted.SlowerThan) {
+		return ""
+	}
+	return sqlscan.QuickNote + "\n"
 }

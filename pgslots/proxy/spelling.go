@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 // spelling is what the server has reported about how it reads the session's text.
@@ -14,6 +14,8 @@ type spelling struct {
 	// unsure says that a statement may have changed that. The server reports only when it is next ready.
 	unsure bool
 }
+
+func (s spelling) isUnicode() bool { return s.serverEncoding == "UTF8" }
 
 func (s *session) currentSpelling() spelling {
 	s.mu.Lock()
@@ -44,8 +46,8 @@ func (s *session) noteParameter(h header) error {
 	case "server_encoding":
 		s.spelling.serverEncoding = string(value)
 	}
-	if reported[string(name)] {
-		s.grant = grant{}
+	if reported[string(name)] && s.routes.dependOn(string(name)) {
+		s.routes.stale, s.turn = true, turn{}
 	}
 	s.mu.Unlock()
 	return s.server.forward(h, s.client)

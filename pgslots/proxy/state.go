@@ -13,7 +13,7 @@ const (
 	replicating
 	// surveying is the proxy's first look at the database and the backend, before the client hears that it has logged in.
 	surveying
-	// unadmitted has no slot. Any transaction that it has open has done no work.
+	// unadmitted has no slot. Any work of its transaction has been quick, or has had no queue.
 	unadmitted
 	// waiting keeps a message back while the proxy asks for a slot.
 	waiting
@@ -35,7 +35,7 @@ var states = [...]struct {
 	loggingIn:   {"logging in", []state{replicating, surveying}},
 	replicating: {"replicating", nil},
 	surveying:   {"surveying", []state{unadmitted}},
-	unadmitted:  {"unadmitted", []state{waiting, passing}},
+	unadmitted:  {"unadmitted", []state{waiting}},
 	waiting:     {"waiting", []state{holding, passing, unadmitted, refusing}},
 	holding:     {"holding", []state{resting, tidying, passing}},
 	passing:     {"passing", []state{unadmitted}},
@@ -70,17 +70,6 @@ func (s *session) enter(next state) error {
 	defer s.mu.Unlock()
 	s.become(next)
 	return s.checkShutdown()
-}
-
-// checkShutdown gives an error if the proxy is draining, and the client would lose nothing but its connection.
-func (s *session) checkShutdown() error {
-	if s.proxy.draining.Err() == nil || s.state == replicating || s.state.busy() || s.state.admitted() {
-		return nil
-	}
-	if s.state == loggingIn || s.exchange.answeredAll() && !s.tx.explicit && len(s.tx.steps) == 0 {
-		return errShutdown
-	}
-	return nil
 }
 
 func (s *session) wake() {

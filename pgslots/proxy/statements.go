@@ -19,11 +19,12 @@ const (
 		" OPERATOR(pg_catalog.-) coalesce(pg_catalog.current_setting('reserved_connections', true)::numeric, 0)," +
 		" pg_catalog.string_agg(pg_catalog.pg_stat_get_backend_pid(b)::pg_catalog.text, ' ') FROM pg_catalog.pg_stat_get_backend_idset() b" +
 		" WHERE pg_catalog.pg_stat_get_backend_dbid(b)" + differs + "'0' AND pg_catalog.pg_stat_get_backend_userid(b)" + differs + "'0'"
+	// blockedSQL gives those of the process ids $1 that wait for a lock.
+	blockedSQL   = "SELECT pid FROM pg_catalog.unnest($1::pg_catalog.int4[]) pid WHERE pg_catalog.cardinality(pg_catalog.pg_blocking_pids(pid))" + differs + "0"
 	noTimeoutSQL = "SET LOCAL statement_timeout = 0"
 
-	equals    = " OPERATOR(pg_catalog.=) "
-	differs   = " OPERATOR(pg_catalog.<>) "
-	tagPrefix = "pgslots.tag."
+	equals  = " OPERATOR(pg_catalog.=) "
+	differs = " OPERATOR(pg_catalog.<>) "
 )
 
 // schema is what a database has of pgslots.
@@ -39,6 +40,11 @@ const (
 var callerSettings = []string{"session_authorization", "role", "pgslots.queue", "pgslots.queue_timeout", "pgslots.key"}
 
 var (
+	// routesSQL gives a row for each route. Only its first two columns differ between sessions that have the same role and rules.
+	routesSQL = "SELECT applies, " + strings.Join([]string{inHex("pg_catalog.left(key, 1000)"), inHex("setting"), inHex("pattern"), inHex("key_from"), inHex("queue"),
+		"slots", "EXTRACT(epoch FROM slower_than)",
+		inHex("pg_catalog.concat_ws(' ', current_user, session_user, pg_catalog.current_setting('pgslots.queue', true))")}, ", ") +
+		", CASE WHEN slower_than IS NOT NULL THEN pgslots.mark_proxied() END FROM pgslots.slot_routes()"
 	// destinationSQL gives the queue and the key in which the session would wait.
 	destinationSQL = "SELECT " + inHex("queue") + ", " + inHex("pg_catalog.left(key, 100)") + " FROM pgslots.slot_routes() WHERE applies LIMIT 1"
 	// settingsSQL gives the names and values of callerSettings, and then of those that pick the session's queue or key.

@@ -59,6 +59,7 @@ func (s *session) survey() error {
 	}
 	err := s.look(statements...)
 	if err == nil && found != nil {
+		s.backend.pid, _, _ = strings.Cut(found.at(1), " ")
 		if s.schema, s.probed = schema(found.at(0)), time.Now(); !admit.IsDirectTo(found.at(1), pid, s.server.conn) {
 			err = s.markBackend()
 		}

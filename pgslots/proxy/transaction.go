@@ -2,9 +2,8 @@ package proxy
 
 import (
 	"slices"
-	"time"
 
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 // maxReplay bounds the bytes that are kept to begin a transaction anew. A statement that would need more counts as work.
@@ -15,8 +14,9 @@ type step struct {
 	sqlscan.Statement
 	// spelling is that under which the server has read it.
 	spelling spelling
-	sent     time.Time
 	portal   *portal
+	// isWork says that it passed only because it is quick or has no queue. It is never repeated.
+	isWork bool
 }
 
 type portal struct {
@@ -35,6 +35,8 @@ type transaction struct {
 	pinned bool
 	// chained says that it has its modes from the transaction before, and that the steps have yet to say so.
 	chained bool
+	// worked says that work has passed.
+	worked bool
 
 	pending []step
 	portals map[string]*portal
@@ -50,6 +52,10 @@ func (t *transaction) sent(r *request) {
 	if r.kind != parse {
 		steps = r.steps()
 	}
+	if r.kind != parse && r.text != nil && r.text.Works {
+		steps = append(steps, step{isWork: true})
+	}
+	t.worked = t.worked || r.runs() && r.text.Works
 	switch {
 	case r.kind == bind:
 		if t.portals == nil {
@@ -64,7 +70,7 @@ func (t *transaction) sent(r *request) {
 		steps = t.portals[r.portal].steps
 	}
 	for _, next := range steps {
-		if next.sent = time.Now(); r.kind == execute {
+		if r.kind == execute {
 			next.portal = t.portals[r.portal]
 		}
 		t.pending = append(t.pending, next)
@@ -86,17 +92,17 @@ func (t *transaction) abandon() {
 }
 
 func pins(steps []step) bool {
-	return slices.ContainsFunc(steps, func(s step) bool { return s.Effect == sqlscan.Pins })
+	return slices.ContainsFunc(steps, func(s step) bool { return s.Effect == sqlscan.Pins || s.isWork })
 }
 
 func (t *transaction) apply(done step) {
+	t.pinned = t.pinned || done.isWork
 	switch done.Effect {
 	case sqlscan.Pins:
 		t.pinned = true
-	case sqlscan.Ends:
-		*t = transaction{pending: t.pending, portals: t.portals}
-	case sqlscan.Chains:
-		*t = transaction{pending: t.pending, portals: t.portals, explicit: true, chained: true}
+	case sqlscan.Ends, sqlscan.Chains:
+		chains := done.Effect == sqlscan.Chains
+		*t = transaction{pending: t.pending, portals: t.portals, explicit: chains, chained: chains, worked: t.worked && len(t.pending) > 0}
 	case sqlscan.Begins:
 		t.explicit = true
 	case sqlscan.Returns:
@@ -118,7 +124,7 @@ func (t *transaction) couldRepeat(next []step, current spelling) bool {
 		case s.Effect == sqlscan.Ends || s.Effect == sqlscan.Chains:
 			pinned, chained, size = pinned && i < len(t.steps), s.Effect == sqlscan.Chains, 0
 			respelled = respelled || t.pinned // Nobody knows what this takes back.
-		case s.Effect == sqlscan.Pins:
+		case s.Effect == sqlscan.Pins || s.isWork:
 			pinned, respelled = true, true
 		case s.Effect.Replayed():
 			size += len(s.SQL)

@@ -2,80 +2,47 @@ package proxy
 
 import (
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/admit"
-	"github.com/pgslots/pgslots/pgslots/proxy/internal/sqlscan"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
-// recheckInterval is how long the proxy believes what it has read of the rules, such as that a role has no queue.
-const recheckInterval = 500 * time.Millisecond
-
-// reported are settings that can pick a queue or a key, and of whose changes the server tells its client.
-var reported = map[string]bool{"application_name": true, "session_authorization": true}
-
-// grant lets later transactions go without asking: for a turn, or while a role is believed to have no queue. A statement
-// that may change a setting ends it.
-type grant struct {
-	turn  admit.Turn
-	until time.Time
-	// settings are those that mattered, as of read. Of the tags, only those named there decide anything.
-	settings rows
-	read     time.Time
-	tags     []sqlscan.Tag
-	// hidden says that a function could change a deciding setting unseen, so that each transaction must compare them.
-	hidden bool
+// turn lets later transactions use the session's slot without asking. A statement that may change a setting ends it.
+type turn struct {
+	admit.Turn
+	destination
 }
 
-func (g *grant) deciding() rows { return g.settings[min(len(callerSettings), len(g.settings)):] }
+type destination struct{ queue, key string }
 
-func (g *grant) lasts() bool { return g.turn.Left() > 0 || time.Now().Before(g.until) }
-
-func (g *grant) covers(r *request) bool {
-	if !g.lasts() || r.text.Unsettles && len(r.text.Lead) > 0 {
-		return false
+func (r *route) destinationOf(text *sqlscan.Text) destination {
+	if key, tagged := text.Tag(r.keyFrom); tagged {
+		return destination{r.Name, key}
 	}
-	for _, setting := range g.deciding() {
-		if name, isTag := strings.CutPrefix(setting[0], tagPrefix); isTag && tagValue(g.tags, name) != tagValue(r.text.Tags, name) {
-			return false
-		}
-	}
-	return true
+	return destination{r.Name, r.key}
 }
 
-func tagValue(tags []sqlscan.Tag, name string) string {
-	if i := slices.IndexFunc(tags, func(tag sqlscan.Tag) bool { return tag.Name == name }); i >= 0 {
-		return tags[i].Value
-	}
-	return ""
+func (t *turn) covers(r *request, in *route) bool {
+	return t.Left() > 0 && in != nil && in.limits && !in.sorts() && t.destination == in.destinationOf(r.text) && (!r.text.Unsettles || len(r.text.Lead) == 0)
 }
 
-// mayGrant is false in a transaction with settings of its own, since the next one may not have them.
-func (a *admission) mayGrant() bool {
-	return !a.inPlace && !a.request.text.Unsettles && !setsAnything(a.tx.steps)
+// turnLength is 0 in a transaction with settings of its own, since the next one may not have them.
+func (a *admission) turnLength() time.Duration {
+	if a.inPlace || a.request.text.Unsettles || setsAnything(a.tx.steps) || a.route.sorts() {
+		return 0
+	}
+	return a.proxy.Turn
 }
 
-// keep takes a grant that has its settings.
-func (a *admission) keep(g grant) {
-	g.tags = a.request.text.Tags
-	g.hidden = slices.ContainsFunc(g.deciding(), func(setting []string) bool {
-		return !reported[setting[0]] && !strings.HasPrefix(setting[0], tagPrefix)
-	})
-	// With no slot to keep, comparing the settings costs as much as asking.
-	if !a.mayGrant() || g.hidden && a.next != holding {
-		return
-	}
+func (a *admission) startTurn(t admit.Turn) {
 	a.mu.Lock()
-	a.grant = g
+	a.turn = turn{t, a.route.destinationOf(a.request.text)}
 	a.mu.Unlock()
-	if a.next != holding {
-		return
-	}
 	if a.turnTimer != nil {
 		a.turnTimer.Stop()
 	}
-	a.turnTimer = time.AfterFunc(g.turn.Left(), a.endIdleTurn)
+	a.turnTimer = time.AfterFunc(t.Left(), a.endIdleTurn)
 }
 
 // continueTurn keeps the slot that a resting session has, if the message would get the same one. Otherwise it releases it.
@@ -84,22 +51,15 @@ func (a *admission) continueTurn() error {
 		return nil
 	}
 	a.mu.Lock()
-	g := a.grant
-	a.mu.Unlock()
-	if g.covers(a.request) {
-		var settings rows
-		err := a.ask(append(set(a.tagSettings(a.request.text.Tags), true), statement{sql: settingsSQL, into: &settings})...)
-		if err != nil || a.failure != nil {
-			return err
-		}
-		if slices.EqualFunc(settings, g.settings, slices.Equal) {
-			a.next = holding
-			return nil
-		}
+	if a.turn.covers(a.request, a.route) {
+		a.next = holding
+	} else {
+		a.owes, a.turn = false, turn{}
 	}
-	a.mu.Lock()
-	a.owes, a.grant.turn = false, admit.Turn{}
 	a.mu.Unlock()
+	if a.owes {
+		return nil
+	}
 	return a.release()
 }
 
@@ -113,7 +73,7 @@ func keepsTurn(r *request) bool {
 // endIdleTurn runs when a turn is over. A transaction that is at work releases the slot as it ends.
 func (s *session) endIdleTurn() {
 	s.mu.Lock()
-	over := s.state == resting && !s.grant.lasts() && !s.hasEnded()
+	over := s.state == resting && s.turn.Left() <= 0 && !s.hasEnded()
 	free := s.exchange.answeredAll() && !s.tx.hasOpenPortal(true)
 	if over && free {
 		s.become(tidying)
@@ -136,7 +96,7 @@ func (s *session) giveUpSlot() error {
 		return err
 	}
 	s.mu.Lock()
-	s.grant.turn = admit.Turn{}
+	s.turn = turn{}
 	s.mu.Unlock()
 	return s.enter(unadmitted)
 }

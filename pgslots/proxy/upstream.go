@@ -67,6 +67,9 @@ func newUpstream(config Config) (*upstream, error) {
 		if attempt != nil {
 			attempt.Certificates = nil // One from the environment would vouch for every client.
 		}
+		if attempt != nil && !attempt.InsecureSkipVerify {
+			verifyAsLibpq(attempt)
+		}
 	}
 	return u, nil
 }

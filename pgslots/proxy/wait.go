@@ -1,65 +1,59 @@
 package proxy
 
 import (
-	"bufio"
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/pgx/v5/pgproto3"
 
 	"github.com/pgslots/pgslots/internal/admit"
 )
 
-const (
-	// watchDelay spares a short wait the cost of watching the client.
-	watchDelay = 50 * time.Millisecond
-	// cancelInterval spaces repeated cancel requests. One that lands between two statements is lost.
-	cancelInterval = 50 * time.Millisecond
-	pokeInterval   = 500 * time.Millisecond
-)
-
-// poke repeats what every server has told its client already. Writing it fails once the client has gone.
-var poke = encode(&pgproto3.ParameterStatus{Name: "integer_datetimes", Value: "on"})
+// cancelInterval spaces repeated cancel requests. One that lands between two statements is lost.
+const cancelInterval = 50 * time.Millisecond
 
 // ownQueueSQL makes a wait find the slot that the client has asked for itself, in whichever queue.
 const ownQueueSQL = "SELECT pg_catalog.set_config('pgslots.queue', queue, true) FROM pgslots.current_queue() queue WHERE queue IS NOT NULL"
 
 // wait asks for a slot.
 func (a *admission) wait() error {
+	if err := a.gatherSettings(); err != nil || a.failure != nil {
+		return err
+	}
+	a.settings = append(a.settings, a.tagSettings(a.request.text.Tags)...)
 	a.mu.Lock()
-	next, wanted := a.grant, admit.Call{Weight: 1, Keepalives: !a.keepalives}
-	a.grant, a.keepalives = grant{}, !a.inPlace
+	wanted := admit.Call{Weight: 1, Keepalives: !a.keepalives, GivesWay: a.route.sorts() || a.tx.worked}
+	a.keepalives, a.condition = !a.inPlace, a.route
 	a.mu.Unlock()
 	a.asked = true
 	if a.inPlace && a.mayEscort() {
 		return a.waitInEscort(wanted)
 	}
+	if a.inPlace && a.tx.explicit && !a.guarded && a.candidate != nil {
+		// The savepoint comes first, so that the cancel by which it may leave the line cannot hit that.
+		if err := a.ask(); err != nil || a.failure != nil {
+			return err
+		}
+	}
 
 	a.proxy.waiting.Add(1)
 	defer a.proxy.waiting.Add(-1)
-	w := &waiter{admission: a, watch: watch{session: a.session, after: time.NewTimer(watchDelay)}, once: a.beforeWait()}
-	defer w.watch.stop()
-	if a.mayGrant() && (a.proxy.Turn > 0 || a.unlimited) && (next.hidden || a.started.Sub(next.read) >= recheckInterval) {
-		next = grant{read: a.started}
-		w.once = append(w.once, statement{sql: settingsSQL, into: &next.settings})
-	}
+	w := &waiter{admission: a, after: time.NewTimer(watchDelay), once: a.beforeWait()}
+	defer w.stop()
 	attempt := admit.Attempt{Ask: w.slice, Call: func(bool) admit.Call { return wanted }}
-	turn, held, err := attempt.Turn(a.proxy.living, a.proxy.Turn)
-	a.owes, a.unlimited = held || err != nil && attempt.MayHoldLocks(err), !held && err == nil
+	turn, held, err := attempt.Turn(a.proxy.living, a.turnLength())
+	a.owes = held || err != nil && attempt.MayHoldLocks(err)
 	switch {
 	case held:
-		a.next, next.turn, next.until = holding, turn, time.Time{}
+		if a.next = holding; a.turnLength() > 0 {
+			a.startTurn(turn)
+		}
 	case err == nil:
-		a.next, a.asked, next.turn, next.until = passing, w.calls > 1, admit.Turn{}, next.read.Add(recheckInterval)
+		a.next, a.asked = passing, w.calls > 1
 	default:
 		return a.waitFailed(err)
-	}
-	if next.settings != nil && (!held || a.proxy.Turn > 0) {
-		a.keep(next)
 	}
 	return nil
 }
@@ -70,10 +64,14 @@ func (a *admission) waitFailed(err error) error {
 	a.mu.Unlock()
 	switch {
 	case errors.Is(err, errPooler):
-		return a.foundPooler()
+		a.foundPooler()
+		return nil
 	case admit.IsInTheWay(err) && !a.lost:
 		// Whoever waits for this client does no work meanwhile, so the client works in its stead.
-		a.failure, a.next, a.owes = nil, passing, false
+		a.failure, a.next, a.owes, a.wentAhead = nil, passing, false, true
+		return a.release()
+	case a.request.run != nil && a.failure != nil && a.failure.Code == queryCanceled:
+		a.failure, a.next, a.owes, a.asked = nil, unadmitted, false, false
 		return a.release()
 	case a.failure != nil:
 		return nil
@@ -99,16 +97,22 @@ func (a *admission) beforeWait() (statements []statement) {
 // waiting is a statement that may wait. Its comment is for whoever reads pg_stat_activity.
 func (a *admission) waiting(sql string) statement {
 	spelling := a.currentSpelling()
-	unicode := spelling.clientEncoding == "UTF8" && spelling.serverEncoding == "UTF8"
-	return statement{sql: "-- " + storable(a.request.text.Excerpt(), unicode) + "\n" + sql, speaks: true}
+	unicode := spelling.clientEncoding == "UTF8" && spelling.isUnicode()
+	return statement{sql: "-- " + storable(a.request.text.Excerpt(), unicode) + "\n" + a.note() + sql, speaks: true}
 }
 
-// waiter carries the statements of an admit.Attempt.
+// waiter carries the statements of an admit.Attempt. It leaves the line if the client cancels or hangs up, or if the statement
+// proves quick.
 type waiter struct {
 	*admission
-	watch watch
 	once  []statement
 	calls int
+
+	after *time.Timer
+	gone  <-chan struct{}
+	// stopReading is set once the client is being watched, and canceling once a cancel request has been sent.
+	stopReading func()
+	canceling   <-chan time.Time
 }
 
 func (w *waiter) slice(_ context.Context, statements []string, expr string) (string, error) {
@@ -120,12 +124,12 @@ func (w *waiter) slice(_ context.Context, statements []string, expr string) (str
 	w.once = nil
 	w.calls++
 	if err == nil {
-		err = w.watch.await(c)
+		err = w.await(c)
 	}
 	if err == nil {
 		w.failure, err = w.settle(c)
 	}
-	if w.failure == nil && w.watch.canceling != nil {
+	if w.failure == nil && w.canceling != nil {
 		w.failure = canceledByClient
 	}
 	switch {
@@ -140,19 +144,15 @@ func (w *waiter) slice(_ context.Context, statements []string, expr string) (str
 	return answer.at(0), nil
 }
 
-// watch leaves the line if the client cancels or hangs up.
-type watch struct {
-	*session
-	after *time.Timer
-	gone  <-chan struct{}
-	// stopReading is set once the client is being watched, and canceling once a cancel request has been sent.
-	stopReading func()
-	canceling   <-chan time.Time
-}
-
 // await returns once the call is done. No cancel request is then still on its way.
-func (w *watch) await(c *call) (err error) {
+func (w *waiter) await(c *call) (err error) {
 	for {
+		w.mu.Lock()
+		canceled := w.canceled
+		w.mu.Unlock()
+		if w.canceling == nil && (canceled || w.provesQuick()) {
+			w.cancel()
+		}
 		select {
 		case <-c.done:
 			return err
@@ -168,16 +168,10 @@ func (w *watch) await(c *call) (err error) {
 			w.cancel()
 		case <-w.changed:
 		}
-		w.mu.Lock()
-		canceled := w.canceled
-		w.mu.Unlock()
-		if canceled && w.canceling == nil {
-			w.cancel()
-		}
 	}
 }
 
-func (w *watch) cancel() {
+func (w *waiter) cancel() {
 	w.mu.Lock()
 	key := w.login.cancelKey
 	w.mu.Unlock()
@@ -185,38 +179,8 @@ func (w *watch) cancel() {
 	w.canceling = time.After(cancelInterval)
 }
 
-func (w *watch) stop() {
+func (w *waiter) stop() {
 	if w.after.Stop(); w.stopReading != nil {
 		w.stopReading()
-	}
-}
-
-// watchClient reads ahead until stopped, which is the only way to see the client hang up.
-func (s *session) watchClient() (gone <-chan struct{}, stop func()) {
-	hungUp, stopping, stopped := make(chan struct{}), make(chan struct{}), make(chan struct{})
-	go func() {
-		defer close(stopped)
-		var err error
-		for err == nil {
-			_, err = s.client.reader.Peek(s.client.reader.Buffered() + 1)
-		}
-		// Behind more than a buffer of input the end cannot be seen.
-		for full := errors.Is(err, bufio.ErrBufferFull); full; full = err == nil {
-			select {
-			case <-stopping:
-				return
-			case <-time.After(pokeInterval):
-				err = s.client.send(poke)
-			}
-		}
-		if !errors.Is(err, os.ErrDeadlineExceeded) {
-			close(hungUp)
-		}
-	}()
-	return hungUp, func() {
-		close(stopping)
-		_ = s.client.conn.SetReadDeadline(time.Unix(1, 0))
-		<-stopped
-		_ = s.client.conn.SetReadDeadline(time.Time{})
 	}
 }

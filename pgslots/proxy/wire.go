@@ -66,12 +66,14 @@ type wire struct {
 	taken   []byte
 	writing sync.Mutex
 	writer  *bufio.Writer
+	meter   *meter
 	// torn says that a message was left half written, so that nothing may follow it.
 	torn bool
 }
 
 func newWire(conn net.Conn) *wire {
-	return &wire{conn: conn, reader: bufio.NewReaderSize(conn, bufferSize), writer: bufio.NewWriterSize(conn, bufferSize)}
+	m := &meter{Writer: conn}
+	return &wire{conn: conn, reader: bufio.NewReaderSize(conn, bufferSize), writer: bufio.NewWriterSize(m, bufferSize), meter: m}
 }
 
 // peekHeader waits for the header that starts offset bytes into what is unread.

@@ -4,7 +4,7 @@
 -- for as long as the rules, the role, pgslots.queue, pgslots.key and the settings that they name stay as they are.
 CREATE OR REPLACE FUNCTION pgslots.slot_routes()
 RETURNS TABLE (setting text, pattern text, applies boolean, queue text, key_from text, key text, slots integer, slower_than interval)
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     named    text := nullif(current_setting('pgslots.queue', true), '');
     bindings jsonb;
@@ -25,8 +25,7 @@ BEGIN
         key_from := route.key_from;
         key := route.key;
         slots := CASE WHEN route.lines IS NOT NULL OR route.observed IS NOT NULL
-                      THEN coalesce(least(nullif((route.lines[1]).capacity, -1), nullif((route.lines[2]).capacity, -1),
-                                          nullif((route.lines[3]).capacity, -1)), -1) END;
+                      THEN coalesce((SELECT l.capacity FROM unnest(route.lines) l WHERE l.capacity >= 0 ORDER BY l.depth = 0, l.capacity LIMIT 1), -1) END;
         slower_than := pgslots._slower_than(route.queue_id);
         RETURN NEXT;
         EXIT WHEN setting IS NULL;

@@ -12,7 +12,10 @@ const (
 	maxTokens = 20_000
 )
 
-const maxExcerpt = 300
+const (
+	maxExcerpt = 300
+	maxBody    = 1024
+)
 
 // Text is the SQL of one message.
 type Text struct {
@@ -23,12 +26,22 @@ type Text struct {
 	Asks bool
 	// Opens says that it leaves a transaction block open, and Closes that it ends one and opens no other.
 	Opens, Closes bool
+	// TakesBack says that it may undo settings, by ending a transaction or going back to a savepoint.
+	TakesBack bool
 	// Unsettles says that it may change the session's settings, or drop its slot.
 	Unsettles bool
+	// Settings are those that it is seen to make. Resets says that it may change others too.
+	Settings []Setting
+	Resets   bool
+	// Parts are its queries and its work. Acquires says that one of them expects to find a slot, or to take one.
+	Parts    []Part
+	Acquires bool
 	// Forgets names the prepared statements that it may remove or replace. An empty name stands for all.
 	Forgets []string
 	Tags    []Tag
-	start   string
+	// start is that of the text, and body that of its first part.
+	start, body string
+	backslashes bool
 }
 
 // Options say how to read a text.
@@ -42,7 +55,10 @@ type Options struct {
 }
 
 // Unknown stands for SQL that could be anything.
-func Unknown() *Text { return &Text{Works: true, Opens: true, Unsettles: true} }
+func Unknown() *Text { return &Text{Works: true, Opens: true, Unsettles: true, Resets: true} }
+
+// Running stands for work of that shape, whose SQL is not known.
+func Running(shape Shape) *Text { return &Text{Works: true, Parts: []Part{{Shape: shape}}} }
 
 // scan is a text that is being read.
 type scan struct {
@@ -54,19 +70,30 @@ type scan struct {
 	doubt      bool
 	inRoutine  bool
 	statements int
+	shaper     shaper
+	// inQuery says that a PREPARE or a DECLARE has come to its query.
+	inQuery, cut bool
+	// bodyAt is where the first part starts, and setConfigs counts the calls of that name that were understood.
+	bodyAt, setConfigs int
 	// Comments from the first working statement on count for more than those before it.
 	comments, earlier comments
+	// room spares a short statement two allocations.
+	room struct {
+		tokens [16]token
+		lists  [2]list
+	}
 }
 
 // Read takes time in proportion to the text, and keeps no reference to it.
 func Read(source []byte, options Options) *Text {
 	l := newLexer(source, options.Backslashes)
-	s := scan{source: source, tokens: make([]token, 0, 16), doubt: options.Unsure && strings.Contains(l.lower, `\`)}
+	s := &scan{source: source, doubt: options.Unsure && strings.Contains(l.lower, `\`)}
+	s.tokens, s.shaper.outer, s.Parts = s.room.tokens[:0], s.room.lists[:0], make([]Part, 0, 1)
 	for t, found := l.next(); found; t, found = l.next() {
 		s.take(t)
 	}
 	several := s.statements > 0
-	s.doubt = s.doubt || options.Cut
+	s.doubt, s.cut = s.doubt || options.Cut, options.Cut
 	s.endStatement()
 
 	text := s.Text
@@ -78,11 +105,18 @@ func Read(source []byte, options Options) *Text {
 		text.Asks = text.Asks || statement.asks && text.Lead[len(text.Lead)-1].Query
 	}
 	// These count inside strings too, where a DO block or an EXECUTE has them.
-	for _, name := range []string{"set_config", "advisory_unlock", "slot_release", "slot_unreserve"} {
-		text.Unsettles = text.Unsettles || strings.Contains(l.lower, name)
+	setConfigs := strings.Count(l.lower, "set_config")
+	text.Resets = text.Resets || options.Cut || setConfigs > s.setConfigs
+	text.Unsettles = text.Unsettles || setConfigs > 0 || strings.Contains(l.lower, "advisory_unlock")
+	if strings.Contains(l.lower, "slot_") {
+		text.Unsettles = text.Unsettles || strings.Contains(l.lower, "slot_release") || strings.Contains(l.lower, "slot_unreserve")
+		text.Acquires = acquiring.MatchString(l.lower)
 	}
 	text.Tags = s.earlier.addTags(s.comments.addTags(nil, source), source)
-	text.start = string(source[:min(len(source), maxExcerpt)])
+	text.start, text.backslashes = string(source[:min(len(source), maxExcerpt)]), options.Backslashes
+	if text.body = l.lower[s.bodyAt:]; len(l.lower) > maxBody {
+		text.body = strings.Clone(text.body[:min(len(text.body), maxBody)])
+	}
 	return &text
 }
 
@@ -101,10 +135,32 @@ func (s *scan) take(t token) {
 	case t.is("atomic") && len(s.tokens) > 0 && s.tokens[len(s.tokens)-1].is("begin"):
 		s.inRoutine = true
 	}
+	s.shape(t)
 	if len(s.tokens) == maxTokens {
 		s.tokens, s.doubt = s.tokens[:maxTokens-1], true
 	}
 	s.tokens, s.doubt = append(s.tokens, t), s.doubt || t.kind == doubtful
+}
+
+func (s *scan) shape(t token) {
+	switch first := phrase(s.tokens).at(0); {
+	case first.is("do") && t.kind == literal:
+		s.shaper.takeBody(t.text)
+	case !s.inQuery && s.depth == 0 && (first.is("prepare") && t.is("as") || first.is("declare") && t.is("for")):
+		s.shaper, s.inQuery = shaper{}, true
+	default:
+		s.shaper.take(t)
+	}
+}
+
+func (s *scan) addPart(tokens phrase, shape Shape) {
+	if len(s.Parts) == 0 {
+		s.bodyAt = tokens[0].start
+	}
+	if part := tokens.part(shape); len(s.Parts) == 0 || len(s.Parts) < maxLead && part != s.Parts[len(s.Parts)-1] {
+		part.Name = strings.Clone(part.Name)
+		s.Parts = append(s.Parts, part)
+	}
 }
 
 func (s *scan) endStatement() {
@@ -112,7 +168,8 @@ func (s *scan) endStatement() {
 	if s.tokens = s.tokens[:0]; len(tokens) == 0 {
 		return
 	}
-	s.statements++
+	shape := s.shaper.finish(s.cut)
+	s.statements, s.inQuery = s.statements+1, false
 	if s.inRoutine {
 		// The statements of a BEGIN ATOMIC body have semicolons of their own, and its END commits nothing.
 		s.inRoutine, s.Works = !tokens.startsWith("end"), true
@@ -132,7 +189,11 @@ func (s *scan) endStatement() {
 		s.Opens, s.Closes = false, true
 	default:
 	}
-	s.Unsettles = s.Unsettles || unsettling[tokens[0].text]
+	if statement.Effect == Works || statement.Query || s.doubt || tokens[0].is("close") || tokens[0].is("prepare") && statement.Effect == Pins {
+		s.addPart(tokens, shape)
+	}
+	s.TakesBack = s.TakesBack || statement.Effect == Ends || statement.Effect == Chains || statement.Effect == Returns
+	s.readSettings(tokens)
 	if name, forgets := tokens.forgotten(); forgets && len(s.Forgets) < maxLead {
 		s.Forgets = append(s.Forgets, strings.Clone(name))
 	} else if forgets {
@@ -153,8 +214,8 @@ func (s *scan) endStatement() {
 }
 
 var (
-	unsettling = set("set reset discard do call")
-	secretive  = regexp.MustCompile(`(?i)passw|secret|crypt|dblink|://`)
+	acquiring = regexp.MustCompile(`\bslot_(acquire|try_acquire|wait|hold|reserve|adopt|widen|share)\b`)
+	secretive = regexp.MustCompile(`(?i)passw|secret|crypt|dblink|://`)
 )
 
 // Excerpt is the start of the text on one line. Where it speaks of a secret, it shows no string.

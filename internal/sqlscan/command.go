@@ -44,8 +44,8 @@ type Statement struct {
 	Respells bool
 	// Query says that it is a SELECT or the like, and LetsGo that it frees a lock or stops a query.
 	Query, LetsGo bool
-	// Shape is the same for queries that differ only in their constants. It is 0 for one that cannot be slow.
-	Shape uint64
+	// MayBeSlow says that it reads the catalogs or measures files.
+	MayBeSlow bool
 	// alone says that it is no work only as the whole of its message.
 	alone bool
 	asks  bool

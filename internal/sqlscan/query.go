@@ -1,7 +1,6 @@
 package sqlscan
 
 import (
-	"hash/maphash"
 	"slices"
 	"strings"
 )
@@ -68,9 +67,7 @@ func classifyQuery(p phrase, source []byte) Statement {
 
 	statement := Statement{Effect: Pins, Query: true, LetsGo: q.calls&lettingGo != 0, asks: q.calls&asking != 0}
 	statement.SQL, statement.Lasting = p.settings(source)
-	if (q.relations || q.calls&measuring != 0) && !statement.LetsGo && !statement.asks {
-		statement.Shape = p.shape()
-	}
+	statement.MayBeSlow = (q.relations || q.calls&measuring != 0) && !statement.LetsGo && !statement.asks
 	return statement
 }
 
@@ -232,18 +229,4 @@ func (p phrase) settings(source []byte) (sql string, lasting bool) {
 		return "", false
 	}
 	return "SELECT " + strings.Join(calls, ", "), lasting
-}
-
-var shapeSeed = maphash.MakeSeed()
-
-func (p phrase) shape() uint64 {
-	var hash maphash.Hash
-	hash.SetSeed(shapeSeed)
-	for _, t := range p {
-		if t.kind != literal && !t.is(",") {
-			_, _ = hash.WriteString(t.text)
-			_ = hash.WriteByte(0)
-		}
-	}
-	return hash.Sum64() | 1
 }

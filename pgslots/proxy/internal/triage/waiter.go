@@ -1,0 +1,103 @@
+package triage
+
+import "slices"
+
+// Waiter is a statement that could not pass at once. Leave must follow.
+type Waiter struct {
+	triage *Triage
+	subject
+	// lane is set while it waits for a trial of a shape that is unknown.
+	lane *lane
+	// wake gets a value when Judge may have something new to say.
+	wake    chan<- struct{}
+	verdict Verdict
+	inLine  bool
+	// suspects are the runs that the latest Check was about.
+	suspects []*Run
+}
+
+// Join registers a waiter.
+func (t *Triage) Join(s Statement, q *Queue, wake chan<- struct{}) *Waiter {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	w := &Waiter{triage: t, subject: t.subjectOf(s, q), wake: wake}
+	w.shape.asked++
+	w.shape.waiters = append(w.shape.waiters, w)
+	return w
+}
+
+// Judge gives a run if the verdict is Quick or Trial. inLine says that the statement has gone to wait for a slot.
+func (w *Waiter) Judge(inLine bool) (Verdict, *Run) {
+	t := w.triage
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var run *Run
+	var counts bool
+	w.inLine = inLine
+	w.verdict, counts = t.judge(w.subject, w)
+	if w.leaveLane(); w.verdict == Quick || w.verdict == Trial {
+		run = t.pass(w.subject, counts)
+	} else if counts {
+		w.lane = t.laneOf(w.queue)
+		w.lane.waiters = append(w.lane.waiters, w)
+	}
+	return w.verdict, run
+}
+
+// Suspects follows the verdict Check. It gives the backends whose statements make the shape look slow.
+func (w *Waiter) Suspects() (backends []string) {
+	w.triage.mu.Lock()
+	defer w.triage.mu.Unlock()
+	w.suspects = slices.Concat(w.own.overdue, w.shape.overdue)
+	for _, run := range w.suspects {
+		backends = append(backends, run.Backend)
+	}
+	return backends
+}
+
+// Checked takes those of the suspects that wait for a lock.
+func (w *Waiter) Checked(blocked []string) {
+	w.triage.mu.Lock()
+	defer w.triage.mu.Unlock()
+	for _, run := range w.suspects {
+		if run.checked = true; slices.Contains(blocked, run.Backend) {
+			run.excuse()
+		}
+	}
+}
+
+// Leave ends the wait.
+func (w *Waiter) Leave() {
+	w.triage.mu.Lock()
+	defer w.triage.mu.Unlock()
+	w.shape.waiters = slices.DeleteFunc(w.shape.waiters, w.is)
+	lane := w.lane
+	w.leaveLane()
+	w.triage.review(w.shape, lane)
+}
+
+func (w *Waiter) is(other *Waiter) bool { return other == w }
+
+func (w *Waiter) leaveLane() {
+	if w.lane != nil {
+		w.lane.waiters = slices.DeleteFunc(w.lane.waiters, w.is)
+		w.triage.tidy(w.lane)
+		w.lane = nil
+	}
+}
+
+// review wakes those of the shape and of the lane whose verdict has changed. It needs mu.
+func (t *Triage) review(shape *record, l *lane) {
+	waiters := shape.waiters
+	if l != nil {
+		waiters = slices.Concat(waiters, l.waiters)
+	}
+	for _, w := range waiters {
+		if verdict, _ := t.judge(w.subject, w); verdict != w.verdict {
+			select {
+			case w.wake <- struct{}{}:
+			default:
+			}
+		}
+	}
+}
