@@ -4,7 +4,7 @@
 -- Reads a consumer's list. An entry that is a destination's name means that one, whatever its characters. Otherwise one
 -- that starts with "!" leaves a destination out, and one with "*" is a pattern. "patterns" is for LIKE.
 CREATE OR REPLACE FUNCTION pgslots._batch_selection(entries text[], OUT names text[], OUT patterns text[], OUT left_out text[])
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     names := coalesce(entries, '{}');
     patterns := CASE WHEN entries IS NULL THEN '{%}' ELSE '{}' END::text[];
@@ -27,7 +27,7 @@ LANGUAGE sql IMMUTABLE
 RETURN (destination LIKE ANY (patterns) OR destination = ANY (names)) AND destination <> ALL (left_out);
 
 CREATE OR REPLACE FUNCTION pgslots._batch_grantee(given pgslots._batch_grant) RETURNS oid
-STABLE {{ template "batch_inner" }} SET search_path = pg_catalog, pg_temp AS $$
+STABLE LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN coalesce(to_regrole(quote_ident(given.role))::oid,
                     (SELECT r.oid FROM pg_roles r WHERE r.oid = given.role_oid AND given.server = (pg_control_system()).system_identifier));
@@ -47,7 +47,7 @@ RETURN has_type_privilege(pgslots._batch_caller(), pgslots._batch_mark(action)::
 
 -- For an install. Rows may be older than the marks, or copied in. And a type that is new, or was restored without its
 -- privileges, marks everyone.
-CREATE OR REPLACE FUNCTION pgslots._batch_mark_limited_roles() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_mark_limited_roles() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     mark    regtype;
     limited name;
@@ -63,7 +63,7 @@ END
 $$;
 
 -- The LIKE patterns of the destinations that the caller may act on, or NULL for all.
-CREATE OR REPLACE FUNCTION pgslots._batch_scope(wanted text) RETURNS text[] STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_scope(wanted text) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT coalesce(array_agg(pgslots._like_pattern(g.destinations)), CASE WHEN pgslots._batch_caller_is_marked(wanted) THEN '{}'::text[] END)
             FROM pgslots._batch_grant g
@@ -73,7 +73,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_open(destination text, wanted text) RETURNS pgslots._batch_destination
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     rules pgslots._batch_destination;
 BEGIN
@@ -91,7 +91,7 @@ END
 $$;
 
 -- For a function that has no grant of its own.
-CREATE OR REPLACE FUNCTION pgslots._batch_require_grant(called text, granted regproc) RETURNS void STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_require_grant(called text, granted regproc) RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT has_function_privilege(pgslots._batch_caller(), granted::oid, 'EXECUTE') THEN
         RAISE EXCEPTION 'permission denied for function %', called USING ERRCODE = '42501', HINT = format('It needs the grant of %s().', granted);
@@ -99,14 +99,14 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_reads_dead_letters() RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_reads_dead_letters() RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT bool_and(has_column_privilege(pgslots._batch_caller(), 'pgslots.batch_dead_letters', name, 'SELECT'))
             FROM unnest('{destination,message_id,priority,enqueued_at,died_at,attempts,error,payload}'::text[]) name);
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_functions_for(action text) RETURNS regproc[] STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_functions_for(action text) RETURNS regproc[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._batch_require(coalesce(action IN ('produce', 'consume', 'manage'), false), 'action', 'produce, consume or manage');
     RETURN ARRAY(SELECT ('pgslots.batch_' || name)::regproc FROM unnest(CASE action
@@ -116,7 +116,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_follow_roles() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_follow_roles() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE pgslots._batch_grant g SET role = r.rolname, role_oid = r.oid, server = (pg_control_system()).system_identifier
     FROM pg_roles r

@@ -19,7 +19,7 @@ BEGIN ATOMIC
     SELECT * FROM pgslots._batch_retry r WHERE r.destination_id = destination AND r.batch_id IS NULL ORDER BY r.fresh, r.id;
 END;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_count(destination integer, most integer) RETURNS bigint STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_count(destination integer, most integer) RETURNS bigint STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT count(*) FROM (SELECT FROM pgslots._batch_backlog(destination) LIMIT most) waiting);
 END
@@ -32,7 +32,7 @@ CREATE OR REPLACE FUNCTION pgslots._batch_is_tallied(rules pgslots._batch_destin
 LANGUAGE sql IMMUTABLE RETURN rules.max_backlog > pgslots._batch_most_counted();
 
 CREATE OR REPLACE FUNCTION pgslots._batch_add_to_tally(rules pgslots._batch_destination, change bigint) RETURNS void
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF pgslots._batch_is_tallied(rules) AND change <> 0 THEN
         INSERT INTO pgslots._batch_tally (destination_id, messages) VALUES (rules.id, change);
@@ -41,7 +41,7 @@ END
 $$;
 
 -- Makes a tally right. The caller has locked the destination's row.
-CREATE OR REPLACE FUNCTION pgslots._batch_recount(destination integer) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_recount(destination integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO pgslots._batch_tally (destination_id, messages)
     SELECT destination, pgslots._batch_count(destination, NULL) - coalesce(sum(t.messages), 0)
@@ -49,7 +49,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_fold_tally(destination integer) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_fold_tally(destination integer) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH folded AS (
         DELETE FROM pgslots._batch_tally t WHERE t.ctid = ANY (ARRAY(
@@ -62,7 +62,7 @@ $$;
 
 -- A session remembers its last look. The ids handed out since then bound the backlog's growth.
 CREATE OR REPLACE FUNCTION pgslots._batch_check_backlog(rules pgslots._batch_destination, adding integer) RETURNS void
-{{ template "batch_inner" }} {{ template "batch_plans" }} AS $$
+LANGUAGE plpgsql {{ template "batch_plans" }} AS $$
 DECLARE
     setting text := 'pgslots.backlog_' || rules.id;
     last_id bigint := coalesce(pg_sequence_last_value('pgslots._batch_message_id'), 0);

@@ -6,7 +6,7 @@ LANGUAGE sql STABLE
 RETURN coalesce(nullif(current_setting('pgslots.batch_urgent_run', true), ''), '0')::integer;
 
 -- After four urgent batches in a row, in this session or in all, one turn goes by age alone.
-CREATE OR REPLACE FUNCTION pgslots._batch_urgency_counts() RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_urgency_counts() RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN pgslots._batch_urgent_run() < 4 AND (
         SELECT count(*) FILTER (WHERE h.urgent) < 4 FROM (SELECT h.urgent FROM pgslots._batch_history h ORDER BY h.batch_id DESC LIMIT 4) h);
@@ -16,7 +16,7 @@ $$;
 -- The destinations worth a look: those that need no notice, and the first few with urgent notices and with others.
 CREATE OR REPLACE FUNCTION pgslots._batch_candidates(
     names text[], patterns text[], left_out text[], scope text[], skipped integer[], moment timestamptz, width integer)
-RETURNS integer[] STABLE {{ template "batch_inner" }} AS $$
+RETURNS integer[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF patterns = '{}' AND cardinality(names) <= pgslots._batch_most_polled() THEN
         RETURN ARRAY(SELECT d.id FROM pgslots._batch_destination d
@@ -37,7 +37,7 @@ $$;
 
 -- The survey of a lone candidate that has one track, which is not urgent, and nothing else. It gives NULLs for any other.
 -- That is how a backlog is usually drained, and this takes a third of the time.
-CREATE OR REPLACE FUNCTION pgslots._batch_survey_plain(destination integer) RETURNS pgslots._batch_look STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_survey_plain(destination integer) RETURNS pgslots._batch_look STABLE LANGUAGE plpgsql AS $$
 DECLARE
     look pgslots._batch_look;
 BEGIN
@@ -62,7 +62,7 @@ $$;
 
 -- The front of each candidate's backlog, in the order in which to serve them: abandoned batches, then urgent messages,
 -- then whoever was served longest ago.
-CREATE OR REPLACE FUNCTION pgslots._batch_survey(candidates integer[]) RETURNS pgslots._batch_look[] STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_survey(candidates integer[]) RETURNS pgslots._batch_look[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
     plain pgslots._batch_look;
 BEGIN
@@ -98,7 +98,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_line_is_urgent(rules pgslots._batch_destination) RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_line_is_urgent(rules pgslots._batch_destination) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT r.priority FROM pgslots._batch_retry r WHERE r.destination_id = rules.id AND r.batch_id IS NULL AND r.priority > 0
             ORDER BY r.priority DESC LIMIT 1) >= rules.urgent_priority IS TRUE;
@@ -110,14 +110,14 @@ LANGUAGE sql IMMUTABLE RETURN CASE WHEN rules.ordered THEN 1 ELSE nullif(rules.m
 
 -- When the rate allows the next batch. One that has been raised since the last applies at once.
 CREATE OR REPLACE FUNCTION pgslots._batch_paid_until(rules pgslots._batch_destination, previous pgslots._batch_history) RETURNS timestamptz
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN least(coalesce(previous.paid_until, '-infinity'), previous.claimed_at + make_interval(secs => previous.messages / rules.rate));
 END
 $$;
 
 -- Fills in the reason for which the destination has a batch, or else when it will have one if nothing else happens.
-CREATE OR REPLACE FUNCTION pgslots._batch_judge(look pgslots._batch_look) RETURNS pgslots._batch_look STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_judge(look pgslots._batch_look) RETURNS pgslots._batch_look STABLE LANGUAGE plpgsql AS $$
 DECLARE
     rules    pgslots._batch_destination := look.rules;
     moment   timestamptz := clock_timestamp();
@@ -172,7 +172,7 @@ $$;
 
 -- Swaps the notices of destinations that have no batch for one at the time when they will. Returns the destinations some
 -- of whose notices another claim has locked.
-CREATE OR REPLACE FUNCTION pgslots._batch_put_off(looks pgslots._batch_look[]) RETURNS integer[] {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_put_off(looks pgslots._batch_look[]) RETURNS integer[] LANGUAGE plpgsql AS $$
 DECLARE
     contested integer[];
 BEGIN
@@ -189,7 +189,7 @@ END
 $$;
 
 -- Picks a destination and locks it, or gives NULLs. A claim that is under way is waited for, but only briefly.
-CREATE OR REPLACE FUNCTION pgslots._batch_choose_destination(accepted text[]) RETURNS pgslots._batch_look {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_choose_destination(accepted text[]) RETURNS pgslots._batch_look LANGUAGE plpgsql AS $$
 DECLARE
     selection record := pgslots._batch_selection(accepted);
     scope     text[] := coalesce(pgslots._batch_scope('consume'), '{%}');
@@ -201,6 +201,8 @@ DECLARE
     busy      integer[] := '{}'::integer[];
     unready   pgslots._batch_look[];
     cleared   integer;
+    contested integer[];
+    gathered  integer;
     look      pgslots._batch_look;
     again     boolean;
 BEGIN
@@ -233,7 +235,8 @@ BEGIN
                 ORDER BY h.destination_id DESC, h.batch_id DESC LIMIT 1);
             IF look.reason = 'gather' THEN
                 -- Messages from before the destination was ordered, or that were delayed. None goes until all have joined.
-                IF pgslots._batch_withdraw((look.rules).id, true) = pgslots._batch_most_withdrawn() THEN
+                gathered := pgslots._batch_withdraw((look.rules).id, true);
+                IF gathered = pgslots._batch_most_withdrawn() THEN
                     passed := array_append(passed, (look.rules).id);
                 END IF;
                 EXIT;
@@ -245,7 +248,8 @@ BEGIN
         END LOOP;
 
         IF cleared > 0 THEN
-            passed := passed || pgslots._batch_put_off(unready);
+            contested := pgslots._batch_put_off(unready);
+            passed := passed || contested;
             width := CASE WHEN cleared >= width THEN least(width * 8, 256) ELSE width END;
         ELSIF NOT again THEN
             EXIT WHEN busy = '{}' OR clock_timestamp() > started + interval '50 ms';

@@ -2,7 +2,7 @@
 
 -- Books a batch. "more" says that the destination may have messages left.
 CREATE OR REPLACE FUNCTION pgslots._batch_record(look pgslots._batch_look, held pgslots._batch_lease, bytes bigint, turn bigint, more boolean)
-RETURNS void {{ template "batch_inner" }} AS $$
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     rules  pgslots._batch_destination := look.rules;
     moment timestamptz := clock_timestamp();
@@ -26,7 +26,9 @@ BEGIN
     END IF;
     IF pgslots._batch_needs_notice(rules) THEN
         PERFORM pgslots._batch_take_notices(look.notices);
-        PERFORM pgslots._batch_announce(rules, moment, look.urgent) WHERE more;
+        IF more THEN
+            PERFORM pgslots._batch_announce(rules, moment, look.urgent);
+        END IF;
     END IF;
 END
 $$;
@@ -61,7 +63,8 @@ BEGIN
         PERFORM pgslots._batch_skip_used_ids();
     END IF;
     claimant := pgslots._batch_note_consumer(consumer, destinations, lease);
-    PERFORM pgslots._batch_recover_abandoned(consumer), pgslots._batch_admit_delayed();
+    PERFORM pgslots._batch_recover_abandoned(consumer);
+    PERFORM pgslots._batch_admit_delayed();
     look := pgslots._batch_choose_destination(coalesce(destinations, claimant.destinations));
     IF look.reason IS NULL THEN
         RETURN;

@@ -7,7 +7,6 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 {{ template "batch_plans" }}
 {{- end -}}
-{{ define "batch_inner" }}LANGUAGE plpgsql{{ end -}}
 
 -- current_user is the owner in here.
 CREATE OR REPLACE FUNCTION pgslots._batch_caller() RETURNS text
@@ -15,7 +14,7 @@ LANGUAGE sql STABLE
 RETURN coalesce(nullif(current_setting('role'), 'none'), session_user::text);
 
 CREATE OR REPLACE FUNCTION pgslots._batch_require(holds boolean, what text, expected text) RETURNS void
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT holds THEN
         RAISE EXCEPTION '% must be %', what, expected USING ERRCODE = '22023', HINT = format('Give another value for %s.', what);
@@ -24,7 +23,7 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_find(destination text) RETURNS pgslots._batch_destination
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     rules pgslots._batch_destination;
 BEGIN
@@ -39,14 +38,14 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_rules(destination integer) RETURNS pgslots._batch_destination
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT d FROM pgslots._batch_destination d WHERE d.id = destination);
 END
 $$;
 
 -- Under an older snapshot, two claims could each take the same messages.
-CREATE OR REPLACE FUNCTION pgslots._batch_check_isolation() RETURNS void STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_check_isolation() RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         RAISE EXCEPTION 'claims and sweeps need READ COMMITTED, and this transaction is %', upper(current_setting('transaction_isolation'))

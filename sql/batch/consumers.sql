@@ -10,7 +10,7 @@ LANGUAGE sql VOLATILE
 RETURN CASE WHEN registration IS NULL OR (pgslots._batch_own_registrations() -> consumer)::bigint = registration THEN false
             ELSE pgslots._nobody_waits(pgslots._key('consumer', 0, registration)) END;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_check_destinations(accepted text[]) RETURNS void STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_check_destinations(accepted text[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._batch_require(accepted <> '{}', 'destinations', 'NULL for all of them, or at least one');
     -- A dropped one passes, or its consumers would stop serving their other destinations.
@@ -20,7 +20,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_narrows(accepted text[], registered text[]) RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_narrows(accepted text[], registered text[]) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN NOT EXISTS (
         SELECT FROM (SELECT unnest(accepted) EXCEPT SELECT unnest(registered)) extra (entry), pgslots._batch_selection(registered) s
@@ -31,7 +31,7 @@ $$;
 
 -- Records that the consumer is alive. Most calls write nothing.
 CREATE OR REPLACE FUNCTION pgslots._batch_note_consumer(consumer text, accepted text[], lease interval)
-RETURNS pgslots._batch_consumer {{ template "batch_inner" }} AS $$
+RETURNS pgslots._batch_consumer LANGUAGE plpgsql AS $$
 DECLARE
     known pgslots._batch_consumer;
     noted pgslots._batch_consumer;
@@ -70,7 +70,9 @@ BEGIN
     PERFORM pgslots._check_given('consumer', consumer);
     -- A new number, so that it never waits for an earlier life of this consumer that the server has not yet missed.
     IF NOT pgslots._batch_own_registrations() ? consumer THEN
-        PERFORM pgslots._batch_skip_used_ids() WHERE pgslots._batch_ids_unchecked();
+        IF pgslots._batch_ids_unchecked() THEN
+            PERFORM pgslots._batch_skip_used_ids();
+        END IF;
         registration := nextval('pgslots._batch_registration');
         PERFORM set_config('pgslots.consumers', (pgslots._batch_own_registrations() || jsonb_build_object(consumer, registration))::text, false);
     END IF;
@@ -84,12 +86,14 @@ $$;
 -- Returns the number of messages handed back.
 CREATE OR REPLACE FUNCTION pgslots.batch_deregister(consumer text) RETURNS bigint {{ template "batch_entry" }} AS $$
 DECLARE
-    handed_back bigint;
+    held        pgslots._batch_lease;
+    handed_back bigint := 0;
 BEGIN
     PERFORM pgslots._check_given('consumer', consumer);
-    SELECT coalesce(sum(pgslots.batch_release(held.id)), 0) INTO handed_back
-    FROM (SELECT l.id FROM pgslots._batch_lease l
-          WHERE l.role = pgslots._batch_caller() AND l.consumer = batch_deregister.consumer FOR UPDATE) held;
+    FOR held IN SELECT * FROM pgslots._batch_lease l WHERE l.role = pgslots._batch_caller() AND l.consumer = batch_deregister.consumer FOR UPDATE LOOP
+        PERFORM pgslots.batch_release(held.id);
+        handed_back := handed_back + held.messages;
+    END LOOP;
     DELETE FROM pgslots._batch_consumer c WHERE c.role = pgslots._batch_caller() AND c.name = consumer;
     PERFORM pg_advisory_unlock(pgslots._key('consumer', 0, (pgslots._batch_own_registrations() -> consumer)::bigint));
     PERFORM set_config('pgslots.consumers', (pgslots._batch_own_registrations() - consumer)::text, false);
@@ -99,7 +103,7 @@ $$;
 
 -- Takes back the batches of the named consumer and of dead ones, a bounded number at a time. Their due times, which are
 -- before any real one, put them first and in that order.
-CREATE OR REPLACE FUNCTION pgslots._batch_recover_abandoned(claimant text) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_recover_abandoned(claimant text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     abandoned record;
 BEGIN
@@ -115,7 +119,7 @@ END
 $$;
 
 -- The destinations on a consumer's list that the caller may consume from.
-CREATE OR REPLACE FUNCTION pgslots._batch_served(entries text[]) RETURNS SETOF pgslots._batch_destination STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_served(entries text[]) RETURNS SETOF pgslots._batch_destination STABLE LANGUAGE plpgsql AS $$
 DECLARE
     s     record := pgslots._batch_selection(entries);
     scope text[] := coalesce(pgslots._batch_scope('consume'), '{%}');

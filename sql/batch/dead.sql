@@ -2,7 +2,7 @@
 
 -- Each of these returns how many it took. NULL names none, since that is what array_agg() makes of no rows.
 
-CREATE OR REPLACE FUNCTION pgslots._batch_replay(destination text, everything boolean, ids bigint[]) RETURNS bigint {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_replay(destination text, everything boolean, ids bigint[]) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     rules    pgslots._batch_destination := pgslots._batch_open(destination, 'manage');
     replayed bigint;
@@ -19,7 +19,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_discard(destination text, everything boolean, ids bigint[]) RETURNS bigint {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_discard(destination text, everything boolean, ids bigint[]) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     target    integer := (pgslots._batch_open(destination, 'manage')).id;
     discarded bigint;

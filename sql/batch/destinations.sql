@@ -1,7 +1,7 @@
 -- Destinations and their rules.
 
 -- Has claims and the tally take in a change to a destination's row, which the caller has locked.
-CREATE OR REPLACE FUNCTION pgslots._batch_changed(destination integer, recount boolean) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_changed(destination integer, recount boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     rules pgslots._batch_destination := pgslots._batch_rules(destination);
 BEGIN

@@ -1,7 +1,7 @@
 -- Producers. An enqueue inserts rows and updates none, so producers wait for each other only over a de-duplication key.
 
 CREATE OR REPLACE FUNCTION pgslots._batch_check_payloads(rules pgslots._batch_destination, payloads text[]) RETURNS void
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     payload text;
     place   integer := 0;
@@ -21,7 +21,7 @@ LANGUAGE sql VOLATILE RETURN coalesce(pg_sequence_last_value('pgslots._batch_seg
 
 -- Returns the id of the last message.
 CREATE OR REPLACE FUNCTION pgslots._batch_insert(rules pgslots._batch_destination, payloads text[], new_priority integer, not_before timestamptz)
-RETURNS bigint {{ template "batch_inner" }} AS $$
+RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     urgent   boolean := new_priority >= rules.urgent_priority;
     own_xid  bigint;
@@ -31,7 +31,8 @@ BEGIN
         PERFORM pgslots._batch_skip_used_ids();
     END IF;
     IF rules.max_backlog >= 0 THEN
-        PERFORM pgslots._batch_check_backlog(rules, cardinality(payloads)), pgslots._batch_add_to_tally(rules, cardinality(payloads));
+        PERFORM pgslots._batch_check_backlog(rules, cardinality(payloads));
+        PERFORM pgslots._batch_add_to_tally(rules, cardinality(payloads));
     END IF;
 
     IF not_before > clock_timestamp() THEN
@@ -48,10 +49,10 @@ BEGIN
         FROM unnest(payloads) p (payload);
     END IF;
 
-    IF pgslots._batch_needs_notice(rules) THEN
-        -- Once is enough for a run of enqueues in one transaction.
-        PERFORM pgslots._batch_announce(rules, clock_timestamp(), urgent), set_config('pgslots.batch_announced', (rules.id, urgent)::text, true)
-        WHERE current_setting('pgslots.batch_announced', true) IS DISTINCT FROM (rules.id, urgent)::text;
+    -- Once is enough for a run of enqueues in one transaction.
+    IF pgslots._batch_needs_notice(rules) AND current_setting('pgslots.batch_announced', true) IS DISTINCT FROM (rules.id, urgent)::text THEN
+        PERFORM pgslots._batch_announce(rules, clock_timestamp(), urgent);
+        PERFORM set_config('pgslots.batch_announced', (rules.id, urgent)::text, true);
     END IF;
     -- Only then, because transactions that notify commit one at a time.
     IF urgent THEN
@@ -79,14 +80,16 @@ DECLARE
     rules pgslots._batch_destination := pgslots._batch_open(destination, 'produce');
 BEGIN
     PERFORM pgslots._check_given('payloads', payloads), pgslots._batch_check_payloads(rules, payloads);
-    PERFORM pgslots._batch_insert(rules, payloads, coalesce(priority, 0), NULL) WHERE cardinality(payloads) > 0;
+    IF cardinality(payloads) > 0 THEN
+        PERFORM pgslots._batch_insert(rules, payloads, coalesce(priority, 0), NULL);
+    END IF;
     RETURN cardinality(payloads);
 END
 $$;
 
 -- Returns whether the key was free. If an open transaction has used it, this waits to see whether that commits.
 CREATE OR REPLACE FUNCTION pgslots._batch_use_key(rules pgslots._batch_destination, dedup_key text) RETURNS boolean
-{{ template "batch_inner" }} {{ template "batch_plans" }} AS $$
+LANGUAGE plpgsql {{ template "batch_plans" }} AS $$
 DECLARE
     hashed bytea := sha256(convert_to(dedup_key, 'UTF8'));
 BEGIN
@@ -100,7 +103,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_forget_keys() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_forget_keys() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM pgslots._batch_key k WHERE k.ctid = ANY (ARRAY(
         SELECT old.ctid FROM pgslots._batch_destination d, LATERAL (
@@ -120,15 +123,17 @@ BEGIN
     PERFORM pgslots._batch_check_payloads(rules, ARRAY[payload]),
             pgslots._batch_require(not_before < now() + interval '100 years', 'not_before', 'within 100 years'),
             pgslots._batch_require(dedup_key <> '', 'dedup_key', 'NULL for none, or at least one character');
-    IF dedup_key IS NOT NULL AND NOT pgslots._batch_use_key(rules, dedup_key) THEN
-        RETURN NULL;
+    IF dedup_key IS NOT NULL THEN
+        IF NOT pgslots._batch_use_key(rules, dedup_key) THEN
+            RETURN NULL;
+        END IF;
     END IF;
     RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), not_before);
 END
 $$;
 
 -- Enqueues the delayed messages whose time has come, a bounded number at a time.
-CREATE OR REPLACE FUNCTION pgslots._batch_admit_delayed() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_admit_delayed() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment   timestamptz := clock_timestamp();
     writable smallint;

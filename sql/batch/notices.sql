@@ -8,7 +8,7 @@ CREATE OR REPLACE FUNCTION pgslots._batch_needs_notice(rules pgslots._batch_dest
 LANGUAGE sql IMMUTABLE RETURN rules.id > pgslots._batch_most_polled();
 
 CREATE OR REPLACE FUNCTION pgslots._batch_announce(rules pgslots._batch_destination, due timestamptz, is_urgent boolean) RETURNS void
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF pgslots._batch_needs_notice(rules) THEN
         INSERT INTO pgslots._batch_notice (destination_id, name, due_at, urgent) VALUES (rules.id, rules.name, due, is_urgent);
@@ -18,17 +18,18 @@ $$;
 
 -- Books messages that have joined a backlog other than by an enqueue.
 CREATE OR REPLACE FUNCTION pgslots._batch_came_back(destination integer, messages bigint, due timestamptz) RETURNS void
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     rules pgslots._batch_destination := pgslots._batch_rules(destination);
 BEGIN
-    PERFORM pgslots._batch_add_to_tally(rules, messages), pgslots._batch_announce(rules, least(due, clock_timestamp()), false);
+    PERFORM pgslots._batch_add_to_tally(rules, messages);
+    PERFORM pgslots._batch_announce(rules, least(due, clock_timestamp()), false);
 END
 $$;
 
 -- Deletes those of the notices that no other claim is deleting, and returns them.
 CREATE OR REPLACE FUNCTION pgslots._batch_take_notices(notices pgslots._batch_notice[]) RETURNS SETOF pgslots._batch_notice
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     -- An enqueue later in this transaction must write a new one.
     PERFORM set_config('pgslots.batch_announced', '', true);
@@ -41,7 +42,7 @@ END
 $$;
 
 -- Notices pile up where nobody consumes, and others' claims would have to step over them.
-CREATE OR REPLACE FUNCTION pgslots._batch_fold_notices() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_fold_notices() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO pgslots._batch_notice (destination_id, name, due_at, urgent)
     SELECT n.destination_id, n.name, min(n.due_at), bool_or(n.urgent) FROM pgslots._batch_take_notices(ARRAY(
@@ -53,7 +54,7 @@ $$;
 
 -- Rows that were copied in, or written by an enqueue that an upgrade overtook, may have come with no notice. Each call
 -- checks a sixtieth of the destinations.
-CREATE OR REPLACE FUNCTION pgslots._batch_replace_lost_notices() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_replace_lost_notices() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._batch_announce(d, clock_timestamp(), false) FROM pgslots._batch_destination d
     WHERE d.id % 60 = floor(date_part('second', now()))::integer AND pgslots._batch_needs_notice(d) AND NOT d.paused

@@ -1,6 +1,6 @@
 -- Seeing and clearing what is stuck.
 
-CREATE OR REPLACE FUNCTION pgslots._batch_set_paused(destination text, pause boolean) RETURNS text {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_set_paused(destination text, pause boolean) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     target integer := (pgslots._batch_open(destination, 'manage')).id;
 BEGIN
@@ -32,7 +32,9 @@ BEGIN
     PERFORM pgslots._batch_check_isolation();
     LOCK TABLE pgslots._batch_message IN ACCESS SHARE MODE;
     PERFORM pg_advisory_xact_lock(pgslots._key('destination', 0, rules.id));
-    PERFORM pgslots._batch_skip_used_ids() WHERE pgslots._batch_ids_unchecked();
+    IF pgslots._batch_ids_unchecked() THEN
+        PERFORM pgslots._batch_skip_used_ids();
+    END IF;
     WITH delayed AS (
         DELETE FROM pgslots._batch_delayed m WHERE m.destination_id = rules.id RETURNING 1
     ), returned AS (

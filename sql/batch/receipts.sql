@@ -2,7 +2,7 @@
 
 {{- /* These read whole tables, so they undo what batch_entry pins. */}}
 {{ define "batch_bulk" -}}
-{{ template "batch_inner" }} SET enable_seqscan = on SET enable_sort = on SET jit = off
+LANGUAGE plpgsql SET enable_seqscan = on SET enable_sort = on SET jit = off
 {{- end }}
 
 CREATE OR REPLACE FUNCTION pgslots._batch_all_have_receipts(old integer) RETURNS boolean STABLE {{ template "batch_bulk" }} AS $$
@@ -38,7 +38,7 @@ END
 $$;
 
 -- Sends stranded messages as it would returned ones.
-CREATE OR REPLACE FUNCTION pgslots._batch_rescue() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_rescue() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     rescued pgslots._batch_receipt;
 BEGIN
@@ -64,7 +64,7 @@ END
 $$;
 
 -- Writes the receipts that schema version 2 did not, trusting its cursors. Returns whether none is missing any more.
-CREATE OR REPLACE FUNCTION pgslots._batch_adopt() RETURNS boolean {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_adopt() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM pgslots._batch_cursor c WHERE NOT c.has_receipts) THEN
         RETURN true;

@@ -5,14 +5,14 @@ CREATE OR REPLACE FUNCTION pgslots._batch_segment_size(segment integer) RETURNS 
 LANGUAGE sql VOLATILE
 RETURN pg_table_size(format('pgslots._batch_message_%s', segment)::regclass);
 
-CREATE OR REPLACE FUNCTION pgslots._batch_pins(held pgslots._batch_lease, old integer) RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_pins(held pgslots._batch_lease, old integer) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN held.by_receipt AND EXISTS (SELECT FROM pgslots._batch_receipt r WHERE r.segment = old AND r.batch_id = held.id);
 END
 $$;
 
 -- Copies out the messages of leases that use the old segment, unless they were claimed since the given time.
-CREATE OR REPLACE FUNCTION pgslots._batch_unpin_segment(old integer, since timestamptz) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_unpin_segment(old integer, since timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._batch_unpin(held.l) FROM (
         SELECT l FROM pgslots._batch_lease l
@@ -21,7 +21,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_segment_needed(old integer) RETURNS boolean {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_segment_needed(old integer) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM pgslots._batch_tracks_in(old) t, pgslots._batch_unread(t, 1, old))
         OR EXISTS (SELECT FROM pgslots._batch_lease l WHERE pgslots._batch_pins(l, old));
@@ -30,7 +30,7 @@ $$;
 
 -- Whether what waits in the old segment is at most a quarter of both, so that moving it costs less than it frees. It
 -- gives up at "most" messages.
-CREATE OR REPLACE FUNCTION pgslots._batch_worth_moving(old integer, most integer) RETURNS boolean {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_worth_moving(old integer, most integer) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT count(*) BETWEEN 1 AND most - 1 AND 4 * sum(w.bytes) <= pgslots._batch_segment_size(0) + pgslots._batch_segment_size(1)
             FROM (SELECT pg_column_size(m.payload) + 70 AS bytes
@@ -40,7 +40,7 @@ $$;
 
 -- Moves some waiting messages out of the old segment, so that one slow destination cannot pin it. Their keys stay, and so
 -- do the cursors. Returns their bytes.
-CREATE OR REPLACE FUNCTION pgslots._batch_move_stragglers(old integer) RETURNS bigint {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_move_stragglers(old integer) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     straggler record;
     moved     bigint := 0;
@@ -61,7 +61,7 @@ $$;
 
 -- Deletes the cursors of tracks that have no rows. Where rows are deleted, a cursor also leads past the dead ones, so a
 -- destination's usual few are kept.
-CREATE OR REPLACE FUNCTION pgslots._batch_forget_empty_tracks(keep_usual boolean) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_forget_empty_tracks(keep_usual boolean) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM pgslots._batch_cursor c WHERE c.ctid = ANY (ARRAY(
         SELECT c.ctid FROM (SELECT c.ctid, c.*, count(*) OVER (PARTITION BY c.destination_id) AS tracks FROM pgslots._batch_cursor c) c
@@ -71,7 +71,7 @@ END
 $$;
 
 -- Gives up at once rather than make anyone wait behind a reader such as pg_dump.
-CREATE OR REPLACE FUNCTION pgslots._batch_truncate(old integer) RETURNS void {{ template "batch_inner" }} SET lock_timeout = '10ms' AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_truncate(old integer) RETURNS void LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 DECLARE
     tables text := format('pgslots._batch_message_%s, pgslots._batch_receipt_%1$s', old);
 BEGIN
@@ -99,7 +99,7 @@ $$;
 
 -- Deletes the messages of settled batches by one segment's receipts, the newest first, for a bounded time. Returns whether
 -- it finished.
-CREATE OR REPLACE FUNCTION pgslots._batch_delete_delivered(old integer) RETURNS boolean {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_delete_delivered(old integer) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     deadline timestamptz := clock_timestamp() + interval '200 ms';
     receipt  pgslots._batch_receipt;
@@ -133,7 +133,7 @@ $$;
 
 -- A standby replays TRUNCATE's lock by ending whoever has read the table. Feedback comes too late to tell whether anyone
 -- has, so having it on is enough. A standby that has just started may not have said yet.
-CREATE OR REPLACE FUNCTION pgslots._batch_standby_may_read() RETURNS boolean {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_standby_may_read() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM pg_replication_slots s WHERE s.slot_type = 'physical' AND s.xmin IS NOT NULL)
         OR EXISTS (SELECT FROM pg_stat_get_wal_senders() w, pg_stat_get_activity(w.pid) a
@@ -142,14 +142,14 @@ END
 $$;
 
 -- A subscriber would keep the messages and lose their cursors.
-CREATE OR REPLACE FUNCTION pgslots._batch_published_without_truncate() RETURNS boolean {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_published_without_truncate() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM pg_publication p WHERE (p.pubviaroot OR NOT p.pubtruncate) AND EXISTS (
         SELECT FROM pg_publication_tables t WHERE t.pubname = p.pubname AND t.schemaname = 'pgslots' OFFSET 0));
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_rotate(rotation pgslots._batch_rotation) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_rotate(rotation pgslots._batch_rotation) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     old     integer := 1 - pgslots._batch_writable_segment();
     sizes   bigint[] := ARRAY[pg_relation_size('pgslots._batch_message_0'), pg_relation_size('pgslots._batch_message_1')];
@@ -186,11 +186,14 @@ END
 $$;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_reclaim(rotation pgslots._batch_rotation, thorough boolean) RETURNS void
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF pgslots._batch_standby_may_read() OR pgslots._batch_published_without_truncate() THEN
-        PERFORM pgslots._batch_delete_delivered(0), pgslots._batch_delete_delivered(1);
-        PERFORM pgslots._batch_forget_empty_tracks(true) WHERE thorough;
+        PERFORM pgslots._batch_delete_delivered(0);
+        PERFORM pgslots._batch_delete_delivered(1);
+        IF thorough THEN
+            PERFORM pgslots._batch_forget_empty_tracks(true);
+        END IF;
     ELSE
         PERFORM pgslots._batch_rotate(rotation);
     END IF;

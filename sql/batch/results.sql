@@ -1,7 +1,7 @@
 -- Settling a batch with a result for each message.
 
 CREATE OR REPLACE FUNCTION pgslots._batch_check_results(ids bigint[], outcomes text[], errors text[], delays interval[]) RETURNS void
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._check_given('message_ids', ids), pgslots._check_given('outcomes', outcomes);
     PERFORM pgslots._batch_require(cardinality(ids) = ALL (ARRAY[cardinality(outcomes), cardinality(errors), cardinality(delays)]),
@@ -27,7 +27,9 @@ DECLARE
     done   bigint[] := ARRAY(SELECT given.id FROM unnest(ids, outcomes) given (id, outcome) WHERE given.outcome = 'done');
     jitter double precision := 1 + random() / 5;
     failed timestamptz := clock_timestamp();
+    leased bigint[];
     spent  bigint[];
+    died   integer;
     result record;
     struck integer;
     since  timestamptz;
@@ -37,7 +39,8 @@ BEGIN
     PERFORM pgslots._batch_require_grant('batch_settle', 'pgslots.batch_ack'), pgslots._batch_check_results(ids, outcomes, errors, delays);
     ended := pgslots._batch_end_lease(batch);
     rules := pgslots._batch_rules(ended.destination_id);
-    PERFORM pgslots._batch_check_named(batch, pgslots._batch_copy_out(ended, done), ids);
+    leased := pgslots._batch_copy_out(ended, done);
+    PERFORM pgslots._batch_check_named(batch, leased, ids);
     DELETE FROM pgslots._batch_retry r WHERE r.batch_id = batch AND r.id IN (SELECT unnest(done)) IS TRUE;
 
     FOR result IN
@@ -75,7 +78,8 @@ BEGIN
             spent := array_append(spent, result.id);
         END IF;
     END LOOP;
-    PERFORM pgslots._batch_hand_back(ended, failed, cardinality(done) + pgslots._batch_bury(batch, spent));
+    died := pgslots._batch_bury(batch, spent);
+    PERFORM pgslots._batch_hand_back(ended, failed, cardinality(done) + died);
     RETURN ended.messages;
 END
 $$;

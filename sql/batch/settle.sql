@@ -1,6 +1,6 @@
 -- How a batch ends. Whoever deletes its lease decides, so an acknowledgement and a takeover cannot both succeed.
 
-CREATE OR REPLACE FUNCTION pgslots._batch_raise_lost(batch bigint) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_raise_lost(batch bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._check_given('batch_id', batch);
     IF EXISTS (SELECT FROM pgslots._batch_lease l WHERE l.id = batch AND l.role <> pgslots._batch_caller()) THEN
@@ -12,7 +12,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_end_lease(batch bigint) RETURNS pgslots._batch_lease {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_end_lease(batch bigint) RETURNS pgslots._batch_lease LANGUAGE plpgsql AS $$
 DECLARE
     ended pgslots._batch_lease;
 BEGIN
@@ -39,7 +39,7 @@ END;
 
 -- Gives a lease's messages rows of their own, which still name the batch, apart from those that are done. Returns the ids
 -- of them all.
-CREATE OR REPLACE FUNCTION pgslots._batch_copy_out(held pgslots._batch_lease, done bigint[]) RETURNS bigint[] {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_copy_out(held pgslots._batch_lease, done bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     ids bigint[];
 BEGIN
@@ -59,7 +59,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_check_named(batch bigint, ids bigint[], named bigint[]) RETURNS void STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_check_named(batch bigint, ids bigint[], named bigint[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
     strangers bigint[] := ARRAY(SELECT unnest(named) EXCEPT SELECT unnest(ids));
 BEGIN
@@ -68,7 +68,7 @@ END
 $$;
 
 -- Makes a lease, which the caller has locked, independent of the segments.
-CREATE OR REPLACE FUNCTION pgslots._batch_unpin(held pgslots._batch_lease) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_unpin(held pgslots._batch_lease) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgslots._batch_copy_out(held, NULL);
     UPDATE pgslots._batch_lease l SET runs = '{}', by_receipt = false WHERE l.id = held.id;
@@ -77,7 +77,7 @@ $$;
 
 -- Ends every settlement that leaves messages. Whatever still names the batch is returned, spending no attempt.
 CREATE OR REPLACE FUNCTION pgslots._batch_hand_back(ended pgslots._batch_lease, due timestamptz, gone integer) RETURNS void
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE pgslots._batch_retry r SET batch_id = NULL, due_at = due WHERE r.batch_id = ended.id;
     PERFORM pgslots._batch_came_back(ended.destination_id, ended.messages - gone, due);
@@ -94,7 +94,7 @@ CREATE OR REPLACE FUNCTION pgslots._batch_error_kept(error text, dies boolean) R
 LANGUAGE sql IMMUTABLE RETURN left(error, CASE WHEN dies THEN 4000 ELSE 500 END);
 
 -- Makes dead letters of the batch's messages that are named, and returns how many.
-CREATE OR REPLACE FUNCTION pgslots._batch_bury(batch bigint, ids bigint[]) RETURNS integer {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_bury(batch bigint, ids bigint[]) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     buried integer;
 BEGIN
@@ -112,7 +112,7 @@ $$;
 -- die at max_attempts of them; the others are split in two. Without a time that is given, they wait longer each time.
 -- Returns the number that died.
 CREATE OR REPLACE FUNCTION pgslots._batch_blame(ended pgslots._batch_lease, named bigint[], cause text, due timestamptz)
-RETURNS integer {{ template "batch_inner" }} AS $$
+RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     rules  pgslots._batch_destination := pgslots._batch_rules(ended.destination_id);
     strike integer := (named IS NOT NULL OR ended.messages = 1)::integer;
@@ -145,13 +145,16 @@ BEGIN
             spent := array_append(spent, blamed.id);
         END IF;
     END LOOP;
-    RETURN CASE WHEN spent IS NULL THEN 0 ELSE pgslots._batch_bury(ended.id, spent) END;
+    IF spent IS NULL THEN
+        RETURN 0;
+    END IF;
+    RETURN pgslots._batch_bury(ended.id, spent);
 END
 $$;
 
 -- Takes a batch from a consumer that has died or moved on. Once, that may be bad luck, and the messages stay together.
 -- Twice, one of them may be what kills it.
-CREATE OR REPLACE FUNCTION pgslots._batch_recover(batch bigint, due timestamptz) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_recover(batch bigint, due timestamptz) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     ended pgslots._batch_lease;
     cause text;
@@ -172,8 +175,9 @@ $$;
 
 CREATE OR REPLACE FUNCTION pgslots.batch_ack(batch_id bigint) RETURNS integer {{ template "batch_entry" }} AS $$
 DECLARE
-    ended pgslots._batch_lease := pgslots._batch_end_lease(batch_id);
+    ended pgslots._batch_lease;
 BEGIN
+    ended := pgslots._batch_end_lease(batch_id);
     DELETE FROM pgslots._batch_retry r WHERE r.batch_id = ended.id;
     IF ended.in_the_way THEN
         PERFORM pgslots._batch_came_back(ended.destination_id, 0, NULL);
@@ -185,10 +189,13 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots.batch_fail(batch_id bigint, error text DEFAULT NULL, message_ids bigint[] DEFAULT NULL)
 RETURNS integer {{ template "batch_entry" }} AS $$
 DECLARE
-    ended pgslots._batch_lease := pgslots._batch_end_lease(batch_id);
-    died  integer;
+    ended  pgslots._batch_lease;
+    leased bigint[];
+    died   integer;
 BEGIN
-    PERFORM pgslots._batch_check_named(ended.id, pgslots._batch_copy_out(ended, NULL), message_ids);
+    ended := pgslots._batch_end_lease(batch_id);
+    leased := pgslots._batch_copy_out(ended, NULL);
+    PERFORM pgslots._batch_check_named(ended.id, leased, message_ids);
     died := pgslots._batch_blame(ended, nullif(message_ids, '{}'), error, NULL);
     PERFORM pgslots._batch_hand_back(ended, clock_timestamp(), died);
     RETURN ended.messages;
@@ -198,8 +205,9 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots.batch_release(batch_id bigint, delay interval DEFAULT NULL) RETURNS integer
 {{ template "batch_entry" }} AS $$
 DECLARE
-    ended pgslots._batch_lease := pgslots._batch_end_lease(batch_id);
+    ended pgslots._batch_lease;
 BEGIN
+    ended := pgslots._batch_end_lease(batch_id);
     PERFORM pgslots._batch_require(delay BETWEEN '0' AND '100 years', 'delay', 'between 0 and 100 years');
     PERFORM pgslots._batch_copy_out(ended, NULL);
     PERFORM pgslots._batch_hand_back(ended, clock_timestamp() + coalesce(delay, '0'), 0);

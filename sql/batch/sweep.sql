@@ -1,7 +1,7 @@
 -- Housekeeping, which claims run at most once a second.
 
 -- Starts the notices and tallies of destinations from schema version 2, and folds the tallies of the others.
-CREATE OR REPLACE FUNCTION pgslots._batch_tend_destinations() RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_tend_destinations() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     target integer;
 BEGIN
@@ -41,10 +41,13 @@ BEGIN
     IF pgslots._batch_adopt() THEN
         PERFORM pgslots._batch_reclaim(rotation, thorough);
     END IF;
-    PERFORM pgslots._batch_tend_destinations(), pgslots._batch_fold_notices(), pgslots._batch_replace_lost_notices();
+    PERFORM pgslots._batch_tend_destinations();
+    PERFORM pgslots._batch_fold_notices();
+    PERFORM pgslots._batch_replace_lost_notices();
     IF thorough THEN
         UPDATE pgslots._batch_rotation SET audited_at = now();
-        PERFORM pgslots._batch_forget_keys(), pgslots._batch_follow_roles();
+        PERFORM pgslots._batch_forget_keys();
+        PERFORM pgslots._batch_follow_roles();
     END IF;
 
     DELETE FROM pgslots._batch_consumer c WHERE (c.role, c.name) IN (

@@ -3,7 +3,7 @@
 -- The returned message to build a batch around: the one that has been due longest. But when retries have fallen behind,
 -- about every other turn goes to an urgent or a recent one, so that an old heap of bad messages does not hold them up.
 CREATE OR REPLACE FUNCTION pgslots._batch_next_cohort(look pgslots._batch_look, moment timestamptz) RETURNS bigint
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     destination integer := (look.rules).id;
     favoured    bigint;
@@ -25,7 +25,7 @@ $$;
 -- The ids of returned messages that may go together, in order: one cohort of failed ones, or else any that have not failed.
 -- In an ordered line they end at the first that may not. "closed" says that no new message may join them.
 CREATE OR REPLACE FUNCTION pgslots._batch_due_together(look pgslots._batch_look, most integer, OUT ids bigint[], OUT closed boolean)
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     destination integer := (look.rules).id;
     moment      timestamptz := clock_timestamp();
@@ -63,7 +63,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._batch_take_returned(
     look pgslots._batch_look, batch bigint, room_count integer, room_bytes bigint,
     OUT taken integer, OUT taken_bytes bigint, OUT closed boolean)
-{{ template "batch_inner" }} AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     due record := pgslots._batch_due_together(look, room_count);
 BEGIN
@@ -83,7 +83,7 @@ $$;
 -- if it is of that track and fits.
 CREATE OR REPLACE FUNCTION pgslots._batch_fitting_front(
     track pgslots._batch_cursor, known pgslots._batch_front, room_count integer, room_bytes bigint, must_take boolean)
-RETURNS pgslots._batch_front {{ template "batch_inner" }} AS $$
+RETURNS pgslots._batch_front LANGUAGE plpgsql AS $$
 DECLARE
     front pgslots._batch_front;
 BEGIN
@@ -104,7 +104,7 @@ $$;
 
 -- The tracks by priority. Every fifth batch starts with a lower one whose first message is far past max_age, if any is.
 CREATE OR REPLACE FUNCTION pgslots._batch_tracks_in_turn(look pgslots._batch_look, turn bigint) RETURNS pgslots._batch_cursor[]
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     starved integer;
 BEGIN

@@ -91,7 +91,7 @@ BEGIN ATOMIC
 END;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_read_front(track pgslots._batch_cursor, most integer) RETURNS pgslots._batch_front
-STABLE {{ template "batch_inner" }} AS $$
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     front pgslots._batch_front;
 BEGIN
@@ -121,7 +121,7 @@ BEGIN ATOMIC
 END;
 
 -- Moves a cursor past its front, and writes the receipts. The caller holds the destination's lock.
-CREATE OR REPLACE FUNCTION pgslots._batch_pass(front pgslots._batch_front, batch bigint) RETURNS void {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_pass(front pgslots._batch_front, batch bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     track    pgslots._batch_cursor := front.track;
     last_xid bigint := front.xids[front.messages];
@@ -178,7 +178,7 @@ CREATE OR REPLACE FUNCTION pgslots._batch_most_withdrawn() RETURNS integer LANGU
 
 -- Takes some of a destination's new messages without sending them, and returns how many. Those that are kept go
 -- to its ordered line. The caller holds the destination's lock.
-CREATE OR REPLACE FUNCTION pgslots._batch_withdraw(destination integer, keep boolean) RETURNS integer {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_withdraw(destination integer, keep boolean) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     track pgslots._batch_cursor;
     front pgslots._batch_front;

@@ -1,7 +1,7 @@
 -- The views that everyone may read have figures only, and no payloads.
 
 -- An error may quote a payload, so it is for those who could read one.
-CREATE OR REPLACE FUNCTION pgslots._batch_may_see_errors(destination text) RETURNS boolean STABLE {{ template "batch_inner" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_may_see_errors(destination text) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN pgslots._batch_reads_dead_letters() OR EXISTS (
         SELECT FROM (VALUES ('consume', 'pgslots.batch_claim'::regproc), ('manage', 'pgslots.batch_peek'::regproc)) way (action, function)
