@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/urfave/cli/v3"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
@@ -29,13 +30,11 @@ func connectionConfig(cmd *cli.Command) (*pgx.ConnConfig, error) {
 	return config, err
 }
 
-// pinSearchPath keeps a database's own functions and operators from standing in for built-in ones. Behind a pooler, which gives
-// out process ids of its own, the setting would stay for other clients.
+// pinSearchPath keeps a database's own functions and operators from standing in for built-in ones. Behind a pooler, the setting
+// would stay for other clients.
 func pinSearchPath(ctx context.Context, conn *pgconn.PgConn) error {
-	// At read committed, since a DEFERRABLE default would make the query wait.
-	return conn.Exec(ctx, fmt.Sprintf(`BEGIN ISOLATION LEVEL READ COMMITTED;
-		SELECT pg_catalog.set_config('search_path', 'pg_catalog', false) WHERE pg_catalog.pg_backend_pid() OPERATOR(pg_catalog.=) %d;
-		COMMIT`, conn.PID())).Close()
+	pin := "SELECT pg_catalog.set_config('search_path', 'pg_catalog', false) WHERE " + admit.OwnSessionExpr(conn)
+	return conn.Exec(ctx, admit.BeginPlain+"; "+pin+"; COMMIT").Close()
 }
 
 // plainConfig keeps the user's search_path, and sends no query, which the proxy might make wait.

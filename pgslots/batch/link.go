@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
@@ -91,9 +92,7 @@ func (l *link) register(ctx context.Context) (*pgx.Conn, error) {
 		return nil, err
 	}
 	conn := pooled.Hijack()
-	// A pooler makes up the process id that it reports. Session state would land on a connection that is not ours.
-	pid, err := one[uint32](ctx, conn, "SELECT pg_backend_pid()")
-	direct := err == nil && pid == conn.PgConn().PID()
+	direct, err := one[bool](ctx, conn, "SELECT "+admit.OwnSessionExpr(conn.PgConn()))
 	if direct {
 		err = atReadCommitted(ctx, conn, newStatement("SELECT pgslots.batch_register(name, $2) FROM unnest($1::text[]) name", l.consumers, l.destinations))
 		if err == nil {
@@ -163,7 +162,7 @@ func newStatement(sql string, args ...any) statement { return statement{sql: sql
 // atReadCommitted runs one transaction at that level, whatever the role's default, in one round trip.
 func atReadCommitted(ctx context.Context, conn *pgx.Conn, statements ...statement) error {
 	var batch pgx.Batch
-	batch.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
+	batch.Queue(admit.BeginPlain)
 	for _, s := range statements {
 		if query := batch.Queue(s.sql, s.args...); s.read != nil {
 			query.Query(s.read)

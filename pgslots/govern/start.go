@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/census"
 	"github.com/pgslots/pgslots/internal/pgcall"
@@ -40,8 +41,7 @@ func (g *governor) connect(ctx context.Context, settings string) (*pgx.Conn, err
 	}
 	var direct bool
 	// The sleep makes this work to the proxy, which then takes a slot for it.
-	err = conn.QueryRow(ctx, `SELECT pg_catalog.pg_backend_pid() OPERATOR(pg_catalog.=) $1::bigint AND NOT `+admittedSQL+` FROM pg_catalog.pg_sleep(0)`,
-		conn.PgConn().PID()).Scan(&direct)
+	err = conn.QueryRow(ctx, "SELECT "+admit.OwnSessionExpr(conn.PgConn())+" AND NOT "+admittedSQL+" FROM pg_catalog.pg_sleep(0)").Scan(&direct)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		err = fmt.Errorf("the first statement got no answer; %w", errIndirect)

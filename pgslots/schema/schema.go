@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/sql"
 )
 
@@ -29,7 +30,7 @@ var ErrPublished = errors.New("pgslots: nothing was changed")
 
 const (
 	versionTable = "pgslots.schema_version"
-	beginSQL     = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; SET LOCAL client_min_messages = warning"
+	beginSQL     = admit.BeginPlain + "; SET LOCAL statement_timeout = 0; SET LOCAL client_min_messages = warning"
 )
 
 // Result says what Migrate did. From is 0 after a first install, and equals To when there was nothing to upgrade.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
@@ -79,7 +80,7 @@ FROM picked p ORDER BY CASE WHEN $4 > 0 THEN p.length END DESC, p.since, p.id`
 
 // Waits passes on each wait as it arrives, and returns how many there were before Longest was applied.
 func Waits(ctx context.Context, conn *pgx.Conn, s Selection, each func(Wait) error) (total int, err error) {
-	const begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL jit = off; SET LOCAL TimeZone = 'UTC'; SET LOCAL search_path = pg_catalog"
+	const begin = admit.BeginPlain + "; SET LOCAL jit = off; SET LOCAL TimeZone = 'UTC'; SET LOCAL search_path = pg_catalog"
 	err = pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{BeginQuery: begin}, func(tx pgx.Tx) error {
 		rows, _ := tx.Query(ctx, waitsSQL, pgx.QueryExecModeExec, s.From.UnixMilli(), s.To.UnixMilli(), s.Queue, s.Longest, pgcall.Interval(new(mostStale)))
 		var text []byte
