@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/pgcall"
+	"github.com/pgslots/pgslots/internal/sqltext"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -45,8 +46,7 @@ func Table(table string) Handler {
 
 // plainValuesSQL makes values, and the defaults that are printed and read again, mean the same on every server. It leaves
 // the time zone and the order of day and month, which supply what a value leaves unsaid.
-const plainValuesSQL = `SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres; SET LOCAL extra_float_digits = 1;
-	SET LOCAL array_nulls = on; SET LOCAL xmloption = content`
+var plainValuesSQL = strings.Join(sqltext.DefaultFormats(), "; ") + "; SET LOCAL array_nulls = on; SET LOCAL xmloption = content"
 
 func rejectIf(rowsFault bool, err error) error {
 	if rowsFault {

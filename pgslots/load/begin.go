@@ -178,8 +178,10 @@ func (g *Group) lockTimeoutSQL() string {
 		"THEN pg_catalog.set_config('lock_timeout', '%[1]d', true) END", g.opts.LockTimeout.Milliseconds())
 }
 
-func (g *Group) settingsSQL() []string {
-	settings := formatsSQL(g.lanes[0].conn)
+func (g *Group) settingsSQL() (settings []string) {
+	if readsText(g.lanes[0].conn) {
+		settings = sqltext.DefaultFormats()
+	}
 	if g.demand.measured {
 		// The wrapping that measures rows inflates the planner's estimates, and compiling would cost more than it saves.
 		settings = append(settings, "SET LOCAL cursor_tuple_fraction = 1", "SET LOCAL jit = off")

@@ -16,14 +16,11 @@ type Kind[T any] struct {
 	name     string
 	newIndex func() func(row *T) (entity *T, isNew, hasID bool)
 	links    []link[T]
+	watchers watchers[T]
 }
 
-type link[T any] struct {
-	// start returns the query that follows one reference from newly reached entities, or nil if there is nothing to ask.
-	start func(w *walk, parents []*T, found []*origin) *query
-	watch watcher[T]
-	check selectionCheck[T]
-}
+// link returns the query that follows one reference from newly reached entities, or nil if there is nothing to ask.
+type link[T any] func(w *walk, parents []*T, found []*origin) *query
 
 // NewKind declares a kind whose entities are told apart by id.
 func NewKind[T any, K comparable](name string, id func(*T) *K) *Kind[T] {
@@ -123,7 +120,7 @@ func addLink[P, C any, K comparable](
 		}
 		return m.ask(fresh, nil)
 	}
-	from.links = append(from.links, link[P]{start, watcherOf(parentKey), selectionCheckOf(name, parentKey)})
+	from.links, from.watchers = append(from.links, start), append(from.watchers, watcherOf(name, parentKey))
 }
 
 // reached is a row, and the entity that stands for it.
@@ -181,7 +178,7 @@ func (k *Kind[T]) follow(w *walk) (level []*query) {
 	fresh := s.all[s.followed:]
 	s.followed = len(s.all)
 	for i, link := range k.links {
-		if q := link.start(w, fresh, originsAt(s.origins, i)); q != nil {
+		if q := link(w, fresh, originsAt(s.origins, i)); q != nil {
 			level = append(level, q)
 		}
 	}
@@ -193,18 +190,13 @@ func (k *Kind[T]) originsOf(w *walk, plan Plan[T], keys []any) origins {
 	if known := slices.Index(s.queries, plan.sql); known >= 0 {
 		return s.origins[known]
 	}
-	found := make(origins, len(k.links))
-	for i, link := range k.links {
-		if link.watch != nil {
-			found[i] = &origin{sql: plan.sql, args: slices.Concat(keys, plan.args)}
-		}
-	}
+	found := k.watchers.origins(plan, keys)
 	s.queries, s.origins = append(s.queries, plan.sql), append(s.origins, found)
 	return found
 }
 
 func (k *Kind[T]) query(w *walk, plan Plan[T], path string, keys []any, found func(row *T) error) *query {
-	origins, checked := k.originsOf(w, plan, keys), plan.ownScan
+	origins := k.originsOf(w, plan, keys)
 	return &query{path: path, sql: plan.sql, args: append(keys, plan.args...), scan: func(scanned pgx.CollectableRow) error {
 		row, err := plan.scan(scanned)
 		switch {
@@ -213,17 +205,9 @@ func (k *Kind[T]) query(w *walk, plan Plan[T], path string, keys []any, found fu
 		case len(plan.relations) > 0:
 			return fmt.Errorf("%w: a graph's plans cannot have relations; use LinkOne and LinkMany", pgslots.ErrInvalid)
 		}
-		for i, o := range origins {
-			if !checked {
-				if err := k.links[i].check(&row, scanned.FieldDescriptions()); err != nil {
-					return err
-				}
-			}
-			if o != nil {
-				k.links[i].watch(o, &row, scanned)
-			}
+		if err := k.watchers.see(origins, &row, scanned); err != nil {
+			return err
 		}
-		checked = true
 		return found(&row)
 	}}
 }

@@ -81,15 +81,13 @@ func (g *Group) Source() Source {
 }
 
 type keptOpen struct {
-	group *Group
+	*Group
 	width int
 }
 
 func (k keptOpen) run(ctx context.Context, level []*query) error {
-	return k.group.runOn(ctx, k.width, level)
+	return k.runOn(ctx, k.width, level)
 }
-
-func (k keptOpen) checkTables(ctx context.Context) error { return k.group.checkTables(ctx) }
 
 func (keptOpen) Close(context.Context) error { return nil }
 
@@ -135,7 +133,7 @@ func (g *Group) checkTables(ctx context.Context) error {
 		return nil
 	}
 	return g.each(ctx, len(g.lanes), func(ctx context.Context, conn *pgx.Conn, _ int) error {
-		return interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return checkTables(ctx, conn) })
+		return checkTables(ctx, conn)
 	})
 }
 
@@ -150,18 +148,18 @@ func (g *Group) runOn(ctx context.Context, width int, level []*query) error {
 		share = len(level)
 	}
 	return g.each(ctx, len(level)/share, func(ctx context.Context, conn *pgx.Conn, i int) error {
-		return interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error {
-			return pipeline(ctx, conn, level[i:i+share])
-		})
+		return pipeline(ctx, conn, level[i:i+share])
 	})
 }
 
-// each starts job i on lane i, and hands the rest out as lanes come free.
+// each is eachOn for the load's own jobs, which use every lane and keep its connection when they are cancelled.
 func (g *Group) each(ctx context.Context, jobs int, job func(context.Context, *pgx.Conn, int) error) error {
-	return g.eachOn(ctx, len(g.lanes), jobs, job)
+	return g.eachOn(ctx, len(g.lanes), jobs, func(ctx context.Context, conn *pgx.Conn, i int) error {
+		return interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return job(ctx, conn, i) })
+	})
 }
 
-// eachOn is each on the first width lanes.
+// eachOn starts job i on lane i, and hands the rest out as the first width lanes come free.
 func (g *Group) eachOn(ctx context.Context, width, jobs int, job func(context.Context, *pgx.Conn, int) error) error {
 	if err := ctx.Err(); err != nil || jobs == 0 {
 		return err

@@ -223,9 +223,9 @@ func decide(columns []classes, asked int, placeOfRow []int) verdict {
 	}
 	v := verdict{twins: map[int]int{}}
 	runOf, first := map[string]int{}, map[[2]string]int{}
-	firstRun := ""
+	var run string
 	for key := range asked {
-		run := ""
+		run = ""
 		for c, column := range columns {
 			class, spelling := column.of(key), column.spellings[key]
 			if spellings[c][class] == nil {
@@ -246,9 +246,6 @@ func decide(columns []classes, asked int, placeOfRow []int) verdict {
 		if _, has := runOf[run]; !has {
 			runOf[run], v.runs = len(v.runs), append(v.runs, nil)
 		}
-		if key == 0 {
-			firstRun = run
-		}
 		first[id], v.runs[runOf[run]] = key, append(v.runs[runOf[run]], key)
 	}
 	if len(v.runs) > 1 || len(v.twins) > 0 {
@@ -259,7 +256,7 @@ func decide(columns []classes, asked int, placeOfRow []int) verdict {
 		if place < asked {
 			continue
 		}
-		owner, has := first[[2]string{firstRun, classesOf(place)}]
+		owner, has := first[[2]string{run, classesOf(place)}]
 		if !has {
 			owner = unwanted
 			for c, column := range columns {

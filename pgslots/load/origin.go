@@ -27,18 +27,19 @@ type origin struct {
 	args []any
 	// candidates has, for each column of the key, those of the query that have held its value in every row so far.
 	candidates [][]*column
-	settled    bool
+	// settled says that later rows can tell nothing more. byName says that the first has yet to show that a column fills the key.
+	settled, byName bool
 	// described guards the columns' names, which runs on several lanes may ask for.
 	described sync.Mutex
 }
 
-// origins has an entry for each relation of a plan, or link of a kind. It is nil for those that have no watcher.
+// origins has an entry for each relation of a plan, or link of a kind.
 type origins []*origin
 
 // originsAt returns where the keys of one relation came from, in those runs that gave any.
 func originsAt(runs []origins, relation int) (found []*origin) {
 	for _, run := range runs {
-		if o := run[relation]; o != nil && o.candidates != nil && !slices.ContainsFunc(found, o.isLike) {
+		if o := run[relation]; o.candidates != nil && !slices.ContainsFunc(found, o.isLike) {
 			found = append(found, o)
 		}
 	}
@@ -62,27 +63,51 @@ type column struct {
 }
 
 // watcher narrows an origin down by one row of its query.
-type watcher[P any] func(o *origin, parent *P, row pgx.CollectableRow)
+type watcher[P any] func(o *origin, parent *P, row pgx.CollectableRow) error
 
-// watcherOf returns nil for keys that are equal in Go whenever they are in a join.
-func watcherOf[P any, K comparable](parentKey func(*P) *K) watcher[P] {
-	if formOfType(reflect.TypeFor[K]()) == plainForm {
-		return nil
-	}
-	return func(o *origin, parent *P, row pgx.CollectableRow) {
-		if o.settled {
-			return
-		}
+func watcherOf[P any, K comparable](relation string, parentKey func(*P) *K) watcher[P] {
+	// Such keys are equal in Go whenever they are in a join.
+	plain := formOfType(reflect.TypeFor[K]()) == plainForm
+	return func(o *origin, parent *P, row pgx.CollectableRow) error {
 		key := parentKey(parent)
-		if key == nil {
-			return
+		// A field that no column fills would be zero for every parent.
+		if o.byName && key != nil && reflect.ValueOf(key).Elem().IsZero() {
+			if name := fieldName(parent, key); name != "" && !slices.ContainsFunc(row.FieldDescriptions(), named(name)) {
+				return fmt.Errorf("%w: the key of %q is the field %s, which no column fills; select it", pgslots.ErrInvalid, relation, name)
+			}
+		}
+		o.byName, o.settled = false, plain
+		if plain || key == nil {
+			return nil
 		}
 		parts := keyArguments([]K{*key})
 		if o.candidates == nil {
 			o.begin(parts, row.FieldDescriptions(), fieldName(parent, key))
 		}
 		o.narrow(parts, row)
+		return nil
 	}
+}
+
+// watchers has one for each relation of a plan, or link of a kind.
+type watchers[P any] []watcher[P]
+
+// origins is for one run of the plan's query.
+func (w watchers[P]) origins(plan Plan[P], keys []any) origins {
+	found := make(origins, len(w))
+	for i := range found {
+		found[i] = &origin{sql: plan.sql, args: slices.Concat(keys, plan.args), byName: !plan.ownScan}
+	}
+	return found
+}
+
+func (w watchers[P]) see(found origins, parent *P, row pgx.CollectableRow) (err error) {
+	for i, o := range found {
+		if !o.settled && err == nil {
+			err = w[i](o, parent, row)
+		}
+	}
+	return err
 }
 
 // fieldName returns the column that pgx would read into the field that key points at, if it points at one.
@@ -192,22 +217,6 @@ func (o *origin) checkRounding() error {
 		}
 	}
 	return nil
-}
-
-// selectionCheck refuses a row whose key is a field that no column fills, and so would be zero for every parent.
-type selectionCheck[P any] func(parent *P, fields []pgconn.FieldDescription) error
-
-func selectionCheckOf[P any, K comparable](relation string, parentKey func(*P) *K) selectionCheck[P] {
-	return func(parent *P, fields []pgconn.FieldDescription) error {
-		key := parentKey(parent)
-		if key == nil || !reflect.ValueOf(key).Elem().IsZero() {
-			return nil
-		}
-		if name := fieldName(parent, key); name != "" && !slices.ContainsFunc(fields, named(name)) {
-			return fmt.Errorf("%w: the key of %q is the field %s, which no column fills; select it", pgslots.ErrInvalid, relation, name)
-		}
-		return nil
-	}
 }
 
 const firstUserOID = 16384

@@ -50,7 +50,7 @@ type page[T any] struct {
 
 func newPager[T any](plan Plan[T], r runner, maxBytes int64) *pager[T] {
 	return &pager[T]{
-		plan: plan, origins: plan.origins(nil), runner: r, maxBytes: maxBytes, unit: max(maxBytes/8192, rowOverhead), pageLength: firstPageRoots,
+		plan: plan, origins: plan.watchers.origins(plan, nil), runner: r, maxBytes: maxBytes, unit: max(maxBytes/8192, rowOverhead), pageLength: firstPageRoots,
 		cursor: fmt.Sprint("pgslots_load_", cursorNumber.Add(1)),
 	}
 }

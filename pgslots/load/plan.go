@@ -15,6 +15,7 @@ type Plan[T any] struct {
 	args      []any
 	scan      pgx.RowToFunc[T]
 	relations []Relation[T]
+	watchers  watchers[T]
 	shape     shape
 	// ownScan says that fields need not be filled by name.
 	ownScan bool
@@ -23,11 +24,12 @@ type Plan[T any] struct {
 // Query plans a query whose columns fill the fields of the struct T by name, as pgx.RowToStructByNameLax does. The query
 // of a relation takes its parents' keys as an array: WHERE task_id = ANY($1).
 func Query[T any](sql string, relations ...Relation[T]) Plan[T] {
-	shape := shapeOf(sql)
+	p := Plan[T]{sql: sql, scan: pgx.RowToStructByNameLax[T], relations: slices.Clone(relations), shape: shapeOf(sql)}
 	for _, relation := range relations {
-		shape.add(relation.shape)
+		p.shape.add(relation.shape)
+		p.watchers = append(p.watchers, relation.watch)
 	}
-	return Plan[T]{sql: sql, scan: pgx.RowToStructByNameLax[T], relations: slices.Clone(relations), shape: shape}
+	return p
 }
 
 // WithArgs returns the plan with arguments for its query. In a relation they come after the keys.
@@ -48,7 +50,6 @@ type Relation[P any] struct {
 	// start returns the query for these parents, or nil if none has a key.
 	start func(parentPath string, parents []P, from []*origin, t *tree) *query
 	watch watcher[P]
-	check selectionCheck[P]
 }
 
 // One is a relation to at most one row. The two key functions point at the values that must be equal, and return nil for
@@ -72,8 +73,7 @@ func relate[P, C any, K comparable](
 ) Relation[P] {
 	return Relation[P]{
 		shape: child.shape,
-		watch: watcherOf(parentKey),
-		check: selectionCheckOf(name, parentKey),
+		watch: watcherOf(name, parentKey),
 		start: func(parentPath string, parents []P, from []*origin, t *tree) *query {
 			asked := newKeySet[K](len(parents))
 			groupOf := make([]int, len(parents))
@@ -85,7 +85,7 @@ func relate[P, C any, K comparable](
 			// The runs of a query are on different lanes, so each has origins of its own.
 			var runs []origins
 			m.query = func(keys []any, rows *[]C) *query {
-				runs = append(runs, child.origins(keys))
+				runs = append(runs, child.watchers.origins(child, keys))
 				return child.query(path, keys, runs[len(runs)-1], rows)
 			}
 			var rows []C
@@ -146,28 +146,13 @@ func (p Plan[T]) query(path string, keys []any, found origins, rows *[]T) *query
 	}}
 }
 
-func (p Plan[T]) origins(keys []any) origins {
-	found := make(origins, len(p.relations))
-	for i, relation := range p.relations {
-		if relation.watch != nil {
-			found[i] = &origin{sql: p.sql, args: slices.Concat(keys, p.args)}
-		}
-	}
-	return found
-}
-
 func (p Plan[T]) read(row pgx.CollectableRow, found origins, rows *[]T) error {
 	value, err := p.scan(row)
-	*rows = append(*rows, value)
-	for i, o := range found {
-		if len(*rows) == 1 && !p.ownScan && err == nil {
-			err = p.relations[i].check(&(*rows)[0], row.FieldDescriptions())
-		}
-		if o != nil && err == nil {
-			p.relations[i].watch(o, &(*rows)[len(*rows)-1], row)
-		}
+	if err != nil {
+		return err
 	}
-	return err
+	*rows = append(*rows, value)
+	return p.watchers.see(found, &(*rows)[len(*rows)-1], row)
 }
 
 func (p Plan[T]) startRelations(path string, rows []T, runs []origins, t *tree) (level []*query) {

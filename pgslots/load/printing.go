@@ -10,20 +10,6 @@ import (
 
 // On a connection that reads text, pgx understands only PostgreSQL's default formats, and others round floats. A load sets
 // those formats before Setup, which may choose others.
-var (
-	formatNames  = []string{"datestyle", "intervalstyle", "extra_float_digits", "bytea_output"}
-	formatValues = []string{"ISO", "postgres", "1", "hex"}
-)
-
-// formatsSQL takes no snapshot, so it may come before the load has its slot.
-func formatsSQL(conn *pgx.Conn) (statements []string) {
-	if readsText(conn) {
-		for i, name := range formatNames {
-			statements = append(statements, "SET LOCAL "+name+" = "+formatValues[i])
-		}
-	}
-	return statements
-}
 
 // swapFormatsSQL gives settings the values in $2, and returns those that it changed, with what they were and are. With $3 it
 // takes only those that still have these values.

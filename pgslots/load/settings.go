@@ -10,7 +10,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -33,7 +32,7 @@ func (g *Group) setUpLanes(ctx context.Context, opts Options) error {
 		return nil
 	}
 	return g.each(ctx, len(g.lanes), func(ctx context.Context, conn *pgx.Conn, _ int) error {
-		return interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return setUp(ctx, conn, opts) })
+		return setUp(ctx, conn, opts)
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/pgslots/pgslots/internal/sqltext"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -125,7 +126,7 @@ type borrowed struct {
 
 func borrow(ctx context.Context, db querier, opts Options) (b borrowed, err error) {
 	b.db = db
-	if b.formats, err = swapFormats(ctx, db, formatNames, formatValues, nil); err == nil {
+	if b.formats, err = swapFormats(ctx, db, sqltext.FormatNames, sqltext.FormatValues, nil); err == nil {
 		err = setUp(ctx, connOf(db), opts)
 	}
 	if err != nil {

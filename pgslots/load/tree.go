@@ -35,7 +35,7 @@ var errEndedEarly = errors.New("the transaction ended before its tables were che
 func all[T any](ctx context.Context, source Source, plan Plan[T], opts Options, c *claim, pace *pace, endEarly bool) ([]T, error) {
 	roots := []T{}
 	var t tree
-	found := plan.origins(nil)
+	found := plan.watchers.origins(plan, nil)
 	root := plan.query(RootPath, nil, found, &roots)
 	root.then = func() ([]*query, error) { return plan.startRelations("", roots, []origins{found}, &t), nil }
 	width := plan.shape.lanes()
