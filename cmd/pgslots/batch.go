@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
@@ -63,32 +64,8 @@ func batchSetCommand() *cli.Command {
 			&cli.StringFlag{Name: "dedup-window", Usage: "drop a message whose key was used within this `duration` (default 1h)"},
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			var rules batch.Rules
-			var errs [14]error
-			rules.MaxCount, errs[0] = quantity.Count("--max-count", flagValue(cmd, "max-count"))
-			rules.MaxBytes, errs[1] = quantity.Size("--max-bytes", flagValue(cmd, "max-bytes"))
-			rules.MaxAge, errs[2] = quantity.Duration(ctx, conn, "--max-age", flagValue(cmd, "max-age"))
-			rules.UrgentPriority, errs[3] = quantity.Count("--urgent-priority", flagValue(cmd, "urgent-priority"))
-			rules.MaxAttempts, errs[4] = quantity.Count("--max-attempts", flagValue(cmd, "max-attempts"))
-			rules.MaxBacklog, errs[5] = quantity.Count("--max-backlog", flagValue(cmd, "max-backlog"))
-			rules.RetryDelay, errs[6] = quantity.Duration(ctx, conn, "--retry-delay", flagValue(cmd, "retry-delay"))
-			if quantity.IsNone(cmd.String("max-age")) {
-				errs[7] = errors.New("--max-age cannot be none: give 0 to release at once, or a long duration")
-			}
-			rules.MaxInFlight, errs[8] = quantity.Count("--max-in-flight", flagValue(cmd, "max-in-flight"))
-			rules.Rate, errs[9] = quantity.Rate("--rate", flagValue(cmd, "rate"))
-			rules.DedupWindow, errs[10] = quantity.Duration(ctx, conn, "--dedup-window", flagValue(cmd, "dedup-window"))
-			if quantity.IsNone(cmd.String("dedup-window")) {
-				errs[11] = errors.New("--dedup-window cannot be none: send messages without a key, or give a duration")
-			}
-			rules.RetryFor, errs[12] = quantity.Duration(ctx, conn, "--retry-for", flagValue(cmd, "retry-for"))
-			if quantity.IsNone(cmd.String("retry-for")) {
-				errs[13] = errors.New("--retry-for cannot be none: give a duration, of up to 100 years")
-			}
-			if cmd.IsSet("ordered") {
-				rules.Ordered = new(cmd.Bool("ordered"))
-			}
-			if err := errors.Join(errs[:]...); err != nil {
+			rules, err := ruleFlags(ctx, cmd, conn)
+			if err != nil {
 				return usagef(cmd, "%w", err)
 			}
 			if err := batch.SetDestination(ctx, conn, argument(cmd, 0), rules); err != nil {
@@ -97,6 +74,35 @@ func batchSetCommand() *cli.Command {
 			return printDestinations(ctx, conn, argument(cmd, 0))
 		}),
 	}
+}
+
+func ruleFlags(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (rules batch.Rules, err error) {
+	duration := func(what, text string) (time.Duration, error) { return quantity.Finite(ctx, conn, what, text) }
+	if cmd.IsSet("ordered") {
+		rules.Ordered = new(cmd.Bool("ordered"))
+	}
+	err = errors.Join(
+		readFlag(cmd, "max-count", quantity.Count, &rules.MaxCount),
+		readFlag(cmd, "max-bytes", quantity.Size, &rules.MaxBytes),
+		readFlag(cmd, "max-age", duration, &rules.MaxAge),
+		readFlag(cmd, "urgent-priority", quantity.Count, &rules.UrgentPriority),
+		readFlag(cmd, "max-attempts", quantity.Count, &rules.MaxAttempts),
+		readFlag(cmd, "max-backlog", quantity.Count, &rules.MaxBacklog),
+		readFlag(cmd, "retry-delay", duration, &rules.RetryDelay),
+		readFlag(cmd, "retry-for", duration, &rules.RetryFor),
+		readFlag(cmd, "max-in-flight", quantity.Count, &rules.MaxInFlight),
+		readFlag(cmd, "rate", quantity.Rate, &rules.Rate),
+		readFlag(cmd, "dedup-window", duration, &rules.DedupWindow))
+	return rules, err
+}
+
+// readFlag leaves a rule nil if its flag was not given.
+func readFlag[T any](cmd *cli.Command, flag string, read func(what, text string) (T, error), rule **T) (err error) {
+	if cmd.IsSet(flag) {
+		*rule = new(T)
+		**rule, err = read("--"+flag, cmd.String(flag))
+	}
+	return err
 }
 
 func printDestinations(ctx context.Context, conn *pgx.Conn, only string) error {

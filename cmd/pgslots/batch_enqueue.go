@@ -49,7 +49,7 @@ func batchEnqueueCommand() *cli.Command {
 				return fmt.Errorf("destination %q does not exist; create it with \"pgslots batch set\"", argument(cmd, 0))
 			}
 			opts := batch.SendOptions{Priority: int(cmd.Int32("priority")), DedupKey: cmd.String("dedup-key")}
-			if opts.NotBefore, err = notBefore(ctx, conn, flagValue(cmd, "not-before")); err != nil {
+			if opts.NotBefore, err = notBefore(ctx, cmd, conn); err != nil {
 				return usagef(cmd, "%w", err)
 			}
 			if cmd.IsSet("dedup-key") && opts.DedupKey == "" {
@@ -75,23 +75,24 @@ func batchEnqueueCommand() *cli.Command {
 var errDuplicate = errors.New("the key has been used")
 
 // notBefore reads a time with its zone, or a duration, which it counts by the server's clock.
-func notBefore(ctx context.Context, conn *pgx.Conn, text *string) (moment time.Time, err error) {
-	if text == nil {
+func notBefore(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (moment time.Time, err error) {
+	text := cmd.String("not-before")
+	if !cmd.IsSet("not-before") {
 		return moment, nil
 	}
 	for _, layout := range []string{time.RFC3339, "2006-01-02 15:04:05Z07:00", "2006-01-02 15:04:05Z07"} {
-		if moment, err := time.Parse(layout, strings.ToUpper(strings.TrimSpace(*text))); err == nil {
+		if moment, err := time.Parse(layout, strings.ToUpper(strings.TrimSpace(text))); err == nil {
 			return moment, nil
 		}
 	}
 	// An interval could also be written 09:00, which is more likely meant as a time of day.
 	delay, err := quantity.Duration(ctx, conn, "--not-before", text)
-	if err != nil || *delay < 0 || strings.ContainsAny(*text, ":-") {
+	if err != nil || delay < 0 || strings.ContainsAny(text, ":-") {
 		return moment, errors.New("--not-before must be a time with its zone, such as 2030-01-31T09:00:00Z, or a duration such as 10min")
 	}
 	var now int64
 	err = conn.QueryRow(ctx, "SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint").Scan(&now)
-	return time.UnixMicro(now).Add(*delay), err
+	return time.UnixMicro(now).Add(delay), err
 }
 
 // sendAll gives the key to the first payload alone, on behalf of them all.

@@ -42,7 +42,7 @@ func loadCommand() *cli.Command {
 			&cli.StringFlag{Name: "max-bytes", Value: "64MiB", Usage: "the `size` of rows to hold at once"},
 			&cli.StringFlag{Name: "queue", Usage: "take slots of this `queue` instead of the role's"},
 			keyFlag(),
-			&cli.StringFlag{Name: "max-stall", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},
+			&cli.StringFlag{Name: "max-stall", Value: "none", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},
 		},
 		Action: runLoad,
 	}
@@ -50,11 +50,11 @@ func loadCommand() *cli.Command {
 
 func runLoad(ctx context.Context, cmd *cli.Command) error {
 	opts := load.Options{Lanes: cmd.Int("lanes"), Queue: cmd.String("queue"), Key: cmd.String("key")}
-	maxBytes, err := quantity.Size("--max-bytes", new(cmd.String("max-bytes")))
-	if err != nil || *maxBytes < 4096 {
+	maxBytes, err := quantity.Size("--max-bytes", cmd.String("max-bytes"))
+	if err != nil || maxBytes < 4096 {
 		return usagef(cmd, "--max-bytes must be a size of at least 4KiB, such as 32MiB or 1GB")
 	}
-	opts.MaxBytes = *maxBytes
+	opts.MaxBytes = maxBytes
 	if opts.Lanes < 1 || opts.Lanes > 64 {
 		return usagef(cmd, "--lanes must be 1 to 64")
 	}
@@ -86,12 +86,8 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 	defer abort(nil)
 	stdout := output{abort: abort}
 	if err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		stall, err := quantity.Duration(ctx, conn.Conn(), "--max-stall", flagValue(cmd, "max-stall"))
-		if err != nil {
+		if stdout.maxStall, err = quantity.Duration(ctx, conn.Conn(), "--max-stall", cmd.String("max-stall")); err != nil {
 			return usagef(cmd, "%w", err)
-		}
-		if stall != nil {
-			stdout.maxStall = *stall
 		}
 		if stdout.maxStall < 0 {
 			return usagef(cmd, "--max-stall must not be negative; leave it out to wait for ever")

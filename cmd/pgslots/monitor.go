@@ -47,11 +47,9 @@ func runMonitor(ctx context.Context, cmd *cli.Command) error {
 	if collector.TooLong, err = positiveDuration(cmd, "older-than"); err != nil {
 		return err
 	}
-	size, err := quantity.Size("--max-bytes", new(cmd.String("max-bytes")))
-	if err != nil || *size < 1e6 {
+	if m.MaxBytes, err = quantity.Size("--max-bytes", cmd.String("max-bytes")); err != nil || m.MaxBytes < 1e6 {
 		return usagef(cmd, "--max-bytes must be a size of at least 1MB, such as 64MB or 1GB")
 	}
-	m.MaxBytes = *size
 
 	// The sampler has a connection to itself, so that no reader can make it miss a wait.
 	if m.Sampling, err = openMonitorPool(ctx, cmd, 1); err != nil {

@@ -78,13 +78,6 @@ func keyFlag() cli.Flag {
 	return &cli.StringFlag{Name: "key", Usage: "take turns under this `key`, in a queue that has keys"}
 }
 
-func flagValue(cmd *cli.Command, name string) *string {
-	if !cmd.IsSet(name) {
-		return nil
-	}
-	return new(cmd.String(name))
-}
-
 // positiveDuration reads one of the program's own timings, for which there may be no server to ask.
 func positiveDuration(cmd *cli.Command, flag string) (time.Duration, error) {
 	d, err := quantity.Span(cmd.String(flag))

@@ -18,12 +18,12 @@ import (
 func TestMain(m *testing.M) { h.Main(m) }
 
 // fuzz checks that a text which is accepted gives the same value in capitals, with space around it, and as check writes it.
-func fuzz[V comparable](f *testing.F, read func(what string, text *string) (*V, error), check func(*testing.T, string, V) string, seeds ...string) {
+func fuzz[V comparable](f *testing.F, read func(what, text string) (V, error), check func(*testing.T, string, V) string, seeds ...string) {
 	for _, text := range seeds {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		value, err := read("it", &text)
+		value, err := read("it", text)
 		if err != nil {
 			return
 		}
@@ -33,12 +33,12 @@ func fuzz[V comparable](f *testing.F, read func(what string, text *string) (*V, 
 			}
 			return unicode.ToUpper(c)
 		}, text)
-		for _, variant := range []string{capitals, " " + text + "\r\n", check(t, text, *value)} {
-			again, err := read("it", &variant)
+		for _, variant := range []string{capitals, " " + text + "\r\n", check(t, text, value)} {
+			again, err := read("it", variant)
 			if err != nil {
-				t.Fatalf("%q is %v, but %q is refused: %v", text, *value, variant, err)
+				t.Fatalf("%q is %v, but %q is refused: %v", text, value, variant, err)
 			}
-			h.Equal(t, strconv.Quote(variant), *again, *value)
+			h.Equal(t, strconv.Quote(variant), again, value)
 		}
 	})
 }
@@ -62,10 +62,7 @@ func FuzzRate(f *testing.F) {
 }
 
 func FuzzSpan(f *testing.F) {
-	read := func(_ string, text *string) (*time.Duration, error) {
-		span, err := quantity.Span(*text)
-		return &span, err
-	}
+	read := func(_, text string) (time.Duration, error) { return quantity.Span(text) }
 	fuzz(f, read, func(t *testing.T, text string, span time.Duration) string {
 		if want, err := time.ParseDuration(text); err == nil {
 			h.Equal(t, "as Go reads it", span, want)
@@ -76,7 +73,7 @@ func FuzzSpan(f *testing.F) {
 
 func FuzzDuration(f *testing.F) {
 	conn := h.Connect(f, h.Server.DSN).Conn
-	read := func(what string, text *string) (*time.Duration, error) {
+	read := func(what, text string) (time.Duration, error) {
 		return quantity.Duration(context.Background(), conn, what, text)
 	}
 	fuzz(f, read, func(_ *testing.T, _ string, d time.Duration) string {

@@ -152,33 +152,26 @@ func timeoutValue(d time.Duration) value {
 func (f field) read(ctx context.Context, conn *pgx.Conn, what, text string) (value, error) {
 	switch f.kind {
 	case count:
-		return convert(countValue)(quantity.Count(what, &text))
+		n, err := quantity.Count(what, text)
+		return countValue(n), err
 	case size:
-		return convert(sizeValue)(quantity.Size(what, &text))
+		bytes, err := quantity.Size(what, text)
+		return sizeValue(bytes), err
 	case rate:
-		return convert(rateValue)(quantity.Rate(what, &text))
+		perSecond, err := quantity.Rate(what, text)
+		return rateValue(perSecond), err
 	case timeout:
-		return convert(timeoutValue)(quantity.Duration(ctx, conn, what, &text))
+		d, err := quantity.Duration(ctx, conn, what, text)
+		return timeoutValue(d), err
 	case name:
 		return nameValue(text), nil
 	case setting:
 		return nameValue(strings.ToLower(strings.TrimSpace(text))), nil
 	case duration:
-		if quantity.IsNone(text) {
-			return value{}, fmt.Errorf("%s cannot be none; give a duration", what)
-		}
-		return convert(durationValue)(quantity.Duration(ctx, conn, what, &text))
+		d, err := quantity.Finite(ctx, conn, what, text)
+		return durationValue(d), err
 	}
 	return value{text: text}, nil
-}
-
-func convert[T any](toValue func(T) value) func(*T, error) (value, error) {
-	return func(parsed *T, err error) (value, error) {
-		if err != nil {
-			return value{}, err
-		}
-		return toValue(*parsed), nil
-	}
 }
 
 func atLine(line int, format string, args ...any) error {

@@ -56,8 +56,11 @@ func (u units) read(ctx context.Context, conn *pgx.Conn, name, text string) (str
 		if notNumber == nil {
 			trimmed += unit // The difference then shows that 30 is 30ms.
 		}
-		v, err := convert(durationValue)(quantity.Duration(ctx, conn, name, &trimmed))
-		return v.text, err
+		d, err := quantity.Duration(ctx, conn, name, trimmed)
+		if err != nil {
+			return "", err
+		}
+		return durationValue(d).text, nil
 	case amount != nil && strings.HasSuffix(unit, "B"):
 		return amount[1] + strings.Replace(amount[2], "K", "k", 1) + "B", nil
 	}
