@@ -12,7 +12,6 @@ import (
 
 	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/quantity"
-	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
@@ -31,16 +30,9 @@ func batchCommand() *cli.Command {
 					return printDestinations(ctx, conn, "")
 				}),
 			},
-			change("batch drop", "DESTINATION", "events", "remove a destination that has no messages", "Dropped destination %s.",
-				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
-					return batch.DropDestination(ctx, db, name)
-				}),
-			change("batch pause", "DESTINATION", "events", "send a destination no batches, while it still takes messages", "Paused destination %s.",
-				func(ctx context.Context, db pgslots.Querier, name, _ string) error { return batch.Pause(ctx, db, name) }),
-			change("batch resume", "DESTINATION", "events", "end a destination's pause", "Resumed destination %s.",
-				func(ctx context.Context, db pgslots.Querier, name, _ string) error {
-					return batch.Resume(ctx, db, name)
-				}),
+			change("batch drop", "DESTINATION", "events", "remove a destination that has no messages", "Dropped destination %s.", ofOne(batch.DropDestination)),
+			change("batch pause", "DESTINATION", "events", "send a destination no batches, while it still takes messages", "Paused destination %s.", ofOne(batch.Pause)),
+			change("batch resume", "DESTINATION", "events", "end a destination's pause", "Resumed destination %s.", ofOne(batch.Resume)),
 		},
 	}
 }

@@ -28,7 +28,7 @@ type deadLetterJSON struct {
 }
 
 func batchDeadCommand() *cli.Command {
-	discard := deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.DiscardIDs, batch.DiscardAll)
+	discard := deadLetterChange("discard", "delete dead letters for good", "Discarded", batch.DiscardIDs, discardAll)
 	discard.Flags = append(discard.Flags, deleteWithoutAskingFlag())
 	return &cli.Command{
 		Name: "dead", Usage: "list, replay or discard the messages that have failed for good",
@@ -40,7 +40,7 @@ func batchDeadCommand() *cli.Command {
 				Flags:       []cli.Flag{&cli.BoolFlag{Name: "json", Usage: "print all of them, whole, a line of JSON each"}},
 				Action:      connected(listDeadLetters),
 			},
-			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.ReplayIDs, batch.ReplayAll),
+			deadLetterChange("replay", "give dead letters a fresh set of attempts", "Replayed", batch.ReplayIDs, replayAll),
 			discard,
 		},
 	}
@@ -76,25 +76,31 @@ func listDeadLetters(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) erro
 	}
 }
 
+func replayAll(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (int64, error) {
+	return batch.ReplayAll(ctx, conn, argument(cmd, 0))
+}
+
+func discardAll(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (int64, error) {
+	if err := confirmDeleting(ctx, cmd, "every dead letter of"); err != nil {
+		return 0, err
+	}
+	return batch.DiscardAll(ctx, conn, argument(cmd, 0))
+}
+
 func deadLetterChange(name, usage, done string,
-	some func(context.Context, pgslots.Querier, string, []int64) (int64, error), all func(context.Context, pgslots.Querier, string) (int64, error),
+	some func(context.Context, pgslots.Querier, string, []int64) (int64, error), all func(context.Context, *cli.Command, *pgx.Conn) (int64, error),
 ) *cli.Command {
 	return &cli.Command{
 		Name: name, ArgsUsage: "DESTINATION", Usage: usage,
 		Description: "Example:\n  pgslots batch dead " + name + " events --id 17,18",
 		Flags:       []cli.Flag{&cli.Int64SliceFlag{Name: "id", Usage: "only the messages with these `ids`, instead of all"}},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			if name == "discard" && !cmd.IsSet("id") {
-				if err := confirmDeleting(ctx, cmd, "every dead letter of"); err != nil {
-					return err
-				}
-			}
 			var count int64
 			var err error
 			if cmd.IsSet("id") {
 				count, err = some(ctx, conn, argument(cmd, 0), cmd.Int64Slice("id"))
 			} else {
-				count, err = all(ctx, conn, argument(cmd, 0))
+				count, err = all(ctx, cmd, conn)
 			}
 			if err == nil {
 				fmt.Printf("%s %s.\n", done, english.Plural(int(count), "message", ""))

@@ -39,7 +39,9 @@ func metricsCommand() *cli.Command {
 				return err
 			}
 			logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
-			return serveMetrics(ctx, listener, logger, &gauges.Collector{Pool: pool, Database: databaseOf(pool), TooLong: tooLong, Logger: logger})
+			registry := prometheus.NewRegistry()
+			registry.MustRegister(&gauges.Collector{Pool: pool, Database: databaseOf(pool), TooLong: tooLong, Logger: logger})
+			return serveRegistry(ctx, listener, logger, registry)
 		},
 	}
 }
@@ -47,14 +49,6 @@ func metricsCommand() *cli.Command {
 func databaseOf(pool *pgxpool.Pool) string {
 	config := pool.Config().ConnConfig
 	return cmp.Or(config.Database, config.User)
-}
-
-func serveMetrics(ctx context.Context, listener net.Listener, logger *slog.Logger, collector prometheus.Collector) error {
-	registry := prometheus.NewRegistry()
-	if err := registry.Register(collector); err != nil {
-		return err
-	}
-	return serveRegistry(ctx, listener, logger, registry)
 }
 
 func serveRegistry(ctx context.Context, listener net.Listener, logger *slog.Logger, registry *prometheus.Registry) error {

@@ -7,7 +7,7 @@ import (
 	"net"
 	"os"
 
-	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
 	"golang.org/x/sync/errgroup"
@@ -52,11 +52,11 @@ func runMonitor(ctx context.Context, cmd *cli.Command) error {
 	}
 
 	// The sampler has a connection to itself, so that no reader can make it miss a wait.
-	if m.Sampling, err = openMonitorPool(ctx, cmd, 1); err != nil {
+	if m.Sampling, err = openPool(ctx, cmd, 1, monitorConfig); err != nil {
 		return err
 	}
 	defer m.Sampling.Close()
-	if m.Reading, err = openMonitorPool(ctx, cmd, 2); err != nil {
+	if m.Reading, err = openPool(ctx, cmd, 2, monitorConfig); err != nil {
 		return err
 	}
 	defer m.Reading.Close()
@@ -93,14 +93,11 @@ func originOf(listener net.Listener) string {
 	return "http://" + listener.Addr().String()
 }
 
-// openMonitorPool gives the sessions the name by which the views know that they are no part of the workload.
-func openMonitorPool(ctx context.Context, cmd *cli.Command, size int) (*pgxpool.Pool, error) {
-	pool, err := openPool(ctx, cmd, size, connectionConfig)
-	if err != nil {
-		return nil, err
+// monitorConfig gives the sessions the name by which the views know that they are no part of the workload.
+func monitorConfig(cmd *cli.Command) (*pgx.ConnConfig, error) {
+	config, err := connectionConfig(cmd)
+	if err == nil {
+		config.RuntimeParams["application_name"] = "pgslots monitor"
 	}
-	defer pool.Close()
-	config := pool.Config()
-	config.ConnConfig.RuntimeParams["application_name"] = "pgslots monitor"
-	return pgxpool.NewWithConfig(ctx, config)
+	return config, err
 }

@@ -37,10 +37,7 @@ func pauseCommand() *cli.Command {
 }
 
 func resumeCommand() *cli.Command {
-	return change("resume", "QUEUE", "reports", "end a pause, and go back to the queue's limit", "Queue %s is not paused.",
-		func(ctx context.Context, db pgslots.Querier, queue, _ string) error {
-			return pgslots.ResumeQueue(ctx, db, queue)
-		})
+	return change("resume", "QUEUE", "reports", "end a pause, and go back to the queue's limit", "Queue %s is not paused.", ofOne(pgslots.ResumeQueue))
 }
 
 func drainCommand() *cli.Command {

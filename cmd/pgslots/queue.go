@@ -35,10 +35,7 @@ func queueCommand() *cli.Command {
 					return configure(ctx, cmd, conn, "alter_queue")
 				}),
 			},
-			change("queue drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.",
-				func(ctx context.Context, db pgslots.Querier, queue, _ string) error {
-					return pgslots.DropQueue(ctx, db, queue)
-				}),
+			change("queue drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.", ofOne(pgslots.DropQueue)),
 			bindCommand(), unbindCommand(),
 			change("queue grant", "QUEUE ROLE", "exports web", "let a role, or public, name a queue",
 				"Granted queue %s to %s.", pgslots.GrantQueue),
@@ -58,8 +55,14 @@ func queueCommand() *cli.Command {
 	}
 }
 
+type namesCall func(ctx context.Context, db pgslots.Querier, first, second string) error
+
+func ofOne(call func(context.Context, pgslots.Querier, string) error) namesCall {
+	return func(ctx context.Context, db pgslots.Querier, name, _ string) error { return call(ctx, db, name) }
+}
+
 // change makes a command of a call that takes one or two names. done has a %s for each.
-func change(path, argsUsage, example, usage, done string, apply func(context.Context, pgslots.Querier, string, string) error) *cli.Command {
+func change(path, argsUsage, example, usage, done string, apply namesCall) *cli.Command {
 	return &cli.Command{
 		Name: path[strings.LastIndex(path, " ")+1:], ArgsUsage: argsUsage, Usage: usage,
 		Description: "Example:\n  pgslots " + path + " " + example,

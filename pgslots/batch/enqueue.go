@@ -24,8 +24,8 @@ func EnqueueMany(ctx context.Context, db pgslots.Querier, destination string, pa
 }
 
 // enqueue uses the connection's own query mode, which is usually a prepared statement.
-func enqueue[P string | []string](ctx context.Context, db pgslots.Querier, sql, destination string, payload P, priority int) (result int64, err error) {
-	rows, err := db.Query(ctx, sql, destination, payload, priority)
+func enqueue(ctx context.Context, db pgslots.Querier, sql string, args ...any) (result int64, err error) {
+	rows, err := db.Query(ctx, sql, args...)
 	if err == nil {
 		result, err = pgx.CollectExactlyOneRow(rows, pgx.RowTo[int64])
 	}

@@ -1,11 +1,10 @@
 package batch
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/pgslots"
 )
@@ -38,11 +37,8 @@ func (o SendOptions) arguments(destination, payload string) []any {
 
 // Send is Enqueue with options. Given a transaction, the message is delivered, and its key used, if and when that commits.
 func Send(ctx context.Context, db pgslots.Querier, destination, payload string, opts SendOptions) (Sent, error) {
-	rows, err := db.Query(ctx, sendSQL, opts.arguments(destination, payload)...)
-	if err != nil {
-		return sent(0, err)
-	}
-	return sent(pgx.CollectExactlyOneRow(rows, pgx.RowTo[int64]))
+	id, err := enqueue(ctx, db, sendSQL, opts.arguments(destination, payload)...)
+	return Sent{ID: id, Duplicate: id == 0 && err == nil}, err
 }
 
 // SQLQuerier is a *sql.Tx, *sql.Conn or *sql.DB, or GORM's tx.Statement.ConnPool.
@@ -54,20 +50,14 @@ type SQLQuerier interface {
 func SendSQL(ctx context.Context, db SQLQuerier, destination, payload string, opts SendOptions) (Sent, error) {
 	rows, err := db.QueryContext(ctx, sendSQL, opts.arguments(destination, payload)...)
 	if err != nil {
-		return sent(0, err)
+		return Sent{}, errorsBySQLState.Classify(err)
 	}
 	defer func() { _ = rows.Close() }()
 	var id int64
-	for rows.Next() {
-		if err := rows.Scan(&id); err != nil {
-			return sent(0, err)
-		}
+	for err == nil && rows.Next() {
+		err = rows.Scan(&id)
 	}
-	return sent(id, rows.Err())
-}
-
-func sent(id int64, err error) (Sent, error) {
-	if err != nil {
+	if err = cmp.Or(err, rows.Err()); err != nil {
 		return Sent{}, errorsBySQLState.Classify(err)
 	}
 	return Sent{ID: id, Duplicate: id == 0}, nil

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/budget"
 )
@@ -36,10 +37,7 @@ func (w *worker) run(ctx context.Context) error {
 		}
 		w.pause = min(max(2*w.pause, 50*time.Millisecond), 2*time.Second)
 		w.Logger.Warn("reconnecting", "error", err, "in", w.pause)
-		select {
-		case <-ctx.Done():
-		case <-time.After(w.pause + rand.N(w.pause/4)): //nolint:gosec // jitter
-		}
+		interrupt.Sleep(ctx, w.pause+rand.N(w.pause/4)) //nolint:gosec // jitter
 	}
 }
 

@@ -94,18 +94,13 @@ var (
 	errTakesSlot = invalid("it takes a slot, and so would wait in a queue itself; leave out the call to slot_acquire()")
 )
 
-// refusal matches one of package pgslots' errors, without adding its words.
-type refusal struct{ cause, kind error }
-
-func (r refusal) Error() string   { return r.cause.Error() }
-func (r refusal) Unwrap() []error { return []error{r.cause, r.kind} }
-
+// invalid and forbidden match one of package pgslots' errors, whose words %.0w leaves out.
 func invalid(format string, args ...any) error {
-	return refusal{fmt.Errorf(format, args...), pgslots.ErrInvalid}
+	return fmt.Errorf("%w%.0w", fmt.Errorf(format, args...), pgslots.ErrInvalid)
 }
 
 func forbidden(format string, args ...any) error {
-	return refusal{fmt.Errorf(format, args...), pgslots.ErrPermission}
+	return fmt.Errorf("%w%.0w", fmt.Errorf(format, args...), pgslots.ErrPermission)
 }
 
 func (c Config) check() error {

@@ -1,6 +1,7 @@
 package pgtest
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"github.com/ory/dockertest/v3"
 	"github.com/ory/dockertest/v3/docker"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/localpg"
 )
 
@@ -45,14 +47,10 @@ func startContainer(ctx context.Context) (*Server, error) {
 
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	for {
+	for ; ctx.Err() == nil; interrupt.Sleep(ctx, 100*time.Millisecond) {
 		if err = server.exec(ctx, "SELECT"); err == nil {
 			return server, nil
 		}
-		select {
-		case <-ctx.Done():
-			return nil, errors.Join(fmt.Errorf("the container did not accept connections: %w", err), server.Close())
-		case <-time.After(100 * time.Millisecond):
-		}
 	}
+	return nil, errors.Join(fmt.Errorf("the container did not accept connections: %w", cmp.Or(err, ctx.Err())), server.Close())
 }

@@ -77,16 +77,8 @@ func (c Census) Queue(name string) (*Queue, error) {
 			return q, nil
 		}
 	}
-	return nil, missingQueue(name)
+	return nil, fmt.Errorf(`queue %q does not exist; "pgslots queue list" has the exact names%.0w`, name, pgslots.ErrNotFound)
 }
-
-type missingQueue string
-
-func (name missingQueue) Error() string {
-	return fmt.Sprintf(`queue %q does not exist; "pgslots queue list" has the exact names`, string(name))
-}
-
-func (missingQueue) Unwrap() error { return pgslots.ErrNotFound }
 
 // Read takes a census.
 func Read(ctx context.Context, db pgcall.Querier) (Census, error) {

@@ -22,8 +22,8 @@ type Filter struct {
 	Idle, OlderThan time.Duration
 }
 
-// ErrHidden comes with the tickets that could be judged.
-var ErrHidden = errors.New("cannot tell whether other roles' holders are idle; that takes pg_read_all_stats")
+// errHidden comes with the tickets that could be judged.
+var errHidden = errors.New("cannot tell whether other roles' holders are idle; that takes pg_read_all_stats")
 
 // Pick never picks a prepared transaction, which has no session to end.
 func (f Filter) Pick(c census.Census) (picked []*census.Ticket, err error) {
@@ -39,7 +39,7 @@ func (f Filter) Pick(c census.Census) (picked []*census.Ticket, err error) {
 		switch {
 		case t.PID == 0, f.PID != 0 && t.PID != f.PID, f.PID == 0 && t.Waiting, f.OlderThan > 0 && c.Time.Sub(t.Since) < f.OlderThan:
 		case f.Idle > 0 && t.Hidden:
-			err = ErrHidden
+			err = errHidden
 		case f.Idle == 0 || !t.IdleSince.IsZero() && c.Time.Sub(t.IdleSince) >= f.Idle:
 			picked = append(picked, t)
 		}

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -8,36 +9,30 @@ import (
 
 func (p *planner) bindings(want *Policy) error {
 	for _, role := range want.roles {
-		queue, old := role.queue.text, p.roles[role.name].queue.text
-		switch {
-		case queue != "" && !p.kept[queue] && p.prune:
-			return atLine(role.queue.line, "queue %q is not in the file, so --prune would drop it; define it under queues", queue)
-		case queue == "" || queue == old:
-		case old == "":
-			p.add(role.queue.line, fmt.Sprintf("+ role %s: queue %s", role.name, queue), "SELECT pgslots.bind_role($1, $2)", queue, role.name)
-		default:
-			p.add(role.queue.line, fmt.Sprintf("~ role %s: queue %s -> %s", role.name, old, queue), "SELECT pgslots.bind_role($1, $2)", queue, role.name)
+		have := p.roles[role.name]
+		err := p.bind(role.name+":", have.queue, role.queue, "SELECT pgslots.bind_role($1, $2)", role.name)
+		for _, c := range slices.SortedFunc(maps.Keys(role.when), compareConditions) {
+			err = cmp.Or(err, p.bind(role.name+": when "+c.String(), have.when[c], role.when[c],
+				"SELECT pgslots.bind_role_when($1, $2, $3, $4)", role.name, c.Setting, c.Pattern))
 		}
-		if err := p.conditions(role); err != nil {
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *planner) conditions(role *item) error {
-	for _, c := range slices.SortedFunc(maps.Keys(role.when), compareConditions) {
-		queue, old := role.when[c], p.roles[role.name].when[c].text
-		change := fmt.Sprintf("~ role %s: when %s queue %s -> %s", role.name, c, old, queue.text)
-		switch {
-		case !p.kept[queue.text] && p.prune:
-			return atLine(queue.line, "queue %q is not in the file, so --prune would drop it; define it under queues", queue.text)
-		case queue.text == old:
-			continue
-		case old == "":
-			change = fmt.Sprintf("+ role %s: when %s queue %s", role.name, c, queue.text)
-		}
-		p.add(queue.line, change, "SELECT pgslots.bind_role_when($1, $2, $3, $4)", queue.text, role.name, c.Setting, c.Pattern)
+// bind plans a statement that takes the queue and then args, if the file names another queue than the old one.
+func (p *planner) bind(who string, old, queue value, sql string, args ...string) error {
+	args = append([]string{queue.text}, args...)
+	switch {
+	case queue.text != "" && !p.kept[queue.text] && p.prune:
+		return atLine(queue.line, "queue %q is not in the file, so --prune would drop it; define it under queues", queue.text)
+	case queue.text == "" || queue.text == old.text:
+	case old.text == "":
+		p.add(queue.line, fmt.Sprintf("+ role %s queue %s", who, queue.text), sql, args...)
+	default:
+		p.add(queue.line, fmt.Sprintf("~ role %s queue %s -> %s", who, old.text, queue.text), sql, args...)
 	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/gdamore/tcell/v2"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
@@ -60,12 +61,7 @@ func Run(ctx context.Context, pool *pgxpool.Pool, interval time.Duration) error 
 	events, frames := make(chan tcell.Event), make(chan frame)
 	go screen.ChannelEvents(events, ctx.Done())
 	go func(f frame) {
-		for {
-			select {
-			case <-time.After(interval):
-			case <-ctx.Done():
-				return
-			}
+		for interrupt.Sleep(ctx, interval) {
 			f = f.next(ctx, pool)
 			select {
 			case frames <- f:
