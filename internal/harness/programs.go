@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/pgslots/pgslots/internal/localpg"
 	"github.com/pgslots/pgslots/pgslots/pgtest"
@@ -19,9 +20,10 @@ type Output struct {
 	Code           int
 }
 
-// Command prepares a program with none of the variables that name a database, apart from those in env.
+// Command prepares a program with none of the variables that name a database, apart from those in env. It is killed
+// when the test ends.
 func Command(t T, env []string, program string, args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(context.Background(), 4*Patience)
+	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir = os.TempDir()
@@ -34,12 +36,14 @@ func Command(t T, env []string, program string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// Run runs a command to its end, whatever its exit code.
+// Run runs a command to its end, whatever its exit code. One that hangs is killed.
 func Run(t T, cmd *exec.Cmd) Output {
 	t.Helper()
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	err := cmd.Run()
+	Check(t, cmd.Start())
+	defer time.AfterFunc(4*Patience, func() { _ = cmd.Process.Kill() }).Stop()
+	err := cmd.Wait()
 	if _, exited := errors.AsType[*exec.ExitError](err); !exited {
 		Check(t, err)
 	}
