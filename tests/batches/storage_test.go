@@ -43,6 +43,8 @@ func TestReclaimingGivesWayAndKeepsWhatIsNeeded(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "")
 	held := claim(put(s, "d", 100, "leased"), "'holder'")
+	// A lease keeps its segment only for its first five seconds, and filling can take longer.
+	s.Exec("UPDATE pgslots._batch_history SET claimed_at = now() + interval '1 hour' WHERE batch_id = $1", held.ID)
 	fillAndDrain(t, s)
 	stillStored := func(why string) {
 		t.Helper()
