@@ -51,7 +51,7 @@ type event struct {
 	Resting bool
 }
 
-// client repeats one kind of work. A line on its input makes it rest, with its connections open.
+// client repeats one kind of work. When it is told to rest, it leaves its connections open.
 type client struct {
 	spec clientSpec
 	pool *pgxpool.Pool
@@ -105,10 +105,11 @@ func runClient(encoded string) {
 	c := client{spec: spec, pool: pool, line: pgslots.NewLineWith(pgslots.LineConfig{Front: 2}), turnLine: pgslots.NewLineWith(pgslots.LineConfig{Turn: turnLength}), calls: new(calls)}
 	working, rest := context.WithCancel(context.Background())
 	var goroutines sync.WaitGroup
+	var pace pace
 	for i := range kinds[spec.Kind].goroutines {
 		random := mathrand.New(mathrand.NewPCG(spec.Seed, uint64(i)))
 		goroutines.Go(func() {
-			for working.Err() == nil {
+			for ; working.Err() == nil; pace.betweenCalls() {
 				if failed := attempt(working, func(ctx context.Context) error { return kinds[spec.Kind].step(c, ctx, random) }); failed != nil {
 					report(event{Failure: failed})
 					time.Sleep(10 * time.Millisecond) // Spares a server that is starting.
@@ -117,8 +118,11 @@ func runClient(encoded string) {
 		})
 	}
 	input := bufio.NewScanner(os.Stdin)
-	if !input.Scan() {
-		os.Exit(1) // The test has gone.
+	for input.Text() != orderRest {
+		if !input.Scan() {
+			os.Exit(1) // The test has gone.
+		}
+		pace.easy.Store(input.Text() == orderEase)
 	}
 	rest()
 	goroutines.Wait()

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/internal/localpg"
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
 
@@ -23,11 +24,11 @@ var faults = []fault{
 	{"cancels", 10, func(w *world) { w.cancel(20) }},
 	{"terminated backends", 5, func(w *world) { w.terminate(3) }},
 	{"killed clients", 5, (*world).killClient},
-	{"stopped clients", 1, (*world).stopClient},
+	{"stopped clients", 1, func(w *world) { w.atEase(w.stopClient) }},
 	{"killed proxies", 2, func(w *world) { w.replaceProxy(w.random.IntN(2)) }},
 	{"resizes", 10, func(w *world) { w.setLimit(2 + w.random.IntN(w.random.IntN(24)+1)) }},
 	{"pauses", 1, func(w *world) { w.pause(10) }},
-	{"crowds", 1, (*world).crowd},
+	{"crowds", 1, func(w *world) { w.atEase(w.crowd) }},
 	{"governors started or killed", 2, (*world).switchGovernor},
 	{"migrations", 2, (*world).migrate},
 	{"crashes", 1, (*world).crash},
@@ -54,9 +55,9 @@ func (w *world) terminate(times int) { w.signal("pg_terminate_backend", times, d
 
 func (w *world) signal(function string, times int, causes []string) {
 	for range times {
-		pids := h.Value[[]int](w.admin, "SELECT array_agg(pid ORDER BY application_name, pid) FROM pg_stat_activity WHERE usename <> 'postgres'")
-		pid := pids[w.random.IntN(1000)%len(pids)]
-		w.admin.Exec("SELECT "+function+"($1)", pid)
+		pid := h.Value[int](w.admin, `SELECT victim FROM (
+			SELECT (array_agg(pid ORDER BY application_name, pid))[1 + $1 % count(*)] AS victim FROM pg_stat_activity WHERE usename <> 'postgres'
+		) chosen, `+function+"(victim)", w.random.IntN(1000))
 		w.blows = append(w.blows, blow{pid: pid, causes: causes})
 	}
 }
@@ -159,13 +160,18 @@ func (w *world) crash() {
 
 // promote uses a synchronous standby, since any other may lose acknowledged commits by design.
 func (w *world) promote() {
-	standby := h.Standby(w.t, w.server)
-	w.admin.Exec("ALTER SYSTEM SET synchronous_standby_names = '*'").Exec("SELECT pg_reload_conf()")
-	h.AwaitValue(w.admin, 1, "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'")
+	var standby *localpg.Cluster
+	w.atEase(func() {
+		standby = h.Standby(w.t, w.server)
+		w.admin.Exec("ALTER SYSTEM SET synchronous_standby_names = '*'").Exec("SELECT pg_reload_conf()")
+		h.AwaitValue(w.admin, 1, "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync' AND state = 'streaming'")
+	})
 	w.awaitProgress()
 	w.blows = append(w.blows, blow{causes: disconnections})
 	h.Check(w.t, w.server.Tool(w.t.Context(), "pg_ctl", "stop", "--pgdata", w.server.Data, "--mode", "immediate"))
-	h.Check(w.t, os.RemoveAll(w.server.Data))
-	h.Check(w.t, standby.Tool(w.t.Context(), "pg_ctl", "promote", "--pgdata", standby.Data))
-	w.moveTo(standby)
+	w.atEase(func() {
+		h.Check(w.t, os.RemoveAll(w.server.Data))
+		h.Check(w.t, standby.Tool(w.t.Context(), "pg_ctl", "promote", "--pgdata", standby.Data))
+		w.moveTo(standby)
+	})
 }

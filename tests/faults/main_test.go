@@ -65,6 +65,7 @@ func liveThroughFaults(w *world, checked totals) {
 }
 
 func TestTheHistoryShowsBrokenCode(t *testing.T) {
+	t.Parallel()
 	w := newWorld(t, 0)
 	w.migrate()
 	w.startFirstClients()
@@ -72,12 +73,14 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 	for _, mutant := range []struct {
 		name, function, old, broken string
 		check                       func(*history) []string
+		// provoke gives the broken code a chance to show. Chance alone takes long to pass a sitter.
+		provoke func()
 	}{
-		{"a line that newcomers pass", "_take", "IF NOT (", "IF false AND NOT (", (*history).outOfOrder},
-		{"a limit that is one high", "_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit},
-		{"a bench that heads pass", "_spell_of_waiting", "WHEN pgslots._nobody_sits(", "WHEN true OR pgslots._nobody_sits(", (*history).outOfOrder},
-		{"a waiter that gives up early", "_wait", "IF pgslots._now() >=", "IF random() < 0.05 OR pgslots._now() >=", (*history).wrongAnswers},
-		{"a sitter that has no lease", "_is_absent", "BEGIN", "BEGIN RETURN NOT pgslots._is_present(place);", (*history).outOfOrder},
+		{"a line that newcomers pass", "_take", "IF NOT (", "IF false AND NOT (", (*history).outOfOrder, w.awaitProgress},
+		{"a limit that is one high", "_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit, w.awaitProgress},
+		{"a bench that heads pass", "_spell_of_waiting", "WHEN pgslots._nobody_sits(", "WHEN true OR pgslots._nobody_sits(", (*history).outOfOrder, w.stopClient},
+		{"a waiter that gives up early", "_wait", "IF pgslots._now() >=", "IF random() < 0.05 OR pgslots._now() >=", (*history).wrongAnswers, w.awaitProgress},
+		{"a sitter that has no lease", "_is_absent", "BEGIN", "BEGIN RETURN NOT pgslots._is_present(place);", (*history).outOfOrder, w.stopClient},
 	} {
 		source := h.Value[string](w.admin.Exec("SET quote_all_identifiers = off"), "SELECT pg_get_functiondef($1::text::regproc)", "pgslots."+mutant.function)
 		h.Contains(t, source, mutant.old)
@@ -87,7 +90,7 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 		w.admin.Exec(strings.Replace(source, mutant.old, mutant.broken, 1))
 		w.setLimit(2)
 		h.Await(t, "a violation by "+mutant.name, true, func() bool {
-			w.awaitProgress()
+			mutant.provoke()
 			return len(mutant.check(w.history)) > 0
 		})
 		w.admin.Exec(source)

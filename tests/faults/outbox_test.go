@@ -72,6 +72,7 @@ func (w *world) startOutbox() *outbox {
 // send repeats each number until it is told that it is a duplicate, so only the key keeps it from arriving twice.
 func (o *outbox) send(ctx context.Context) {
 	for n := 1; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
+		o.w.pace.betweenCalls()
 		duplicates := 0
 		sendBoth := func(ctx context.Context, tx pgx.Tx) error {
 			for _, destination := range []string{"hook.ordered", "hook.plain"} {

@@ -7,9 +7,6 @@ const fixedLimit = 2
 
 // Waiters sit down so soon that many cancels and kills land on a bench.
 const setUpTables = `
-	CREATE ROLE app LOGIN PASSWORD 'app';
-	CREATE ROLE early LOGIN PASSWORD 'app';
-	CREATE ROLE rush LOGIN PASSWORD 'app';
 	ALTER ROLE app SET pgslots._patience = 15;
 	CREATE TABLE received (message text);
 	CREATE TABLE health (strain integer PRIMARY KEY);

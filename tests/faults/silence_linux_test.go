@@ -21,6 +21,7 @@ func silence(t *testing.T, s *h.Session) {
 }
 
 func TestSettingsBoundHowLongASilentHostKeepsItsSlot(t *testing.T) {
+	t.Parallel()
 	db := h.NewDBOn(t, h.OwnServer(t))
 	role := db.LimitedRole(10)
 	holds := func(s *h.Session) bool {

@@ -16,9 +16,11 @@ import (
 
 // These clients save round trips, and no check.
 
+func soaking() bool { return *admissions > 1 || *messages > 1 }
+
 // volume multiplies the messages that are sent in bulk. A short run spends its processors on the faults instead.
 func volume() int {
-	if *admissions > 1 || *messages > 1 {
+	if soaking() {
 		return 20
 	}
 	return 1

@@ -36,6 +36,8 @@ type world struct {
 	onlyWork [2]bool
 	// blows are those of the fault under way.
 	blows []blow
+	// pace is that of the outbox, which runs in this process.
+	pace pace
 	// governor comes and goes.
 	governor *process
 	// serverDSN follows a promotion.
@@ -56,6 +58,11 @@ type process struct {
 func newWorld(t *testing.T, number uint64) *world {
 	w := &world{t: t, random: rand.New(rand.NewPCG(*seed, number)), history: newHistory(), folder: t.TempDir(), onlyWork: [2]bool{true, false}}
 	w.moveTo(h.Cluster(t))
+	password, err := localpg.StoredPassword("app")
+	h.Check(t, err)
+	for _, role := range []string{"app", "early", "rush"} {
+		w.admin.Exec("CREATE ROLE " + role + " LOGIN PASSWORD '" + password + "'")
+	}
 	w.admin.Exec(setUpTables)
 	var watcher sync.WaitGroup
 	watcher.Go(func() { w.watchLine(t.Context()) })
@@ -169,8 +176,7 @@ func (w *world) awaitProgressOf(clients []*process) {
 }
 
 func (w *world) rest(p *process) {
-	_, err := fmt.Fprintln(p.input)
-	h.Check(w.t, err)
+	w.order(p, orderRest)
 	h.Await(w.t, "the last call of a client of kind "+p.spec.Kind, true, p.resting.Load)
 }
 
