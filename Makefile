@@ -5,7 +5,7 @@ export GORACE ?= atexit_sleep_ms=0
 # The lint target vets everything once. Most tests wait for the server more than they compute, so four run at once.
 GOTEST = scripts/with-postgres binaries go test -count=1 -vet=off -parallel 4 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint check-model baseline bench chart soak fuzz
+.PHONY: build demo test test-sql test-pgbouncer test-clients lint lint-go lint-sql check-model baseline bench chart soak fuzz
 
 build:
 	go build -o bin/ ./cmd/pgslots
@@ -32,11 +32,16 @@ test-pgbouncer:
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 
-# Needs golangci-lint, and the plpgsql_check extension on the server.
-lint:
+lint: lint-go lint-sql
+
+# Needs golangci-lint.
+lint-go:
 	go vet -tags plpgsqlcheck,clients ./...
 	golangci-lint run
 	cd tests/bench && golangci-lint run
+
+# Needs the plpgsql_check extension on the server.
+lint-sql:
 	$(GOTEST) -tags plpgsqlcheck ./tests/plpgsql
 
 # Needs spin and a C compiler.
