@@ -26,7 +26,8 @@ $definitions$;
           AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.refclassid = 'pg_proc'::regclass AND d.refobjid = p.oid
                             AND d.classid IN ('pg_class'::regclass, 'pg_attrdef'::regclass, 'pg_constraint'::regclass));
     set_aside CONSTANT text := 'ALTER ROUTINE %s RENAME TO _retired_%s';
-    wanted     jsonb := '{}';
+    pairs      text[] := '{}';
+    wanted     jsonb;
     retired    regprocedure[] := '{}';
     in_the_way regprocedure[] := '{}';
     gone       text[] := '{}';
@@ -41,14 +42,15 @@ BEGIN
             END LOOP;
             EXECUTE definitions;
             FOR f IN private LOOP
-                wanted := wanted || jsonb_build_object(f.shape, f.defaults, f.signature, true);
+                pairs := pairs || ARRAY[f.shape, f.defaults::text, f.signature, ''];
             END LOOP;
+            wanted := jsonb_object(pairs);
             RAISE SQLSTATE 'PS000';
         EXCEPTION WHEN SQLSTATE 'PS000' THEN
             NULL;
         END;
         FOR f IN private LOOP
-            CONTINUE WHEN (wanted -> f.shape)::integer >= f.defaults;
+            CONTINUE WHEN (wanted ->> f.shape)::integer >= f.defaults;
             retired := retired || f.oid::regprocedure;
             -- With its defaults, it could also make a call of a shorter one ambiguous.
             IF wanted ? f.signature OR f.defaults > 0 AND EXISTS (

@@ -109,7 +109,7 @@ roles:
   web: {<<: *all, connection_limit: 7, when: {application_name=job: shared}, settings: {work_mem: 8MB}}
   unbound: *all
 destinations:
-  events: {max_count: 7, max_bytes: 1kB, max_age: 7s, urgent_priority: 7, max_attempts: 7, max_backlog: 7, retry_delay: 7s,
+  events: {max_count: 7, max_bytes: 1kB, max_age: 7s, urgent_priority: 7, max_attempts: 7, max_backlog: 7, retry_delay: 7s, retry_for: 7s,
            ordered: true, max_in_flight: 7, rate: 7/min, dedup_window: 7s}`)
 	h.Equal(t, "errors", out.Stderr, "")
 	h.Equal(t, "without --prune", apply(t, db, bare).Stdout, "No changes.\n")
