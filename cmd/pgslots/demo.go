@@ -19,11 +19,12 @@ func demoCommand() *cli.Command {
 		Usage: "measure web transactions beside a flood of reports, without a limit and with one",
 		Description: "It runs on a throwaway server, and ignores PGSLOTS_DSN and DATABASE_URL. With --dsn it runs on that server,\n" +
 			"in a scratch database that it removes; that needs CREATEDB, and saturates the server while it lasts.\n\n" +
-			"Example:\n  pgslots demo\n  pgslots demo --tenants\n  pgslots demo --govern",
+			"Example:\n  pgslots demo\n  pgslots demo --mixed\n  pgslots demo --tenants\n  pgslots demo --govern",
 		Flags: []cli.Flag{
 			&cli.IntFlag{Name: "active-limit", Value: 1, Usage: "the `number` of active reports allowed in the second run"},
 			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "the `number` of clients that run reports"},
 			&cli.StringFlag{Name: "duration", Value: "6s", Usage: "the `duration` of each run"},
+			&cli.BoolFlag{Name: "mixed", Usage: "run both kinds as one role through the proxy instead: with no limit, a plain one, and --slower-than"},
 			&cli.BoolFlag{Name: "tenants", Usage: "measure quiet tenants beside a noisy one instead, without keys and with them, under a limit of 4"},
 			&cli.BoolFlag{Name: "govern", Usage: "let a governor find the limit instead, starting from 16"},
 		},
@@ -35,8 +36,12 @@ func demoCommand() *cli.Command {
 			config := demo.Config{Limit: cmd.Int("active-limit"), Reporters: cmd.Int("reporters"), Duration: duration}
 			run := demo.Run
 			switch {
-			case cmd.Bool("tenants") && cmd.Bool("govern"):
-				return usagef(cmd, "--tenants and --govern are two demos; choose one")
+			case cmd.Bool("tenants") && cmd.Bool("govern"), cmd.Bool("mixed") && (cmd.Bool("tenants") || cmd.Bool("govern")):
+				return usagef(cmd, "--mixed, --tenants and --govern are different demos; choose one")
+			case cmd.Bool("mixed"):
+				if run = demo.RunMixed; !cmd.IsSet("reporters") {
+					config.Reporters = 16
+				}
 			case cmd.Bool("tenants"):
 				if run = demo.RunTenants; !cmd.IsSet("active-limit") {
 					config.Limit = 4

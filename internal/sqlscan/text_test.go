@@ -155,6 +155,10 @@ func FuzzRead(f *testing.F) {
 				t.Errorf("among %d tags is %q", len(text.Tags), tag)
 			}
 		}
+		if quoted := Read([]byte("SELECT f($q$hidden"+strings.ReplaceAll(sql, "$", "")+"$q$); "+sql), options); !strings.Contains(strings.ToLower(sql), "hidden") &&
+			strings.Contains(quoted.Outline(), "hidden") {
+			t.Errorf("the outline %q shows a constant", quoted.Outline())
+		}
 		if excerpt := text.Excerpt(); strings.ContainsAny(excerpt, "\r\n\x00") {
 			t.Errorf("the excerpt %q would end its comment", excerpt)
 		}

@@ -126,7 +126,17 @@ func (c *comparison) runAgainstRival(b batch, client *raw) string {
 }
 
 func TestRandomScriptsGoAsOnADirectConnection(t *testing.T) {
+	newComparison(t).checkRandomScripts(t, works)
+}
+
+// Under so low a threshold, shapes keep changing from quick to slow and back.
+func TestRandomScriptsGoAsOnADirectConnectionWhereOnlySomeWait(t *testing.T) {
 	c := newComparison(t)
+	c.configure(`{"slower_than": "1ms"}`)
+	c.checkRandomScripts(t, append([]string{"SELECT pg_sleep(0.003)", "SELECT count(pg_sleep(0.003)) FROM notes"}, works...))
+}
+
+func (c *comparison) checkRandomScripts(t *testing.T, works []string) {
 	way := rapid.SampledFrom(append([]string{"one message", "one pipeline"}, slices.Sorted(maps.Keys(ways))...))
 	statement := rapid.Custom(func(t *rapid.T) string {
 		kind := rapid.Permutation(repertoire).Draw(t, "kinds")[0]

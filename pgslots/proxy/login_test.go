@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/user"
@@ -15,6 +16,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgproto3"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/internal/localpg"
@@ -27,11 +30,11 @@ type identity struct {
 	file        string
 }
 
-func newIdentity(t *testing.T, cluster *localpg.Cluster, name string) identity {
+func newIdentity(t *testing.T, cluster *localpg.Cluster, name string, hosts ...string) identity {
 	t.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	h.Check(t, err)
-	template := &x509.Certificate{DNSNames: []string{"localhost"}, NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
+	template := &x509.Certificate{DNSNames: hosts, NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
 	template.Subject.CommonName = name
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	h.Check(t, err)
@@ -57,7 +60,7 @@ func restartWith(t *testing.T, cluster *localpg.Cluster, rules string) {
 func TestTLSOnEitherSide(t *testing.T) {
 	t.Parallel()
 	cluster := h.Cluster(t)
-	servers, others := newIdentity(t, cluster, "server"), newIdentity(t, cluster, "other")
+	servers, others := newIdentity(t, cluster, "server", "localhost"), newIdentity(t, cluster, "other", "localhost")
 	// psql reports whether the proxy's connection to the server is encrypted, or its error.
 	try := func(config proxy.Config, settings string) string {
 		cmd := h.Tool(t, "psql", "-XAtc", "SELECT 'encrypted=' || ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()",
@@ -96,6 +99,15 @@ func TestTLSOnEitherSide(t *testing.T) {
 		h.Contains(t, try(c.config, c.settings), c.want)
 	}
 
+	plain, err := new(net.Dialer).DialContext(t.Context(), "tcp", serve(t, cluster.DSN(), proxy.Config{}).address)
+	h.Check(t, err)
+	willing := &raw{t: t, frontend: pgproto3.NewFrontend(plain, plain)}
+	willing.send(messages{&pgproto3.StartupMessage{ProtocolVersion: pgproto3.ProtocolVersion30, Parameters: map[string]string{"user": "postgres"}}}).until("AuthenticationSASL")
+	willing.send(messages{&pgproto3.SASLInitialResponse{AuthMechanism: "SCRAM-SHA-256", Data: []byte("y,,n=*,r=nonce")}})
+	answer, _ := io.ReadAll(plain)
+	h.Contains(t, string(answer), "Channel Binding=Disable")
+	h.Check(t, plain.Close())
+
 	reloads := make(chan *tls.Certificate)
 	reloading := serve(t, cluster.DSN(), proxy.Config{Certificate: &others.certificate, Reload: reloads})
 	trusting := func(who identity) string {
@@ -115,6 +127,33 @@ func TestTLSOnEitherSide(t *testing.T) {
 	h.AwaitValue(h.Connect(t, cluster.DSN()), "SELECT pg_sleep(60)", "SELECT query FROM pg_stat_activity WHERE pid = $1", client.PID)
 	h.Check(t, client.Conn.PgConn().CancelRequest(t.Context()))
 	h.WantSQLState(t, "a cancel over TLS", h.Receive(t, "its end", sleeping), "57014")
+}
+
+func TestVerifyFullAcceptsTheNamesThatLibpqDoes(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t)
+	admin := h.Connect(t, cluster.DSN())
+	stranger := newIdentity(t, cluster, "stranger", "localhost")
+	for _, c := range []struct {
+		name  string
+		hosts []string
+		// want is for the hosts localhost and 127.0.0.1.
+		want string
+	}{{"localhost", nil, "[true false]"}, {"127.0.0.1", []string{"example.com"}, "[false true]"}, {"LOCALHOST", []string{"127.0.0.1"}, "[false true]"}} {
+		server := newIdentity(t, cluster, c.name, c.hosts...)
+		admin.Exec("ALTER SYSTEM SET ssl = on").Exec("ALTER SYSTEM SET ssl_cert_file = '" + server.file + "'").
+			Exec(fmt.Sprintf("ALTER SYSTEM SET ssl_key_file = '%s/%s.key'", cluster.Dir, c.name)).Exec("SELECT pg_reload_conf()")
+		h.Await(t, "the certificate", nil, func() error { return loginError(t, cluster.DSN()+"&sslmode=verify-ca&sslrootcert="+server.file) })
+		accepts := func(host, root string) bool {
+			config := proxy.Config{Upstream: fmt.Sprint(host, ":", cluster.Port), UpstreamSSLMode: "verify-full", UpstreamSSLRootCert: root}
+			accepted := loginError(t, serve(t, "", config).dsn(cluster.DSN())) == nil
+			psql := h.Run(t, h.Tool(t, "psql", "-XAtc", "SELECT 'in'", h.Via(t, config.Upstream, cluster.DSN())+" sslmode=verify-full sslrootcert="+root))
+			h.Equal(t, "psql agrees on "+host+" for "+c.name, psql.Stdout == "in\n", accepted)
+			return accepted
+		}
+		h.Equal(t, c.name, fmt.Sprint([]bool{accepts("localhost", server.file), accepts("127.0.0.1", server.file)}), c.want)
+		h.Equal(t, "under another authority", accepts("localhost", stranger.file), false)
+	}
 }
 
 // faraway makes its connections seem to come from another host.

@@ -31,6 +31,12 @@ func TestDriversSeeNoDifferenceThroughTheProxy(t *testing.T) {
 			h.Contains(t, proxied.Stdout, "23505", "25P02", "57014", "copied 2", "heard hello", "sum 55")
 			h.Equal(t, "the gauge sees a direct connection exceed the limit", gauge.Excess() > 0, true)
 
+			// Some of its statements pass here and some wait, as the machine has it.
+			db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"slower_than": "5ms"}')`, role.Name)
+			sorted := h.Via(t, h.StartProxy(t, db.DSN).Address, role.DSN)
+			h.Equal(t, "output with slower_than", h.Succeed(t, connecting(t, sorted, args)), proxied)
+			db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"slower_than": null}')`, role.Name)
+
 			// The program loses its slots in the middle, by its own call, and gets them back.
 			db.Admin.Exec("GRANT EXECUTE ON FUNCTION pgslots.pause_queue, pgslots.resume_queue TO PUBLIC")
 			refused := h.Succeed(t, connecting(t, dsn, append(args, role.Name, h.Address(t, db.DSN))))

@@ -103,6 +103,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"keys", e.keys}, {"absent_waiters", e.absentWaiters},
 		{"stranded_messages", e.strandedMessages}, {"batch_space", e.batchSpace}, {"batch_grants", e.lostBatchGrants},
 		{"old_holders", e.oldHolders},
+		{"quick_waiters", e.quickWaiters}, {"conditions", e.conditions},
 	} {
 		e.found = nil
 		if err := check.run(ctx); err != nil {

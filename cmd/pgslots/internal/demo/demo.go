@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgslots/pgslots/internal/display"
@@ -74,7 +75,7 @@ func openShop(ctx context.Context, dsn string, config Config, progress io.Writer
 }
 
 // openPool opens every connection at once, so that logging in is no part of a measurement.
-func openPool(ctx context.Context, dsn string, size int) (*pgxpool.Pool, error) {
+func openPool(ctx context.Context, dsn string, size int, adjust ...func(*pgconn.Config)) (*pgxpool.Pool, error) {
 	config, err := pgxpool.ParseConfig(dsn)
 	if err != nil {
 		return nil, err
@@ -83,6 +84,9 @@ func openPool(ctx context.Context, dsn string, size int) (*pgxpool.Pool, error) 
 	// Neither the disk nor parallel workers should decide the outcome.
 	config.ConnConfig.RuntimeParams["synchronous_commit"] = "off"
 	config.ConnConfig.RuntimeParams["max_parallel_workers_per_gather"] = "0"
+	for _, change := range adjust {
+		change(&config.ConnConfig.Config)
+	}
 	pool, err := pgxpool.NewWithConfig(ctx, config)
 	if err != nil {
 		return nil, err

@@ -20,6 +20,8 @@ type workload struct {
 	web, reports *pgxpool.Pool
 	// settling is how long the clients run before they are measured.
 	settling time.Duration
+	// unchanged reports ask for no slot.
+	unchanged bool
 }
 
 func (w workload) close() {
@@ -86,6 +88,13 @@ func (w workload) measure(ctx context.Context, progress *progress) (measurement,
 }
 
 func (w workload) report(ctx, running context.Context, r *recorder) error {
+	if w.unchanged {
+		_, err := w.reports.Exec(running, revenueReport)
+		if err == nil {
+			r.update(func(m *measurement) { m.reportsFinished++ })
+		}
+		return err
+	}
 	tx, err := pgslots.Begin(running, w.reports, pgslots.Options{})
 	if err != nil {
 		return err
