@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 )
 
 // The bounds on tags. A longer value is cut, and the rest are left out.
@@ -32,60 +33,84 @@ func (c *comments) add(t token) {
 	*c = append(*c, t)
 }
 
-var (
-	commenterPair = regexp.MustCompile(`(?s)(?:^|,)\s*([\w.%-]+)='((?:[^'\\]|\\.)*)'`)
-	colonPair     = regexp.MustCompile(`(?:^|,)\s*([\w.-]+): ?([^,]*)`)
-	metabasePair  = regexp.MustCompile(`(\w+): (\S+)`)
-)
+var metabasePair = regexp.MustCompile(`(\w+): (\S+)`)
 
 // addTags keeps the first value of each name.
 func (c comments) addTags(tags []Tag, source []byte) []Tag {
 	for _, t := range c {
-		if t.end-t.start > maxComment {
+		if tags = slices.Grow(tags, 4); t.end-t.start > maxComment {
 			continue
 		}
 		body, isBlock := string(source[t.start+2:t.end]), t.text[0] == '/'
 		if isBlock {
 			body = body[:len(body)-2]
 		}
-		for _, tag := range readComment(strings.TrimSpace(body), isBlock) {
-			tag.Name = settingName(tag.Name)
-			if tag.Name != "" && len(tags) < maxTags && !slices.ContainsFunc(tags, func(other Tag) bool { return other.Name == tag.Name }) {
-				tags = append(tags, Tag{tag.Name, strings.Clone(tag.Value[:min(len(tag.Value), maxTagValue)])})
+		readComment(strings.TrimSpace(body), isBlock, func(name, value string) {
+			if name = settingName(name); name == "" || len(tags) == maxTags || slices.ContainsFunc(tags, func(other Tag) bool { return other.Name == name }) {
+				return
+			}
+			if len(body) > maxTagValue {
+				name, value = strings.Clone(name), strings.Clone(value[:min(len(value), maxTagValue)])
+			}
+			tags = append(tags, Tag{name, value})
+		})
+	}
+	return tags
+}
+
+func readComment(body string, isBlock bool, add func(name, value string)) {
+	// Whichever sign comes first tells the last two forms apart.
+	switch sign := strings.IndexAny(body, "=:"); {
+	case strings.HasPrefix(body, "Metabase::"):
+		for _, match := range metabasePair.FindAllStringSubmatch(body, maxTags) {
+			add(match[1], match[2])
+		}
+	case strings.HasPrefix(body, "Looker Query Context"):
+		readJSON(strings.Trim(strings.TrimPrefix(body, "Looker Query Context"), " '"), add)
+	case strings.HasPrefix(body, "{"):
+		readJSON(body, add)
+	case !isBlock || sign < 0:
+	case body[sign] == '=':
+		readCommenter(body, add)
+	default:
+		for pair := range strings.SplitSeq(body, ",") {
+			if name, value, found := strings.Cut(strings.TrimSpace(pair), ":"); found && isTagName(name) {
+				add(name, strings.TrimSpace(value))
 			}
 		}
 	}
-	return tags
 }
 
-func readComment(body string, isBlock bool) []Tag {
-	if rest, found := strings.CutPrefix(body, "Metabase::"); found {
-		return pairs(metabasePair, rest, strings.TrimSpace)
+// readCommenter takes name='value' pairs. Some applications tag every statement, and a regular expression took a tenth of
+// the proxy's time.
+func readCommenter(body string, add func(name, value string)) {
+	for more := true; more; _, body, more = strings.Cut(body, ",") {
+		body = strings.TrimSpace(body)
+		name := body[:span(body, 0, isTagByte)]
+		value, quoted := strings.CutPrefix(body[len(name):], "='")
+		end := 0
+		for ; quoted && end < len(value) && value[end] != '\''; end++ {
+			if value[end] == '\\' {
+				end++
+			}
+		}
+		if quoted && end < len(value) {
+			add(unescape(name), unescape(value[:end]))
+			body = value[end:]
+		}
 	}
-	if rest, found := strings.CutPrefix(body, "Looker Query Context"); found {
-		return jsonTags(strings.Trim(rest, " '"))
-	}
-	if strings.HasPrefix(body, "{") {
-		return jsonTags(body)
-	}
-	// Whichever sign comes first tells the two forms apart.
-	switch sign := strings.IndexAny(body, "=:"); {
-	case !isBlock || sign < 0:
-		return nil
-	case body[sign] == '=':
-		return pairs(commenterPair, body, unescape)
-	}
-	return pairs(colonPair, body, strings.TrimSpace)
 }
 
-func pairs(pattern *regexp.Regexp, body string, decode func(string) string) (tags []Tag) {
-	for _, match := range pattern.FindAllStringSubmatch(body, maxTags) {
-		tags = append(tags, Tag{decode(match[1]), decode(match[2])})
-	}
-	return tags
+func isTagByte(c byte) bool {
+	return c < utf8.RuneSelf && isLetter(c|' ') || isDigit(c) || c == '_' || c == '.' || c == '-' || c == '%'
 }
+
+func isTagName(name string) bool { return span(name, 0, isTagByte) == len(name) }
 
 func unescape(text string) string {
+	if !strings.ContainsAny(text, `\%`) {
+		return text
+	}
 	text = strings.ReplaceAll(text, `\'`, `'`)
 	if decoded, err := url.PathUnescape(text); err == nil {
 		return decoded
@@ -93,19 +118,18 @@ func unescape(text string) string {
 	return text
 }
 
-// jsonTags takes an object's strings, numbers and booleans.
-func jsonTags(body string) (tags []Tag) {
+// readJSON takes an object's strings, numbers and booleans.
+func readJSON(body string, add func(name, value string)) {
 	var object map[string]json.RawMessage
 	if json.Unmarshal([]byte(body), &object) != nil {
-		return nil
+		return
 	}
 	for _, name := range slices.Sorted(maps.Keys(object)) {
 		value := string(object[name])
 		if !strings.ContainsAny(value[:1], "{[n") && (value[0] != '"' || json.Unmarshal(object[name], &value) == nil) {
-			tags = append(tags, Tag{name, value})
+			add(name, value)
 		}
 	}
-	return tags
 }
 
 // settingName is empty for a name that the server would not take.

@@ -4,6 +4,7 @@ package sqlscan
 import (
 	"regexp"
 	"strings"
+	"sync"
 )
 
 // Past these bounds, a text counts as work.
@@ -77,18 +78,20 @@ type scan struct {
 	bodyAt, setConfigs int
 	// Comments from the first working statement on count for more than those before it.
 	comments, earlier comments
-	// room spares a short statement two allocations.
-	room struct {
-		tokens [16]token
-		lists  [2]list
-	}
 }
+
+// scans keeps the slices of those that have been used, since allocating them took much of the time.
+var scans = sync.Pool{New: func() any { return new(scan) }}
 
 // Read takes time in proportion to the text, and keeps no reference to it.
 func Read(source []byte, options Options) *Text {
 	l := newLexer(source, options.Backslashes)
-	s := &scan{source: source, doubt: options.Unsure && strings.Contains(l.lower, `\`)}
-	s.tokens, s.shaper.outer, s.Parts = s.room.tokens[:0], s.room.lists[:0], make([]Part, 0, 1)
+	s := scans.Get().(*scan)
+	*s = scan{source: source, doubt: options.Unsure && strings.Contains(l.lower, `\`),
+		tokens: s.tokens[:0], shaper: shaper{outer: s.shaper.outer[:0]}, comments: s.comments[:0]}
+	if len(source) <= maxBody {
+		defer scans.Put(s)
+	}
 	for t, found := l.next(); found; t, found = l.next() {
 		s.take(t)
 	}
@@ -210,7 +213,7 @@ func (s *scan) endStatement() {
 	for _, c := range s.comments {
 		s.earlier.add(c)
 	}
-	s.comments = nil
+	s.comments = s.comments[:0]
 }
 
 var (

@@ -41,7 +41,8 @@ type admission struct {
 }
 
 // admit runs in the state waiting, with the message unread, and forwards it or refuses it.
-func (s *session) admit(r *request, hasSlot bool) error {
+func (s *session) admit(message request, hasSlot bool) error {
+	r := &message
 	a := &admission{detour: s.newDetour(), request: r, started: time.Now(), next: waiting, owes: hasSlot}
 	err := a.obtain()
 	if a.candidate != nil {

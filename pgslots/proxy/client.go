@@ -65,7 +65,7 @@ func (s *session) fromClient(h header) error {
 		case catchUp:
 			err = s.pause(flushMessage)
 		case askForSlot, askForMore:
-			return s.admit(&r, next == askForMore)
+			return s.admit(r, next == askForMore)
 		case endTurn:
 			err = s.giveUpSlot()
 		}

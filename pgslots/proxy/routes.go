@@ -16,6 +16,8 @@ import (
 const (
 	// recheckInterval is how long the proxy believes what it has read of the rules. One session reads them for all that are alike.
 	recheckInterval = 500 * time.Millisecond
+	// earlyRecheck is when one of them does so, while the others go on.
+	earlyRecheck = 400 * time.Millisecond
 	// ownRecheckInterval is how long it believes that no function has changed a session's role or pgslots.queue.
 	ownRecheckInterval = 5 * time.Second
 )
@@ -40,12 +42,21 @@ type route struct {
 
 func (r *route) sorts() bool { return r.limits && r.SlowerThan > 0 }
 
+// confirmation has the uptimes at which any session last read some rules, and last set out to.
+type confirmation struct{ read, begun atomic.Int64 }
+
+// isDue says that the caller should read the rules.
+func (c *confirmation) isDue(now time.Duration) bool {
+	age, begun := now-time.Duration(c.read.Load()), c.begun.Load()
+	return age > recheckInterval || age > earlyRecheck && now-time.Duration(begun) > earlyRecheck && c.begun.CompareAndSwap(begun, int64(now))
+}
+
 // routes are where a session's statements could wait. They spare a statement that need not wait any round trip.
 type routes struct {
 	all []route
-	// read is when this session read them, and confirmed when any session last read the same.
+	// read is when this session read them.
 	read      time.Duration
-	confirmed *atomic.Int64
+	confirmed *confirmation
 	// local ones hold only for the transaction that read them.
 	local, stale bool
 }
@@ -62,7 +73,8 @@ func (s *session) currentRoute(text *sqlscan.Text) *route {
 	if s.routes.stale || s.routes.all == nil {
 		return nil
 	}
-	if now := uptime(); !s.tx.worked && (now-s.routes.read > ownRecheckInterval || now-time.Duration(s.routes.confirmed.Load()) > recheckInterval) {
+	if now := uptime(); !s.tx.worked && (now-s.routes.read > ownRecheckInterval || s.routes.confirmed.isDue(now)) {
+		s.routes.stale = true
 		return nil
 	}
 	return s.lastRoute(text)
@@ -131,12 +143,12 @@ func (s *session) parseRoutes(found rows) (parsed routes, rules uint64) {
 }
 
 // confirm notes that those rules held at that time.
-func (p *proxy) confirm(rules uint64, when time.Duration) *atomic.Int64 {
+func (p *proxy) confirm(rules uint64, when time.Duration) *confirmation {
 	confirmed, found := p.confirmed.Get(rules)
 	if !found {
-		confirmed = new(atomic.Int64)
+		confirmed = new(confirmation)
 		p.confirmed.Add(rules, confirmed)
 	}
-	confirmed.Store(int64(when))
+	confirmed.read.Store(int64(when))
 	return confirmed
 }

@@ -40,8 +40,8 @@ type proxy struct {
 	// have finished or had their time.
 	serving, draining, living context.Context
 	triage                    *triage.Triage
-	// confirmed has the uptime at which each set of rules was last read.
-	confirmed *lru.Cache[uint64, *atomic.Int64]
+	// confirmed is by a hash of the rules and of whose they are.
+	confirmed *lru.Cache[uint64, *confirmation]
 
 	// capacity bounds the connections. Unless it was given, each login learns it from the server.
 	capacity, connections, waiting atomic.Int64
@@ -74,7 +74,7 @@ func newProxy(config Config) (*proxy, error) {
 		longStatements: semaphore.NewWeighted(maxLongStatements), triage: triage.New(),
 		sessions: map[string]*session{}, marks: map[string]*session{}, pooled: map[account]bool{}, logged: map[string]bool{},
 	}
-	p.confirmed, _ = lru.New[uint64, *atomic.Int64](defaultMaxConnections) // Only a size below 1 is an error.
+	p.confirmed, _ = lru.New[uint64, *confirmation](defaultMaxConnections) // Only a size below 1 is an error.
 	p.capacity.Store(int64(cmp.Or(config.MaxConnections, defaultMaxConnections)))
 	p.upstream.Store(upstream)
 	p.certificate.Store(config.Certificate)

@@ -103,7 +103,8 @@ func (s *session) ready(h header) error {
 
 // endTransaction needs mu.
 func (s *session) endTransaction() {
-	s.tx = transaction{}
+	clear(s.tx.portals)
+	s.tx = transaction{portals: s.tx.portals}
 	s.closeAll()
 	s.seen.endTransaction()
 	s.routes.stale = s.routes.stale || s.routes.local

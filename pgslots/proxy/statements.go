@@ -40,6 +40,7 @@ const (
 var callerSettings = []string{"session_authorization", "role", "pgslots.queue", "pgslots.queue_timeout", "pgslots.key"}
 
 var (
+	warmUpSQL = "SELECT " + inHex("queue") + " FROM pgslots.slot_routes()"
 	// routesSQL gives a row for each route. Only its first two columns differ between sessions that have the same role and rules.
 	routesSQL = "SELECT applies, " + strings.Join([]string{inHex("pg_catalog.left(key, 1000)"), inHex("setting"), inHex("pattern"), inHex("key_from"), inHex("queue"),
 		"slots", "EXTRACT(epoch FROM slower_than)",

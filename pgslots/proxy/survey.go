@@ -72,6 +72,12 @@ func (s *session) survey() error {
 	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && slices.Contains(pids, fmt.Sprint(pid)) && !s.proxy.findRoom(s, max(share, 1), pids) {
 		return errNoRoom
 	}
+	// A backend's first call takes some milliseconds, which a pool that connects ahead of time can spare its first request.
+	if s.schema == schemaCurrent {
+		if err := s.look(statement{sql: warmUpSQL}); err != nil {
+			return err
+		}
+	}
 	if err := s.client.send(encode(&pgproto3.ReadyForQuery{TxStatus: statusIdle})); err != nil {
 		return err
 	}

@@ -48,6 +48,11 @@ var (
 )
 
 func (t *transaction) sent(r *request) {
+	t.worked = t.worked || r.runs() && r.text.Works
+	if r.kind == query && r.first() == sqlscan.Works && len(t.pending) == 0 {
+		t.pinned = true
+		return
+	}
 	var steps []step
 	if r.kind != parse {
 		steps = r.steps()
@@ -55,7 +60,6 @@ func (t *transaction) sent(r *request) {
 	if r.kind != parse && r.text != nil && r.text.Works {
 		steps = append(steps, step{isWork: true})
 	}
-	t.worked = t.worked || r.runs() && r.text.Works
 	switch {
 	case r.kind == bind:
 		if t.portals == nil {
