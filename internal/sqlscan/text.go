@@ -31,6 +31,8 @@ type Text struct {
 	TakesBack bool
 	// Unsettles says that it may change the session's settings, or drop its slot.
 	Unsettles bool
+	// Locks says that it may leave the session an advisory lock.
+	Locks bool
 	// Settings are those that it is seen to make. Resets says that it may change others too.
 	Settings []Setting
 	Resets   bool
@@ -56,7 +58,9 @@ type Options struct {
 }
 
 // Unknown stands for SQL that could be anything.
-func Unknown() *Text { return &Text{Works: true, Opens: true, Unsettles: true, Resets: true} }
+func Unknown() *Text {
+	return &Text{Works: true, Opens: true, Unsettles: true, Resets: true, Locks: true}
+}
 
 // Running stands for work of that shape, whose SQL is not known.
 func Running(shape Shape) *Text { return &Text{Works: true, Parts: []Part{{Shape: shape}}} }
@@ -111,6 +115,7 @@ func Read(source []byte, options Options) *Text {
 	setConfigs := strings.Count(l.lower, "set_config")
 	text.Resets = text.Resets || options.Cut || setConfigs > s.setConfigs
 	text.Unsettles = text.Unsettles || setConfigs > 0 || strings.Contains(l.lower, "advisory_unlock")
+	text.Locks = strings.Contains(l.lower, "advisory_lock")
 	if strings.Contains(l.lower, "slot_") {
 		text.Unsettles = text.Unsettles || strings.Contains(l.lower, "slot_release") || strings.Contains(l.lower, "slot_unreserve")
 		text.Acquires = acquiring.MatchString(l.lower)

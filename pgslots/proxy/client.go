@@ -151,6 +151,7 @@ func (s *session) sent(r *request) {
 	} else if r.text != nil {
 		s.prepared.follow(r.text)
 		s.spelling.unsure = s.spelling.unsure || r.mayRespell()
+		s.hasLocked = s.hasLocked || r.text.Locks
 		s.doubtRoutes(r)
 		if r.text.Unsettles {
 			s.turn, s.keepalives = turn{}, false

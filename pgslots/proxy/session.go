@@ -58,6 +58,8 @@ type session struct {
 	condition *route
 	// wary says that the latest new shape was slow, and terminated that the client has said goodbye.
 	wary, terminated bool
+	// hasLocked says that it may have an advisory lock between transactions.
+	hasLocked bool
 	// keptBack says that a message of the client's has yet to be forwarded, and canceled that it should not be.
 	keptBack, canceled bool
 	// keepalives says that the server's session has them.

@@ -252,10 +252,10 @@ func TestAWaiterThatBlocksAnyoneGoesAhead(t *testing.T) {
 	s.Hold(s.role)
 	innocent := s.WaitIn(s.client().Exec("BEGIN; UPDATE items SET id = id WHERE id = 2"), "SELECT pg_sleep(0.31)")
 	// Only a waiter that gives way heeds a bystander's advisory lock, so this would wait for ever under the rule for others.
-	for i, lock := range []string{"UPDATE items SET id = id WHERE id = 1", "SELECT pg_advisory_xact_lock(42)"} {
-		waiter := s.WaitIn(s.client().Exec("BEGIN").Exec(lock), "SELECT pg_sleep(0.31)")
-		bystander := h.Connect(t, s.DSN).Start(lock)
-		waiter.Admitted().Exec("COMMIT")
+	for i, lock := range []string{"BEGIN; UPDATE items SET id = id WHERE id = 1", "BEGIN; SELECT pg_advisory_xact_lock(42)", "SELECT pg_advisory_lock(43)"} {
+		waiter := s.WaitIn(s.client().Exec(lock), "SELECT pg_sleep(0.31)")
+		bystander := h.Connect(t, s.DSN).Start(lock + "; ROLLBACK")
+		waiter.Admitted().Exec("SELECT pg_advisory_unlock_all(); COMMIT")
 		h.Check(t, h.Receive(t, "the bystander", bystander))
 		h.Equal(t, "went ahead", s.counted("went_ahead"), i+1)
 	}

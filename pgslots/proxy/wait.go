@@ -24,7 +24,8 @@ func (a *admission) wait() error {
 	}
 	a.settings = append(a.settings, a.tagSettings(a.request.text.Tags)...)
 	a.mu.Lock()
-	wanted := admit.Call{Weight: 1, Keepalives: !a.keepalives, GivesWay: a.route.sorts() || a.tx.worked}
+	// Giving way makes the server look for those who are blocked more often, so it is for a waiter that can have locks.
+	wanted := admit.Call{Weight: 1, Keepalives: !a.keepalives, GivesWay: a.tx.worked || a.route.sorts() && (a.inPlace || a.hasLocked)}
 	a.keepalives, a.condition = !a.inPlace, a.route
 	a.mu.Unlock()
 	a.asked = true

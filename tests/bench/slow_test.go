@@ -109,6 +109,15 @@ func BenchmarkSlowerThan(b *testing.B) {
 	write := func(client int) string {
 		return fmt.Sprintf("UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = %d", client)
 	}
+	b.Run("Floor", func(b *testing.B) {
+		dsn := h.Via(b, h.StartProxy(b, db.DSN).Address, free.DSN)
+		beside := func(slowClients int) func() float64 {
+			return func() float64 {
+				return storm{dsn, dsn, pageView, slow, slowClients, 200 * time.Millisecond, 2 * time.Second}.run(b, db).p99
+			}
+		}
+		compare("quick p99 beside one slow client and no queue, against none", "ms", 3, beside(1), beside(0))
+	})
 	for _, c := range []struct {
 		name, settings string
 		quick, slow    request
