@@ -108,6 +108,7 @@ func TestEachStatementHasItsOwnTimeAndAllOfIt(t *testing.T) {
 	s := newSorting(t, 1)
 	const before, after = "SELECT 1 FROM items", "SELECT 2 AS two FROM items"
 	client := connectRaw(t, s.dsn(s.role.DSN))
+	batch{"simple", []string{before, after}}.run(client)
 	batch{"one pipeline", []string{before, "SELECT pg_sleep(" + longSleep + ")", after}}.run(client)
 	const bySQL, byProtocol = "SELECT pg_sleep(0.11) AS a FROM generate_series(1, 6)", "SELECT pg_sleep(0.11) AS b FROM generate_series(1, 6)"
 	client.send(simple("BEGIN; DECLARE c CURSOR FOR " + bySQL)).until("Ready")
