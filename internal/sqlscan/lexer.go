@@ -89,11 +89,7 @@ func (l *lexer) measure(rest string) (tokenKind, int) {
 	case c == '$':
 		return measureDollar(l.source[l.at:], rest)
 	case isDigit(c):
-		length := span(rest, 1, func(c byte) bool { return isDigit(c) || c == '.' })
-		if len(rest) > length+1 && rest[length] == 'e' && isDigit(rest[length+1]) {
-			length = span(rest, length+1, isDigit)
-		}
-		return literal, length
+		return literal, measureNumber(rest)
 	case isLetter(c):
 		return word, span(rest, 1, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '$' })
 	}
@@ -109,6 +105,20 @@ func span(text string, from int, belongs func(byte) bool) int {
 		from++
 	}
 	return from
+}
+
+// measureNumber takes no other letters, since PostgreSQL 14 lets a keyword follow a number directly.
+func measureNumber(text string) int {
+	if len(text) > 2 && text[0] == '0' && strings.IndexByte("xob", text[1]) >= 0 && (text[1] == 'x' || isDigit(text[2])) {
+		return span(text, 2, func(c byte) bool { return isDigit(c) || c == '_' || 'a' <= c && c <= 'f' })
+	}
+	length := span(text, 1, func(c byte) bool { return isDigit(c) || c == '.' || c == '_' })
+	if exponent, found := strings.CutPrefix(text[length:], "e"); found {
+		if digits := strings.TrimLeft(exponent[:min(len(exponent), 2)], "+-"); digits != "" && isDigit(digits[0]) {
+			return span(text, length+2, isDigit)
+		}
+	}
+	return length
 }
 
 func measureComment(text string) (tokenKind, int) {

@@ -2,6 +2,7 @@ package sqlscan
 
 import (
 	"math/bits"
+	"slices"
 	"strings"
 )
 
@@ -38,6 +39,8 @@ type Part struct {
 	Verb Verb
 	Name string
 	Shape
+	// Holds says that a cursor is WITH HOLD, so that its query runs at the commit.
+	Holds bool
 }
 
 // Mix combines two hashes, in order.
@@ -175,13 +178,14 @@ func (s *shaper) takeBody(quoted string) {
 func (p phrase) part(shape Shape) Part {
 	switch {
 	case p[0].is("prepare"):
-		return Part{Prepares, p.at(1).text, shape}
+		return Part{Verb: Prepares, Name: p.at(1).text, Shape: shape}
 	case p[0].is("execute"):
-		return Part{Executes, p.at(1).text, shape}
+		return Part{Verb: Executes, Name: p.at(1).text, Shape: shape}
 	case p[0].is("declare"):
-		return Part{Declares, p.at(1).text, shape}
+		hold := slices.IndexFunc(p, func(t token) bool { return t.is("for") }) - 1
+		return Part{Verb: Declares, Name: p.at(1).text, Shape: shape, Holds: p.at(hold).is("hold") && p.at(hold-1).is("with")}
 	case p[0].is("fetch"), p[0].is("move"):
-		return Part{Fetches, p[len(p)-1].text, Shape{Hash: Hash("fetch")}}
+		return Part{Verb: Fetches, Name: p[len(p)-1].text, Shape: Shape{Hash: Hash("fetch")}}
 	case p[0].is("close"):
 		return Part{Verb: Closes, Name: p.at(1).text}
 	}

@@ -11,7 +11,7 @@ import (
 func TestAShapeLeavesOutConstantsCommentsAndTheLengthsOfLists(t *testing.T) {
 	groups := [][]string{
 		{"SELECT a FROM t WHERE b = 1", "select A from T /* x */ where b=-2.5e3 -- y", "SELECT a FROM t WHERE b = $1;", "SELECT a FROM t WHERE b = $x$ ' $x$",
-			"SELECT a FROM t WHERE b = NULL", "PREPARE p (int) AS SELECT a FROM t WHERE b = $1", "DECLARE c NO SCROLL CURSOR WITH HOLD FOR SELECT a FROM t WHERE b = 'x'"},
+			"SELECT a FROM t WHERE b = NULL", "SELECT a FROM t WHERE b = 0xDEAD_beef", "SELECT a FROM t WHERE b = 4_111e-5", "PREPARE p (int) AS SELECT a FROM t WHERE b = $1", "DECLARE c NO SCROLL CURSOR WITH HOLD FOR SELECT a FROM t WHERE b = 'x'"},
 		{"SELECT a FROM t WHERE c = 1"},
 		{"SELECT a FROM u WHERE b = 1"},
 		{"SELECT a FROM t WHERE b < 1"},

@@ -31,6 +31,8 @@ type Text struct {
 	TakesBack bool
 	// Unsettles says that it may change the session's settings, or drop its slot.
 	Unsettles bool
+	// LocksFirst says that its first work is a LOCK, which takes no snapshot.
+	LocksFirst bool
 	// Locks says that it may leave the session an advisory lock.
 	Locks bool
 	// Settings are those that it is seen to make. Resets says that it may change others too.
@@ -201,6 +203,7 @@ func (s *scan) endStatement() {
 		s.addPart(tokens, shape)
 	}
 	s.TakesBack = s.TakesBack || statement.Effect == Ends || statement.Effect == Chains || statement.Effect == Returns
+	s.LocksFirst = s.LocksFirst || !s.Works && tokens[0].is("lock")
 	s.readSettings(tokens)
 	if name, forgets := tokens.forgotten(); forgets && len(s.Forgets) < maxLead {
 		s.Forgets = append(s.Forgets, strings.Clone(name))
@@ -222,7 +225,7 @@ func (s *scan) endStatement() {
 }
 
 var (
-	acquiring = regexp.MustCompile(`\bslot_(acquire|try_acquire|wait|hold|reserve|adopt|widen|share)\b`)
+	acquiring = regexp.MustCompile(`\bslot_(acquire|try_acquire|wait|hold|reserve|adopt|widen|share)"?\s*[(]`)
 	secretive = regexp.MustCompile(`(?i)passw|secret|crypt|dblink|://`)
 )
 

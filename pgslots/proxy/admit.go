@@ -233,5 +233,8 @@ func (a *admission) resume() error {
 	if err := a.ask(statement{sql: heldSQL, into: &held}); err != nil || a.failure != nil {
 		return err
 	}
+	a.mu.Lock()
+	a.slotNote = held[:1]
+	a.mu.Unlock()
 	return a.finish(set(held, false)...)
 }

@@ -122,6 +122,9 @@ func (s *session) choose(r *request) (move, state) {
 		return forward, holding
 	case s.state == resting:
 		return askForMore, waiting
+	case r.text.LocksFirst && s.tx.worked:
+		// To ask the server anything would take the transaction's snapshot before the lock.
+		return forward, unadmitted
 	case in != nil && s.passes(r, in):
 		return forward, unadmitted
 	}

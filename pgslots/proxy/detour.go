@@ -145,8 +145,10 @@ func (d *detour) release() error {
 	if d.condition != nil && d.condition.setting != "" {
 		d.comment = sqlscan.ConditionNote(d.condition.setting, d.condition.pattern)
 	}
+	// With no note, the release would have to read the lock table.
+	statements := append(set(d.slotNote, false), statement{sql: admit.ReleaseSQL})
+	d.slotNote = nil
 	d.mu.Unlock()
-	statements := commands(admit.ReleaseSQL)
 	return insist(func() (*pgproto3.ErrorResponse, error) {
 		defer func() { statements = commands(noTimeoutSQL, admit.ReleaseSQL) }()
 		return d.run(statements...)

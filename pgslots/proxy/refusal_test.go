@@ -73,3 +73,18 @@ func TestARefusalFailsOnlyTheWorkAndSparesItsSavepoint(t *testing.T) {
 	h.Expect(client.Exec("COMMIT"), 4, "SELECT sum(id) FROM items")
 	h.Equal(t, "notices", len(client.Notices), 0)
 }
+
+func TestARollbackAfterAWaitInPlaceLeavesNothingInTheServersLog(t *testing.T) {
+	t.Parallel()
+	cluster := h.Cluster(t, "logging_collector=on")
+	h.Succeed(t, h.CLI(t, nil, "migrate", "--dsn", cluster.DSN()))
+	admin := h.Connect(t, cluster.DSN()).Exec("SELECT pgslots.set_role_limit(current_user, 1)")
+	client := h.Connect(t, serve(t, cluster.DSN(), proxy.Config{}).dsn(cluster.DSN()))
+	for range 2 {
+		client.Exec("BEGIN").Exec("SELECT 1").Exec(work).Exec("ROLLBACK")
+	}
+	client.Exec("DO $$ BEGIN RAISE LOG 'the last line'; END $$")
+	const log = "SELECT pg_read_file(pg_current_logfile())"
+	h.AwaitValue(admin, true, log+" LIKE '%the last line%'")
+	h.Expect(admin, false, log+" LIKE '%own a lock%'")
+}

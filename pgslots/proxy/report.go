@@ -57,12 +57,12 @@ func (a *admission) report() {
 	}
 }
 
-func (s *session) logShape(text *sqlscan.Text, slow bool, took time.Duration) {
+func (s *session) logShape(text *sqlscan.Text, key string, slow bool, took time.Duration) {
 	message := "a shape has become quick"
 	if slow {
 		message = "a shape has become slow"
 	}
-	s.proxy.Logger.Info(message, "took", took.Round(time.Millisecond/10), "database", s.hello.database, "role", s.hello.role, "shape", text.Outline())
+	s.proxy.Logger.Info(message, "took", took.Round(time.Millisecond/10), "database", s.hello.database, "role", s.hello.role, "key", key, "shape", text.Outline())
 }
 
 // tally counts a session's statements, if there are metrics.

@@ -33,6 +33,7 @@ type request struct {
 	// shape is that of what it runs. declares and fetches name its cursor.
 	shape             sqlscan.Shape
 	declares, fetches string
+	holds             bool
 	// isWork says that it would take a slot in a queue with no slower_than, and run is set if it passes as quick or as a trial.
 	isWork bool
 	run    *triage.Run

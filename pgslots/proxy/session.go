@@ -54,6 +54,8 @@ type session struct {
 	turn     turn
 	watch    stopwatch
 	call     *call
+	// slotNote is the note of a slot that was taken in the client's transaction, whose rollback would undo it.
+	slotNote rows
 	// condition is the route of the latest wait.
 	condition *route
 	// wary says that the latest new shape was slow, and terminated that the client has said goodbye.
@@ -71,7 +73,7 @@ func newSession(p *proxy, hello *hello, server *wire) *session {
 	return &session{
 		proxy: p, hello: hello, client: newWire(hello.conn), server: server, tagNames: map[string]bool{},
 		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query},
-		prepared: preparedStatements{byName: map[string]*prepared{}}, watch: stopwatch{open: map[string]*timing{}},
+		prepared: preparedStatements{byName: map[string]*prepared{}}, watch: stopwatch{live: map[*timing]bool{}, open: map[string]*timing{}},
 		account: sqlscan.Mix(sqlscan.Hash(hello.database), sqlscan.Hash(hello.role)), tally: &tally{statements: p.statements, who: hello.account()},
 	}
 }

@@ -108,6 +108,14 @@ func (s *session) keyOf(text *sqlscan.Text, in *route) (hash uint64) {
 		}
 		return hash + sqlscan.Hash(s.hello.options)
 	}
+	return sqlscan.Hash(s.tenantOf(text, in))
+}
+
+// tenantOf is empty in a queue with no keys. The caller holds mu.
+func (s *session) tenantOf(text *sqlscan.Text, in *route) string {
+	if in.keyFrom == "" {
+		return ""
+	}
 	key, found := text.Tag(in.keyFrom)
 	for _, name := range []string{in.keyFrom, "pgslots.key"} {
 		if !found {
@@ -115,7 +123,7 @@ func (s *session) keyOf(text *sqlscan.Text, in *route) (hash uint64) {
 		}
 	}
 	if !found {
-		key = in.key
+		return in.key
 	}
-	return sqlscan.Hash(key)
+	return key
 }

@@ -35,11 +35,12 @@ func (s *session) findShape(r *request) {
 			}
 		case sqlscan.Fetches:
 			if len(r.text.Parts) == 1 {
-				r.fetches, r.shape = clipName(part.Name), part.Shape
+				// A cursor that the proxy does not know was most likely opened by the statement before.
+				r.fetches, r.shape = clipName(part.Name), s.watch.latest.Then(part.Shape)
 			}
 			continue
 		case sqlscan.Declares:
-			r.declares = clipName(part.Name)
+			r.declares, r.holds = clipName(part.Name), part.Holds
 		case sqlscan.Prepares, sqlscan.Closes:
 			continue
 		case sqlscan.Runs:
@@ -111,7 +112,7 @@ func (s *session) learn(t *timing) {
 		s.wary = took > t.queue.SlowerThan
 	}
 	if changed && t.queue != unsorted {
-		go s.logShape(t.text, slow, took)
+		go s.logShape(t.text, s.tenantOf(t.text, s.lastRoute(t.text)), slow, took)
 	}
 }
 
@@ -130,7 +131,7 @@ func (a *admission) sort() error {
 	patience := time.NewTimer(followTimeout)
 	defer patience.Stop()
 	for {
-		switch verdict, run := a.candidate.Judge(false); {
+		switch verdict, run := a.candidate.Judge(); {
 		case a.letPass(a.request, verdict, run):
 			a.next = unadmitted
 			return nil
@@ -167,7 +168,7 @@ func (a *admission) provesQuick() bool {
 	if a.candidate == nil || a.inPlace && !a.guarded {
 		return false
 	}
-	verdict, run := a.candidate.Judge(true)
+	verdict, run := a.candidate.Judge()
 	return a.letPass(a.request, verdict, run)
 }
 

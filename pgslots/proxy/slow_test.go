@@ -100,7 +100,7 @@ func TestOnlyASlowShapeNeedsASlotHoweverItArrives(t *testing.T) {
 			t.Errorf("%s: the quick one gave %s", name, answer)
 		}
 	}
-	s.client().Fails("55Q02", "SELECT slot_acquire()")
+	s.client().Exec("SELECT 'slot_wait' AS slot_hold FROM items").Fails("55Q02", "SELECT slot_acquire()")
 	h.Equal(t, "slow, and some quick and trials", fmt.Sprint(s.counted("slow"), s.counted("quick") > len(all), s.counted("trial") >= 3), fmt.Sprint(len(all)+1, true, true))
 }
 
@@ -122,6 +122,41 @@ func TestEachStatementHasItsOwnTimeAndAllOfIt(t *testing.T) {
 	s.shut()
 	for sql, isSlow := range map[string]bool{before: false, after: false, "SELECT pg_sleep(0)": true, bySQL: true, byProtocol: true} {
 		h.Equal(t, sql, strings.Contains(ways["simple"](client, sql), "55Q02"), isSlow)
+	}
+}
+
+func TestACursorIsTimedWhereItsWorkHappens(t *testing.T) {
+	s := newSorting(t, 0)
+	s.shut()
+	s.Admin.Exec(`CREATE FUNCTION opened(seconds float8) RETURNS refcursor LANGUAGE plpgsql AS $$ DECLARE c refcursor := 'r';
+		BEGIN OPEN c FOR SELECT pg_sleep(seconds); RETURN c; END $$`)
+	client := connectRaw(t, s.dsn(s.role.DSN))
+	refused := func(way string, statements ...string) bool {
+		return strings.Contains(batch{way, statements}.run(client), "55Q02")
+	}
+	for _, seconds := range []string{longSleep, "0"} {
+		h.Equal(t, "held", refused("extended", "BEGIN", "DECLARE c CURSOR WITH HOLD FOR SELECT pg_sleep("+seconds+")", "COMMIT"), seconds == "0")
+		h.Equal(t, "a function's", refused("simple", "BEGIN", "SELECT opened("+seconds+")", "FETCH ALL FROM r", "COMMIT"), seconds == "0")
+		h.Equal(t, "a fetch of what is held", refused("simple", "FETCH 1 FROM c"), false)
+	}
+	// A trial that is never forgotten would leave no room for the next.
+	client.send(simple("BEGIN; DECLARE q CURSOR FOR TABLE items")).until("Ready")
+	client.send(messages{&pgproto3.Close{ObjectType: 'P', Name: "q"}}, simple("COMMIT")).until("Ready")
+	h.Equal(t, "a new shape", refused("simple", "SELECT count(*) FROM items"), false)
+}
+
+func TestNoSnapshotIsTakenBeforeALock(t *testing.T) {
+	s := newSorting(t, 1)
+	s.Admin.Exec("CREATE TABLE others (); GRANT ALL ON others TO PUBLIC")
+	client := s.client()
+	for id := 3; id <= 4; id++ {
+		writer := s.Connect(s.role).Exec("BEGIN").Exec("INSERT INTO items VALUES ($1)", id)
+		locked := client.Exec("BEGIN ISOLATION LEVEL REPEATABLE READ").Exec("LOCK others").Start("LOCK items")
+		h.AwaitValue(s.Admin, 1, "SELECT count(*) FROM pg_locks WHERE pid = $1 AND clock_timestamp() - waitstart > $2", client.PID, 2*threshold)
+		writer.Exec("COMMIT")
+		h.Check(t, h.Receive(t, "the lock", locked))
+		h.Expect(client, id, "SELECT count(*) FROM items")
+		client.Exec("COMMIT")
 	}
 }
 
@@ -240,6 +275,7 @@ func TestAShapeCanBeSlowForOneTenantOnly(t *testing.T) {
 			client := s.client()
 			h.Check(t, c.run(client, "small", "0"))
 			h.Check(t, c.run(client, "large", longSleep))
+			h.Check(t, c.run(client, "large", "0.31"))
 			h.WantSQLState(t, "the large tenant", c.run(client, "large", "0"), "55Q02")
 			h.Check(t, c.run(client, "small", "0"))
 			h.Check(t, c.run(client, "new", "0"))

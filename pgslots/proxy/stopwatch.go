@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"io"
-	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -66,9 +65,13 @@ type stopwatch struct {
 	laps []lap
 	// since is the clock's reading when the server came to the first lap.
 	since time.Duration
-	// open are by the name of their portal or cursor, and parsed awaits its Bind.
-	open   map[string]*timing
-	parsed *timing
+	// live has all that have not ended. The rest only lead to them: open by the name of a portal or a cursor, parsed to the one
+	// that awaits its Bind, and held to a cursor whose query runs at the commit.
+	live         map[*timing]bool
+	open         map[string]*timing
+	parsed, held *timing
+	// latest is the shape of the transaction's last statement, apart from fetches.
+	latest sqlscan.Shape
 
 	// While the client feeds the server, the clock runs only when the server is behind.
 	feeding bool
@@ -99,6 +102,13 @@ func (s *session) setFeeding(feeding bool) {
 
 // continued is the timing that a message carries on. Such a message has been judged already.
 func (w *stopwatch) continued(r *request) *timing {
+	if t := w.leadFrom(r); t != nil && t.run != nil {
+		return t
+	}
+	return nil
+}
+
+func (w *stopwatch) leadFrom(r *request) *timing {
 	switch {
 	case r.kind == execute:
 		return w.open[r.portal]
@@ -106,6 +116,8 @@ func (w *stopwatch) continued(r *request) *timing {
 		return nil
 	case r.kind == bind && w.parsed != nil && w.parsed.text == r.text:
 		return w.parsed
+	case r.text.Closes && len(r.text.Parts) == 0:
+		return w.held
 	case r.fetches != "":
 		return w.open[r.fetches]
 	case r.kind != query && len(w.laps) > 0:
@@ -123,6 +135,12 @@ func (s *session) time(r *request) {
 	if t == nil && r.runs() {
 		if run, queue := s.startRun(r); run != nil {
 			t = &timing{run: run, queue: queue, text: r.text, shape: r.shape, born: uptime(), isCursor: r.declares != ""}
+			if w.live[t] = true; r.holds {
+				w.held = t
+			}
+			if r.fetches == "" {
+				w.latest = r.shape
+			}
 		}
 	}
 	if t != nil {
@@ -210,10 +228,7 @@ func (s *session) close(t *timing) {
 		t.run.Withdraw()
 	}
 	t.run = nil
-	maps.DeleteFunc(s.watch.open, func(_ string, other *timing) bool { return other == t })
-	if s.watch.parsed == t {
-		s.watch.parsed = nil
-	}
+	delete(s.watch.live, t)
 }
 
 // answered takes a message that may be the last of the first lap.
@@ -247,12 +262,12 @@ func (s *session) endLaps(failed bool) {
 
 // closeAll is for the end of a transaction.
 func (s *session) closeAll() {
-	for _, t := range s.watch.open {
+	w := &s.watch
+	for t := range w.live {
 		s.close(t)
 	}
-	if s.watch.parsed != nil {
-		s.close(s.watch.parsed)
-	}
+	clear(w.open)
+	w.parsed, w.held, w.latest = nil, nil, sqlscan.Shape{}
 }
 
 func (s *session) checkOverdue(t *timing, spent time.Duration) {
@@ -286,7 +301,7 @@ func (s *session) ring() {
 	if len(w.laps) > 0 && s.call == nil {
 		running = w.laps[0].timing
 	}
-	look := func(t *timing) {
+	for t := range w.live {
 		spent := t.spent
 		if t == running {
 			spent += s.clock() - w.since
@@ -298,11 +313,5 @@ func (s *session) ring() {
 		if t.laps > 0 || !t.stalled {
 			s.setAlarm(max(t.allowed()-spent, t.queue.SlowerThan/10, time.Millisecond), t)
 		}
-	}
-	for _, next := range w.laps {
-		look(next.timing)
-	}
-	for _, t := range w.open {
-		look(t)
 	}
 }

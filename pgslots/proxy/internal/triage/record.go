@@ -112,8 +112,8 @@ func (r *record) ended(run *Run, took time.Duration, now moment) {
 		r.doubted = false
 	default:
 		r.note(took)
-		// A first run fills caches.
-		r.doubted = r.count == 1 && took < 2*limit
+		// A first run fills caches, and a key's first may be its shape's outlier.
+		r.doubted = r.count == 1 && (took < 2*limit || run.shape.isQuick(limit))
 	}
 	r.lastSlow = now
 }

@@ -25,8 +25,8 @@ type Run struct {
 func (t *Triage) start(s subject) *Run {
 	run := &Run{triage: t, subject: s, began: t.tick(), First: s.shape.count == 0}
 	run.records = append(run.room[:0], s.own)
-	// A key that is known to be slow says nothing new about the others.
-	if s.own.doubted || !s.own.isSlow(s.queue.SlowerThan) {
+	// A key that has been slow says nothing new about the others.
+	if !s.own.isSlow(s.queue.SlowerThan) {
 		run.records = append(run.records, s.shape)
 	}
 	if run.First {

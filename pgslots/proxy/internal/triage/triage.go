@@ -121,7 +121,7 @@ func (t *Triage) judge(s subject, w *Waiter) (verdict Verdict, counts bool) {
 	limit := s.queue.SlowerThan
 	own, shape := s.own.verdict(limit, len(s.own.overdue)), s.shape.verdict(limit, s.shape.overdueKeys())
 	switch {
-	case own == Slow || own == Check || shape == Quick:
+	case own == Slow || own == Check || own == Follow || shape == Quick:
 		verdict = own
 	case s.own.lastQuick > s.shape.lastSlow && shape != Check:
 		// This key has been quick since.
@@ -155,13 +155,13 @@ func (t *Triage) findRoom(s subject, w *Waiter) Verdict {
 	slowKin := t.hasSlowKin(s.Statement, s.queue.SlowerThan)
 	crowded := slices.ContainsFunc(l.waiters, func(other *Waiter) bool { return other != w })
 	switch suspect := (slowKin || s.Wary && t.kinOf(s.Statement).count == 0) && !repeated; {
-	case suspect && (w != nil && w.inLine || room <= 1 && crowded):
+	case suspect && room <= 1 && crowded:
 		return Untried
 	case room > 0:
 		return Trial
 	case slices.ContainsFunc(l.trials, func(run *Run) bool { return !run.overdue }):
 		return Follow
-	case repeated && !slowKin:
+	case repeated && !slowKin && room == 0:
 		return Trial
 	}
 	return Untried

@@ -43,7 +43,7 @@ func (b bench) ran(s Statement, times ...time.Duration) {
 func (b bench) expect(what string, s Statement, want Verdict) (*Run, *Waiter) {
 	b.t.Helper()
 	w := b.Join(s, b.queue, make(chan struct{}, 1))
-	verdict, run := w.Judge(false)
+	verdict, run := w.Judge()
 	if h.Equal(b.t, what, verdict, want); run != nil {
 		w.Leave()
 	}
@@ -128,6 +128,25 @@ func TestOneKeyDoesNotMakeAShapeSlowForOthers(t *testing.T) {
 	b.expect("a new key, after many slow ones", shaped(1, 1, 3), Slow)
 }
 
+func TestAKeysFirstRunMayBeAnOutlier(t *testing.T) {
+	b := newBench(t, 1)
+	b.ran(shaped(1, 1, 1), quick, quick)
+	b.ran(shaped(1, 1, 2), slow)
+	trial, _ := b.expect("after one slow run", shaped(1, 1, 2), Trial)
+	trial.End(slow)
+	b.expect("after two", shaped(1, 1, 2), Slow)
+}
+
+func TestAShapeThatIsLikelyToBeSlowIsTriedWhenNobodyElseWaits(t *testing.T) {
+	b := newBench(t, 1)
+	trial, _ := b.expect("the first", shaped(1, 7, 0), Trial)
+	trial.Overrun()
+	_, w := b.expect("one of its kin", shaped(2, 7, 0), Untried)
+	trial.End(slow)
+	verdict, _ := w.Judge()
+	h.Equal(t, "once the trial has ended", verdict, Trial)
+}
+
 func TestAFloodOfShapesIsForgottenBeforeOneInUse(t *testing.T) {
 	b := newBench(t, 1)
 	b.ran(shaped(1, 1, 0), slow, slow)
@@ -145,8 +164,8 @@ func TestNoWaiterIsForgotten(t *testing.T) {
 		var runs []*Run
 		var waiters []*Waiter
 		wakes := map[*Waiter]chan struct{}{}
-		judge := func(w *Waiter, inLine bool) {
-			if verdict, run := w.Judge(inLine); run != nil {
+		judge := func(w *Waiter) {
+			if verdict, run := w.Judge(); run != nil {
 				w.Leave()
 				runs, waiters = append(runs, run), slices.DeleteFunc(waiters, w.is)
 			} else if verdict == Check {
@@ -166,7 +185,7 @@ func TestNoWaiterIsForgotten(t *testing.T) {
 				shape, wake := rapid.Uint64Range(1, 6).Draw(t, "shape"), make(chan struct{}, 8)
 				w := triage.Join(shaped(shape, shape%3, rapid.Uint64Range(0, 2).Draw(t, "key")), queue, wake)
 				waiters, wakes[w] = append(waiters, w), wake
-				judge(w, false)
+				judge(w)
 			},
 			"overrun":  func(*rapid.T) { takeRun().Overrun() },
 			"withdraw": func(*rapid.T) { takeRun().Withdraw() },
@@ -184,7 +203,7 @@ func TestNoWaiterIsForgotten(t *testing.T) {
 					for len(wakes[waiters[i]]) > 0 {
 						<-wakes[waiters[i]]
 					}
-					judge(waiters[i], waiters[i].verdict != Follow && waiters[i].verdict != Check)
+					judge(waiters[i])
 				}
 				for _, w := range waiters {
 					verdict, _ := triage.judge(w.subject, w)
@@ -192,6 +211,7 @@ func TestNoWaiterIsForgotten(t *testing.T) {
 				}
 				askedOnce := slices.DeleteFunc(slices.Clone(runs), func(run *Run) bool { return run.lane == nil || run.shape.asked > 1 })
 				h.Equal(t, "first trials fit", len(askedOnce) <= queue.Slots, true)
+				h.Equal(t, "all trials fit, with one more", len(triage.lanes) == 0 || len(triage.lanes[""].trials) <= queue.Slots+1, true)
 			},
 		})
 		for _, w := range waiters {

@@ -11,7 +11,6 @@ type Waiter struct {
 	// wake gets a value when Judge may have something new to say.
 	wake    chan<- struct{}
 	verdict Verdict
-	inLine  bool
 	// suspects are the runs that the latest Check was about.
 	suspects []*Run
 }
@@ -26,14 +25,13 @@ func (t *Triage) Join(s Statement, q *Queue, wake chan<- struct{}) *Waiter {
 	return w
 }
 
-// Judge gives a run if the verdict is Quick or Trial. inLine says that the statement has gone to wait for a slot.
-func (w *Waiter) Judge(inLine bool) (Verdict, *Run) {
+// Judge gives a run if the verdict is Quick or Trial.
+func (w *Waiter) Judge() (Verdict, *Run) {
 	t := w.triage
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var run *Run
 	var counts bool
-	w.inLine = inLine
 	w.verdict, counts = t.judge(w.subject, w)
 	if w.leaveLane(); w.verdict == Quick || w.verdict == Trial {
 		run = t.pass(w.subject, counts)
