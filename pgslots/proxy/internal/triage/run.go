@@ -46,7 +46,7 @@ func (run *Run) Overrun() {
 	for _, r := range run.records {
 		r.overran(run)
 	}
-	run.triage.review(run.shape, run.lane)
+	run.triage.review(run.subject, run.First || run.lane != nil)
 }
 
 // Withdraw says that nobody should wait to see how it ends. Overrun and End may still follow.
@@ -80,7 +80,7 @@ func (run *Run) leave() {
 	if run.lane = nil; lane != nil {
 		lane.trials = slices.DeleteFunc(lane.trials, func(other *Run) bool { return other == run })
 	}
-	run.triage.review(run.shape, lane)
+	run.triage.review(run.subject, run.First || lane != nil)
 	run.triage.tidy(lane)
 }
 

@@ -18,6 +18,7 @@ const maxRecords = 50_000
 // Verdict is what a statement should do.
 type Verdict uint8
 
+// The verdicts.
 const (
 	// Quick and Trial pass with no slot.
 	Quick Verdict = iota + 1
@@ -134,7 +135,7 @@ func (t *Triage) judge(s subject, w *Waiter) (verdict Verdict, counts bool) {
 	}
 	isUnchecked := func(run *Run) bool { return !run.checked }
 	switch {
-	case verdict == Check && !(s.shape.isQuick(limit) && slices.ContainsFunc(slices.Concat(s.own.overdue, s.shape.overdue), isUnchecked)):
+	case verdict == Check && (!s.shape.isQuick(limit) || !slices.ContainsFunc(slices.Concat(s.own.overdue, s.shape.overdue), isUnchecked)):
 		return Slow, false
 	case s.queue.Slots < 0 && (counts || verdict == Follow):
 		return Trial, false

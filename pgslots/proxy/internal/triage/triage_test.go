@@ -13,7 +13,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	h.SeedProperties(500)
+	h.SeedProperties(3000)
 	m.Run()
 }
 
@@ -25,8 +25,8 @@ type bench struct {
 	queue *Queue
 }
 
-func newBench(t *testing.T, slots int) bench {
-	return bench{New(), t, &Queue{Slots: slots, SlowerThan: limit}}
+func newBench(t *testing.T) bench {
+	return bench{New(), t, &Queue{Slots: 1, SlowerThan: limit}}
 }
 
 func shaped(shape, kin, key uint64) Statement {
@@ -59,7 +59,7 @@ func TestMostOfTheLastFiveTimesDecide(t *testing.T) {
 		{[]time.Duration{quick, slow}, Quick}, {[]time.Duration{quick, quick, quick, slow, slow}, Quick}, {[]time.Duration{quick, quick, slow, slow, slow}, Slow},
 		{[]time.Duration{slow, slow, slow, quick}, Trial}, {[]time.Duration{slow, slow, slow, quick, slow}, Slow}, {[]time.Duration{slow, slow, slow, quick, quick, quick}, Quick},
 	} {
-		b := newBench(t, 1)
+		b := newBench(t)
 		b.ran(shaped(1, 1, 0), c.times...)
 		b.expect(fmt.Sprint("case ", i), shaped(1, 1, 0), c.want)
 	}
@@ -67,7 +67,7 @@ func TestMostOfTheLastFiveTimesDecide(t *testing.T) {
 
 func TestRunsThatAreSlowTogetherOnlyRaiseADoubt(t *testing.T) {
 	for retrial, want := range map[time.Duration]Verdict{quick: Quick, slow: Slow} {
-		b, s := newBench(t, 1), shaped(1, 1, 0)
+		b, s := newBench(t), shaped(1, 1, 0)
 		b.ran(s, quick, quick, quick)
 		var runs []*Run
 		for range 8 {
@@ -84,7 +84,7 @@ func TestRunsThatAreSlowTogetherOnlyRaiseADoubt(t *testing.T) {
 }
 
 func TestOverdueRunsAreOutliersOnceALaterOneHasBeenQuick(t *testing.T) {
-	b, s := newBench(t, 1), shaped(1, 1, 0)
+	b, s := newBench(t), shaped(1, 1, 0)
 	b.ran(s, quick)
 	first, second := b.Start(s, b.queue), b.Start(s, b.queue)
 	first.Overrun()
@@ -99,7 +99,7 @@ func TestOverdueRunsAreOutliersOnceALaterOneHasBeenQuick(t *testing.T) {
 }
 
 func TestAFloodOfNewShapesLeavesATrialForOthers(t *testing.T) {
-	b := newBench(t, 1)
+	b := newBench(t)
 	trial, _ := b.expect("the first", shaped(1, 7, 0), Trial)
 	b.expect("the second", shaped(2, 7, 0), Follow)
 	trial.Overrun()
@@ -113,7 +113,7 @@ func TestAFloodOfNewShapesLeavesATrialForOthers(t *testing.T) {
 }
 
 func TestOneKeyDoesNotMakeAShapeSlowForOthers(t *testing.T) {
-	b, large, small := newBench(t, 1), shaped(1, 1, 1), shaped(1, 1, 2)
+	b, large, small := newBench(t), shaped(1, 1, 1), shaped(1, 1, 2)
 	b.ran(large, slow, slow, slow)
 	trial, _ := b.expect("a new key", small, Trial)
 	trial.End(quick)
@@ -129,7 +129,7 @@ func TestOneKeyDoesNotMakeAShapeSlowForOthers(t *testing.T) {
 }
 
 func TestAKeysFirstRunMayBeAnOutlier(t *testing.T) {
-	b := newBench(t, 1)
+	b := newBench(t)
 	b.ran(shaped(1, 1, 1), quick, quick)
 	b.ran(shaped(1, 1, 2), slow)
 	trial, _ := b.expect("after one slow run", shaped(1, 1, 2), Trial)
@@ -138,7 +138,7 @@ func TestAKeysFirstRunMayBeAnOutlier(t *testing.T) {
 }
 
 func TestAShapeThatIsLikelyToBeSlowIsTriedWhenNobodyElseWaits(t *testing.T) {
-	b := newBench(t, 1)
+	b := newBench(t)
 	trial, _ := b.expect("the first", shaped(1, 7, 0), Trial)
 	trial.Overrun()
 	_, w := b.expect("one of its kin", shaped(2, 7, 0), Untried)
@@ -148,7 +148,7 @@ func TestAShapeThatIsLikelyToBeSlowIsTriedWhenNobodyElseWaits(t *testing.T) {
 }
 
 func TestAFloodOfShapesIsForgottenBeforeOneInUse(t *testing.T) {
-	b := newBench(t, 1)
+	b := newBench(t)
 	b.ran(shaped(1, 1, 0), slow, slow)
 	for shape := range uint64(maxRecords) {
 		b.ran(shaped(2+shape, 2, 0), quick)

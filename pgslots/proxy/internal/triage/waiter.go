@@ -33,11 +33,15 @@ func (w *Waiter) Judge() (Verdict, *Run) {
 	var run *Run
 	var counts bool
 	w.verdict, counts = t.judge(w.subject, w)
+	wasInLane := w.lane != nil
 	if w.leaveLane(); w.verdict == Quick || w.verdict == Trial {
 		run = t.pass(w.subject, counts)
 	} else if counts {
 		w.lane = t.laneOf(w.queue)
 		w.lane.waiters = append(w.lane.waiters, w)
+	}
+	if wasInLane && w.lane == nil {
+		t.review(w.subject, true)
 	}
 	return w.verdict, run
 }
@@ -69,9 +73,8 @@ func (w *Waiter) Leave() {
 	w.triage.mu.Lock()
 	defer w.triage.mu.Unlock()
 	w.shape.waiters = slices.DeleteFunc(w.shape.waiters, w.is)
-	lane := w.lane
 	w.leaveLane()
-	w.triage.review(w.shape, lane)
+	w.triage.review(w.subject, true)
 }
 
 func (w *Waiter) is(other *Waiter) bool { return other == w }
@@ -84,14 +87,14 @@ func (w *Waiter) leaveLane() {
 	}
 }
 
-// review wakes those of the shape and of the lane whose verdict has changed. It needs mu.
-func (t *Triage) review(shape *record, l *lane) {
-	waiters := shape.waiters
-	if l != nil {
-		waiters = slices.Concat(waiters, l.waiters)
+// review wakes the shape's waiters whose verdict has changed, and withLane those for a trial in that queue. It needs mu.
+func (t *Triage) review(s subject, withLane bool) {
+	waiters := s.shape.waiters
+	if withLane && t.lanes[s.queue.Name] != nil {
+		waiters = slices.Concat(waiters, t.lanes[s.queue.Name].waiters)
 	}
 	for _, w := range waiters {
-		if verdict, _ := t.judge(w.subject, w); verdict != w.verdict {
+		if verdict, counts := t.judge(w.subject, w); verdict != w.verdict || counts != (w.lane != nil) {
 			select {
 			case w.wake <- struct{}{}:
 			default:
