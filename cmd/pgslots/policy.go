@@ -57,20 +57,3 @@ func exportCommand() *cli.Command {
 		}),
 	}
 }
-
-func adviseCommand() *cli.Command {
-	return &cli.Command{
-		Name: "advise", Usage: "watch each role's concurrency, and print a policy file to start from",
-		Description: "It needs pg_read_all_stats, and works with or without pgslots installed. Ctrl-C ends the watch early.\n\n" +
-			"Example:\n  pgslots advise --duration 10min > policy.yaml",
-		Flags: []cli.Flag{&cli.StringFlag{Name: "duration", Value: "1min", Usage: "the `duration` of the watch"}},
-		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			length, err := positiveDuration(cmd, "duration")
-			if err != nil {
-				return err
-			}
-			fmt.Fprintf(os.Stderr, "Watching for %s; Ctrl-C ends it early.\n", display.Timeout(length))
-			return policy.Advise(ctx, conn, length, os.Stdout)
-		}),
-	}
-}
