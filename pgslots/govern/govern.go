@@ -35,6 +35,8 @@ type Config struct {
 	// Probe is run up to 50 times a second, read-only, and must not take a slot. Each statement is a round trip, and they
 	// are timed together. The default is SELECT 1.
 	Probe []string
+	// Latencies, if set, gives the times of real work in place of the probe's. The probe stands in while it is silent.
+	Latencies *Latencies
 	// ReplicaLag is the goal for the replay lag of the worst standby. It is not met while a standby is missing, or while
 	// there is none. It needs pg_read_all_stats.
 	ReplicaLag time.Duration
@@ -46,8 +48,17 @@ type Config struct {
 
 	// Logger gets each change with its reason. The default is slog.Default().
 	Logger *slog.Logger
-	// Metrics, if set, has the governor's metrics while Run lasts.
+	// Metrics, if set, has the governor's metrics while Run lasts. Governors of different queues can share one.
 	Metrics prometheus.Registerer
+	// OnChange, if set, is called with each change that is logged. The governor waits for it.
+	OnChange func(Change)
+}
+
+// Change is a move of a queue's effective limit. A limit between 0 and 1 is one slot for that share of the time.
+type Change struct {
+	Queue    string
+	From, To float64
+	Reason   string
 }
 
 // Signal is a query that gives one number, which is healthy while it is below a bound.
@@ -111,6 +122,8 @@ func (c Config) check() error {
 		return invalid("the latency, the replica lag and the longest hold must not be negative")
 	case len(c.Probe) > 0 && c.Latency == 0:
 		return invalid("a probe needs a goal for its latency")
+	case c.Latencies != nil && c.Latency == 0:
+		return invalid("the latencies need a goal")
 	case slices.ContainsFunc(c.Probe, callsForSlot.MatchString):
 		return fmt.Errorf("cannot use the probe: %w", errTakesSlot)
 	case c.Latency == 0 && c.ReplicaLag == 0 && len(c.Signals) == 0 && c.MaxHold == 0:

@@ -143,6 +143,9 @@ func (g *governor) turn(ctx context.Context, o *office) (inOffice bool, err erro
 	}
 	if decision.Limit != former {
 		g.log.Info("changed the limit", "from", former, "to", decision.Limit, "reason", decision.Reason)
+		if g.OnChange != nil {
+			g.OnChange(Change{g.Queue, float64(former), float64(decision.Limit), decision.Reason})
+		}
 	}
 	g.metrics.noteLimit(former, decision.Limit)
 	if g.MaxHold > 0 {

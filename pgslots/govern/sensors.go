@@ -24,6 +24,8 @@ type sensor struct {
 	setup          string
 	pause, timeout time.Duration
 	read           func(context.Context, *pgx.Conn) (float64, error)
+	// outside, if set, takes the place of read for as long as it has something to say.
+	outside *Latencies
 }
 
 func (c Config) sensors() (sensors []*sensor) {
@@ -31,7 +33,7 @@ func (c Config) sensors() (sensors []*sensor) {
 	if c.Latency > 0 {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Seconds: true}, title: "the probe",
-			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe),
+			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe), outside: c.Latencies,
 			setup: "SET default_transaction_read_only = on",
 		})
 	}
@@ -65,10 +67,14 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 			disconnect(ctx, conn)
 		}
 	}()
+	if s.outside != nil {
+		s.outside.take() // These are from before the governor took office.
+	}
 	quickest := s.timeout
 	// complained is when the failure that still lasts was last logged.
 	var complained time.Time
 	for {
+		g.listen(ctx, s)
 		var value float64
 		var err error
 		if conn == nil || conn.IsClosed() {
@@ -92,12 +98,29 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 			complained = time.Time{}
 			g.log.Info("a signal works again", "signal", s.signal.Name)
 		}
-		g.readings.Lock()
-		s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
-		g.readings.Unlock()
+		g.note(s, value, err)
 		// Uneven pauses cannot fall into step with a periodic load.
 		interrupt.Sleep(ctx, pause/2+rand.N(pause)) //nolint:gosec // no secret
 	}
+}
+
+// listen takes the readings from outside, and returns once they have fallen silent.
+func (g *governor) listen(ctx context.Context, s *sensor) {
+	for heard := (time.Time{}); s.outside != nil; {
+		for _, took := range s.outside.take() {
+			heard = time.Now()
+			g.note(s, took.Seconds(), nil)
+		}
+		if time.Since(heard) > longestSilence || !interrupt.Sleep(ctx, s.pause) {
+			return
+		}
+	}
+}
+
+func (g *governor) note(s *sensor, value float64, err error) {
+	g.readings.Lock()
+	defer g.readings.Unlock()
+	s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
 }
 
 func (s *sensor) take(ctx context.Context, conn *pgx.Conn) (float64, error) {
