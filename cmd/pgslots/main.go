@@ -67,7 +67,7 @@ func rootCommand() *cli.Command {
 		Commands: []*cli.Command{
 			migrateCommand(), limitCommand(), queueCommand(), applyCommand(), exportCommand(), adviseCommand(),
 			statusCommand(), topCommand(), doctorCommand(), metricsCommand(), governCommand(), monitorCommand(), historyCommand(),
-			pauseCommand(), resumeCommand(), drainCommand(), evictCommand(), switchCommand(false), switchCommand(true),
+			pauseCommand(), resumeCommand(), drainCommand(), evictCommand(), guardCommand(), switchCommand(false), switchCommand(true),
 			proxyCommand(), runCommand(), loadCommand(), batchCommand(), uninstallCommand(), demoCommand(), versionCommand(),
 		},
 		EnableShellCompletion: true,
