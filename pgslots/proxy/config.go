@@ -5,7 +5,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"log/slog"
+	"net"
+	"net/http"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/pgslots/pgslots/pgslots"
 )
@@ -26,6 +30,8 @@ type Config struct {
 	// Reload, if set, makes the proxy read UpstreamSSLRootCert again and forget any transaction pooler that it has found, each
 	// time that a value arrives. One that is not nil replaces Certificate for new connections.
 	Reload <-chan *tls.Certificate
+	// Moves, if set, gives the Upstream for new connections after a failover.
+	Moves <-chan string
 	// QueueAllQueries makes pings and reads of the catalogs take a slot too. It is --only-work=false.
 	QueueAllQueries bool
 	// Turn is how long after an admission a connection may start further transactions with the same slot.
@@ -34,6 +40,9 @@ type Config struct {
 	LogWaits time.Duration
 	// MetricsListen, if set, is the HOST:PORT on which to serve /metrics and /readyz.
 	MetricsListen string
+	// Metrics, if set, gets the proxy's metrics. Site, if set, answers every request to MetricsListen but /readyz.
+	Metrics *prometheus.Registry
+	Site    http.Handler
 	// NotifyPosition sends a notice to a client that has to wait.
 	NotifyPosition bool
 	// MaxConnections bounds the clients. The default leaves a tenth of the server's connections to others, and is at most 2,000.
@@ -46,6 +55,26 @@ type Config struct {
 	Logger *slog.Logger
 	// OnWait, if set, is called as each attempt to take a slot ends. The client waits for it to return.
 	OnWait func(database, role string, wait pgslots.Wait)
+	// OnListen, if set, is called once the ports are open. metrics is nil without MetricsListen.
+	OnListen func(clients, metrics net.Addr)
+	// QuickTimes, if set, gets the times of the statements whose shape is quick.
+	QuickTimes Times
+}
+
+// Times takes the times of statements. Clients wait for its methods.
+type Times interface {
+	// Wanted makes the proxy time the roles that have no queue too.
+	Wanted() bool
+	Observe(database string, took time.Duration)
+}
+
+// Check gives the error that Serve would for this Config.
+func (c Config) Check() error {
+	c, err := c.withDefaults()
+	if err == nil {
+		_, err = newUpstream(c)
+	}
+	return err
 }
 
 func (c Config) withDefaults() (Config, error) {

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,7 +61,7 @@ func (p *proxy) startMonitor(listener net.Listener) (stop func()) {
 	p.waits = waitmetrics.New("pgslots_proxy", "database", "role")
 	p.statements = prometheus.NewCounterVec(prometheus.CounterOpts{Name: "pgslots_proxy_statements_total",
 		Help: "Statements that passed as quick or as a trial, that asked for a slot as slow, and waiters that went ahead with none."}, []string{"database", "role", "kind"})
-	registry := prometheus.NewRegistry()
+	registry := cmp.Or(p.Metrics, prometheus.NewRegistry())
 	registry.MustRegister(p.waits, p.statements,
 		gauge("connections", "Clients that are connected.", func() float64 { return float64(p.connections.Load()) }),
 		gauge("max_connections", "The most clients that may be connected.", func() float64 { return float64(p.capacity.Load()) }),
@@ -72,7 +73,11 @@ func (p *proxy) startMonitor(listener net.Listener) (stop func()) {
 			return 1
 		}))
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	if p.Site != nil {
+		mux.Handle("/", p.Site)
+	} else {
+		mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 8}))
+	}
 	mux.HandleFunc("GET /readyz", p.answerReadiness)
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute}
 	// A connection that was kept open would stay with this proxy after another has taken the port.

@@ -158,7 +158,8 @@ func (p *proxy) answerKnock(conn net.Conn, key string) {
 	from, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
 	to, _, _ := net.SplitHostPort(conn.LocalAddr().String())
 	draining := p.serving.Err() != nil
-	if p.port == nil || from != to && !isLocal(conn.RemoteAddr()) || !draining && key != knockKey(p.Upstream) {
+	sameServer := key == knockKey(p.Upstream) || key == knockKey(p.upstream.Load().address)
+	if p.port == nil || from != to && !isLocal(conn.RemoteAddr()) || !draining && !sameServer {
 		return
 	}
 	if draining {

@@ -129,8 +129,13 @@ func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
 	defer stop()
 	defer drain()
 	defer kill()
+	var metrics net.Addr
 	if p.metricsPort != nil {
+		metrics = p.metricsPort.Addr()
 		defer p.startMonitor(p.metricsPort)()
+	}
+	if p.OnListen != nil {
+		p.OnListen(listener.Addr(), metrics)
 	}
 	p.Logger.Info("listening", "address", listener.Addr().String(), "upstream", p.Upstream)
 
@@ -167,26 +172,29 @@ func (p *proxy) run(ctx context.Context, listener net.Listener) (err error) {
 }
 
 func (p *proxy) reloadOnRequest() {
-	for requests := p.Reload; ; {
+	for config := p.Config; ; {
+		var certificate *tls.Certificate
+		var open bool
 		select {
 		case <-p.living.Done():
 			return
-		case certificate, open := <-requests:
-			if !open {
-				return
-			}
-			if certificate != nil {
-				p.certificate.Store(certificate)
-			}
-			p.mu.Lock()
-			clear(p.pooled)
-			p.mu.Unlock()
-			if upstream, err := newUpstream(p.Config); err != nil {
-				p.Logger.Error("cannot reload the upstream's authorities, so the former ones stay", "error", err)
-			} else {
-				p.upstream.Store(upstream)
-				p.Logger.Info("reloaded")
-			}
+		case certificate, open = <-p.Reload:
+		case config.Upstream, open = <-p.Moves:
+		}
+		if !open {
+			return
+		}
+		if certificate != nil {
+			p.certificate.Store(certificate)
+		}
+		p.mu.Lock()
+		clear(p.pooled)
+		p.mu.Unlock()
+		if upstream, err := newUpstream(config); err != nil {
+			p.Logger.Error("cannot reload the upstream's authorities, so the former ones stay", "error", err)
+		} else {
+			p.upstream.Store(upstream)
+			p.Logger.Info("reloaded", "upstream", config.Upstream)
 		}
 	}
 }

@@ -95,7 +95,7 @@ func (s *session) startRun(r *request) (*triage.Run, *triage.Queue) {
 		return run, &in.Queue
 	case !r.text.Works && r.mayBeSlow():
 		return s.proxy.triage.Start(triage.Statement{Shape: r.shape, Account: s.account}, harmless), harmless
-	case !r.text.Works && !r.isWork || !in.limits:
+	case !r.text.Works && !r.isWork || !in.limits && (s.proxy.QuickTimes == nil || !s.proxy.QuickTimes.Wanted()):
 		return nil, nil
 	case in.sorts():
 		return s.proxy.triage.Start(s.describe(r, in), &in.Queue), &in.Queue
@@ -109,6 +109,9 @@ func (s *session) learn(t *timing) {
 	slow, changed := t.run.End(took)
 	if t.run.First {
 		s.wary = took > t.queue.SlowerThan
+	}
+	if s.proxy.QuickTimes != nil && !slow && !t.run.First && t.queue != harmless {
+		s.proxy.QuickTimes.Observe(s.hello.database, took)
 	}
 	if changed && t.queue != unsorted {
 		go s.logShape(t.text, slow, took)

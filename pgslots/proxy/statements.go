@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/pgslots/pgslots/internal/admit"
 )
 
 // The proxy runs its statements on its client's own server connection, under that client's search_path and encoding. So they
@@ -12,11 +14,8 @@ const (
 	// schemaSQL gives a schema.
 	schemaSQL = "SELECT CASE WHEN pg_catalog.to_regnamespace('pgslots') IS NULL THEN 'missing' WHEN EXISTS (SELECT FROM pg_catalog.pg_proc " +
 		"WHERE proname" + equals + "'slot_routes' AND pronamespace" + equals + "pg_catalog.to_regnamespace('pgslots')) THEN 'current' ELSE 'old' END"
-	// connectionsSQL gives the connections that the server can have with a tenth still free for ordinary roles, and the process
-	// ids of those that it has. Every role may see these.
-	connectionsSQL = "SELECT pg_catalog.floor(pg_catalog.current_setting('max_connections')::numeric OPERATOR(pg_catalog.*) 0.9)" +
-		" OPERATOR(pg_catalog.-) pg_catalog.current_setting('superuser_reserved_connections')::numeric" +
-		" OPERATOR(pg_catalog.-) coalesce(pg_catalog.current_setting('reserved_connections', true)::numeric, 0)," +
+	// connectionsSQL gives the connections that the server can have, and the process ids of those that it has. Every role may see these.
+	connectionsSQL = "SELECT " + admit.ProxyShareExpr + "," +
 		" pg_catalog.string_agg(pg_catalog.pg_stat_get_backend_pid(b)::pg_catalog.text, ' ') FROM pg_catalog.pg_stat_get_backend_idset() b" +
 		" WHERE pg_catalog.pg_stat_get_backend_dbid(b)" + differs + "'0' AND pg_catalog.pg_stat_get_backend_userid(b)" + differs + "'0'"
 	// blockedSQL gives those of the process ids $1 that wait for a lock.
