@@ -5,11 +5,11 @@ RUN go mod download
 COPY . .
 RUN CGO_ENABLED=0 go build -o /out/pgslots ./cmd/pgslots && /out/pgslots migrate --print > /out/pgslots.sql
 
-FROM scratch AS proxy
+FROM scratch AS pgslots
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /out/pgslots /
 USER 65534
-ENTRYPOINT ["/pgslots", "proxy"]
+ENTRYPOINT ["/pgslots"]
 
 # PostgreSQL that installs pgslots when it creates its database, with the command line beside it.
 FROM postgres:18 AS postgres

@@ -21,30 +21,23 @@ services:
       interval: 2s
       retries: 30
 
-  proxy:
+  pgslots:
     build:
       context: .
-      target: proxy
-    command: [--listen, "0.0.0.0:6432", --upstream, "postgres:5432"]
-    ports:
-      - 127.0.0.1:${PROXY_PORT:-6432}:6432
-    # Longer than the proxy's --shutdown-timeout.
-    stop_grace_period: 40s
-    depends_on:
-      postgres:
-        condition: service_healthy
-
-  monitor:
-    build:
-      context: .
-      target: proxy
-    entrypoint: [/pgslots, monitor, --listen, "0.0.0.0:9774"]
+      target: pgslots
+    command: [serve, /etc/pgslots/serve.yaml]
     environment:
       PGSLOTS_DSN: host=postgres user=postgres dbname=app
       PGPASSWORD: ${POSTGRES_PASSWORD:-postgres}
       PGSLOTS_MONITOR_PASSWORD: ${MONITOR_PASSWORD:-${POSTGRES_PASSWORD:-postgres}}
+    volumes:
+      # The folder, since an editor replaces the file. After an edit: docker compose kill --signal HUP pgslots
+      - ./examples:/etc/pgslots:ro
     ports:
+      - 127.0.0.1:${PROXY_PORT:-6432}:6432
       - 127.0.0.1:${MONITOR_PORT:-9774}:9774
+    # Longer than the proxy's shutdown_timeout.
+    stop_grace_period: 40s
     depends_on:
       postgres:
         condition: service_healthy

@@ -2,13 +2,9 @@ package main
 
 import (
 	"context"
-	"log/slog"
-	"os"
 	"strconv"
 	"strings"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/pgslots/govern"
@@ -26,18 +22,24 @@ func governCommand() *cli.Command {
 			&cli.IntFlag{Name: "floor", Value: 1, HideDefault: true, Usage: "the lowest `limit` to allow, by default 1; 0 may stop the queue"},
 			&cli.StringFlag{Name: "latency", Usage: "keep the 90th percentile of the probe's time below this `duration`"},
 			&cli.StringSliceFlag{Name: "probe", Usage: "the `SQL` to time, by default SELECT 1; a typical web query is better, or several, timed together"},
+			&cli.BoolFlag{Name: "from-proxy", Usage: "under \"pgslots serve\", time the quick statements at the proxy, and the probe only while there are none"},
 			&cli.StringFlag{Name: "replica-lag", Usage: "keep the worst standby's replay lag below this `duration`"},
 			&cli.StringSliceFlag{Name: "signal", Usage: "`SQL` that gives one number; each needs its --below"},
 			&cli.StringSliceFlag{Name: "below", Usage: "keep the --signal below this `number`"},
 			&cli.StringFlag{Name: "max-hold", Usage: "cancel a holder older than this `duration` when a waiter needs its slot, and disconnect it if it stays"},
 			&cli.StringFlag{Name: "metrics-listen", Usage: "serve the signals and the limit to Prometheus at `HOST:PORT`"},
 		},
-		Action: runGovernor,
+		Action: alone(func(cmd *cli.Command) (part, error) {
+			if cmd.Bool("from-proxy") {
+				return nil, usagef(cmd, "--from-proxy needs the proxy in the same process; use \"pgslots serve\"")
+			}
+			return governorPart(cmd, argument(cmd, 0))
+		}),
 	}
 }
 
 func governorFlags(cmd *cli.Command) (config govern.Config, err error) {
-	config = govern.Config{Queue: argument(cmd, 0), Probe: cmd.StringSlice("probe"), Logger: slog.New(slog.NewTextHandler(os.Stderr, nil))}
+	config = govern.Config{Probe: cmd.StringSlice("probe")}
 	if cmd.IsSet("floor") {
 		config.Floor = new(cmd.Int("floor"))
 	}
@@ -52,6 +54,8 @@ func governorFlags(cmd *cli.Command) (config govern.Config, err error) {
 		return config, usagef(cmd, "each --signal needs one --below, the number that it must stay under")
 	case cmd.IsSet("probe") && (config.Latency == 0 || strings.TrimSpace(strings.Join(config.Probe, "")) == ""):
 		return config, usagef(cmd, "--probe needs a query, and --latency, the goal for its time")
+	case cmd.Bool("from-proxy") && config.Latency == 0:
+		return config, usagef(cmd, "--from-proxy needs --latency, the goal for the quick statements' times")
 	case config.Latency == 0 && config.ReplicaLag == 0 && config.MaxHold == 0 && len(queries) == 0:
 		return config, usagef(cmd, "say what must stay healthy: --latency, --replica-lag, --signal with --below, or --max-hold")
 	}
@@ -65,33 +69,14 @@ func governorFlags(cmd *cli.Command) (config govern.Config, err error) {
 	return config, nil
 }
 
-func runGovernor(ctx context.Context, cmd *cli.Command) error {
+func governorPart(cmd *cli.Command, queue string) (part, error) {
 	config, err := governorFlags(cmd)
-	if err != nil {
-		return err
-	}
-	connection, err := plainConfig(cmd)
-	if err != nil {
-		return err
-	}
-	// Run would wait for ever for a server whose address is mistyped.
-	conn, err := pgx.ConnectConfig(ctx, connection)
-	if err != nil {
-		return err
-	}
-	_ = conn.Close(ctx)
-	if cmd.IsSet("metrics-listen") {
-		listener, err := listen(ctx, cmd, "metrics-listen")
-		if err != nil {
-			return err
+	return func(ctx context.Context, h *host) error {
+		config.Queue, config.Logger, config.Metrics = queue, h.logger, h.metrics
+		if cmd.Bool("from-proxy") {
+			config.Latencies = new(govern.Latencies)
+			defer h.quick.feed(config.Latencies)()
 		}
-		registry := prometheus.NewRegistry()
-		config.Metrics = registry
-		go func() {
-			if err := serveRegistry(ctx, listener, config.Logger, registry); err != nil {
-				config.Logger.Error("cannot serve metrics", "error", err)
-			}
-		}()
-	}
-	return govern.Run(ctx, connection, config)
+		return govern.Run(ctx, h.connection, config)
+	}, err
 }

@@ -2,13 +2,8 @@ package main
 
 import (
 	"context"
-	"log/slog"
-	"os"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/pgslots/pgslots/internal/ops/guard"
 )
@@ -23,34 +18,13 @@ func guardCommand() *cli.Command {
 			&cli.StringFlag{Name: "after", Value: guard.DefaultAfter.String(), Usage: "cancel once others have stood behind it for this `duration`"},
 			&cli.StringFlag{Name: "metrics-listen", Usage: "serve the count of cancels to Prometheus at `HOST:PORT`"},
 		},
-		Action: runGuard,
+		Action: alone(guardPart),
 	}
 }
 
-func runGuard(ctx context.Context, cmd *cli.Command) error {
+func guardPart(cmd *cli.Command) (part, error) {
 	after, err := positiveDuration(cmd, "after")
-	if err != nil {
-		return err
-	}
-	config, err := plainConfig(cmd)
-	if err != nil {
-		return err
-	}
-	// Run would wait for ever for a server whose address is mistyped.
-	if err := connectedBy(plainConfig, func(context.Context, *cli.Command, *pgx.Conn) error { return nil })(ctx, cmd); err != nil {
-		return err
-	}
-	logger, registry := slog.New(slog.NewTextHandler(os.Stderr, nil)), prometheus.NewRegistry()
-	parts, ctx := errgroup.WithContext(ctx)
-	if cmd.IsSet("metrics-listen") {
-		listener, err := listen(ctx, cmd, "metrics-listen")
-		if err != nil {
-			return err
-		}
-		parts.Go(func() error { return serveRegistry(ctx, listener, logger, registry) })
-	}
-	parts.Go(func() error {
-		return guard.Run(ctx, config, guard.Options{After: after, Logger: logger, Metrics: registry})
-	})
-	return parts.Wait()
+	return func(ctx context.Context, h *host) error {
+		return guard.Run(ctx, h.connection, guard.Options{After: after, Logger: h.logger, Metrics: h.metrics})
+	}, err
 }

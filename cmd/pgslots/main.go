@@ -65,7 +65,7 @@ func rootCommand() *cli.Command {
 			"Example:\n  pgslots migrate\n  pgslots limit reports 4 --max-waiting 50\n  pgslots status",
 		Flags: []cli.Flag{&cli.StringFlag{Name: "dsn", Usage: "connection `string`, as a URL or as key=value pairs"}},
 		Commands: []*cli.Command{
-			migrateCommand(), limitCommand(), queueCommand(), applyCommand(), exportCommand(), adviseCommand(),
+			migrateCommand(), limitCommand(), queueCommand(), applyCommand(), exportCommand(), adviseCommand(), serveCommand(),
 			statusCommand(), topCommand(), doctorCommand(), metricsCommand(), governCommand(), monitorCommand(), historyCommand(),
 			pauseCommand(), resumeCommand(), drainCommand(), evictCommand(), guardCommand(), switchCommand(false), switchCommand(true),
 			proxyCommand(), runCommand(), loadCommand(), batchCommand(), uninstallCommand(), demoCommand(), versionCommand(),

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"os"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -38,10 +37,9 @@ func metricsCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
-			registry := prometheus.NewRegistry()
-			registry.MustRegister(&gauges.Collector{Pool: pool, Database: databaseOf(pool), TooLong: tooLong, Logger: logger})
-			return serveRegistry(ctx, listener, logger, registry)
+			h := newHost()
+			h.metrics.MustRegister(&gauges.Collector{Pool: pool, Database: databaseOf(pool), TooLong: tooLong, Logger: h.logger})
+			return serveRegistry(ctx, listener, h.logger, h.metrics)
 		},
 	}
 }

@@ -3,12 +3,11 @@ package main
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"net"
+	"net/http"
 	"os"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
 	"golang.org/x/sync/errgroup"
 
@@ -38,59 +37,103 @@ func monitorCommand() *cli.Command {
 }
 
 func runMonitor(ctx context.Context, cmd *cli.Command) error {
-	logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
-	m, collector := &monitor.Monitor{Logger: logger}, &gauges.Collector{Logger: logger}
-	var err error
-	if m.Keep, err = positiveDuration(cmd, "keep"); err != nil {
+	m, err := monitorFlags(cmd)
+	if err != nil {
 		return err
 	}
-	if collector.TooLong, err = positiveDuration(cmd, "older-than"); err != nil {
+	if err := m.open(ctx, cmd, newHost()); err != nil {
 		return err
+	}
+	defer m.close()
+	return m.listenAndServe(ctx)
+}
+
+// watcher is the monitor with its site.
+type watcher struct {
+	monitor.Monitor
+	flags     *cli.Command
+	collector gauges.Collector
+	site      http.Handler
+	// link is empty if the password was given.
+	link string
+}
+
+func monitorFlags(cmd *cli.Command) (m *watcher, err error) {
+	m = &watcher{flags: cmd}
+	if m.Keep, err = positiveDuration(cmd, "keep"); err != nil {
+		return nil, err
+	}
+	if m.collector.TooLong, err = positiveDuration(cmd, "older-than"); err != nil {
+		return nil, err
 	}
 	if m.MaxBytes, err = quantity.Size("--max-bytes", cmd.String("max-bytes")); err != nil || m.MaxBytes < 1e6 {
-		return usagef(cmd, "--max-bytes must be a size of at least 1MB, such as 64MB or 1GB")
+		return nil, usagef(cmd, "--max-bytes must be a size of at least 1MB, such as 64MB or 1GB")
 	}
+	return m, checkAddress(cmd, "listen")
+}
 
+// open takes the first sample. cmd names the database.
+func (m *watcher) open(ctx context.Context, cmd *cli.Command, h *host) (err error) {
 	// The sampler has a connection to itself, so that no reader can make it miss a wait.
 	if m.Sampling, err = openPool(ctx, cmd, 1, monitorConfig); err != nil {
 		return err
 	}
-	defer m.Sampling.Close()
 	if m.Reading, err = openPool(ctx, cmd, 2, monitorConfig); err != nil {
 		return err
 	}
-	defer m.Reading.Close()
-	collector.Pool, collector.Database = m.Reading, databaseOf(m.Reading)
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector, m.Collector(collector.Database))
+	database := databaseOf(m.Reading)
+	m.Logger, m.collector.Logger, m.collector.Pool, m.collector.Database = h.logger, h.logger, m.Reading, database
+	h.metrics.MustRegister(&m.collector, m.Collector(database))
+	site := &page.Site{Monitor: &m.Monitor, Database: database, Password: os.Getenv(passwordVariable), Metrics: metricsHandler(h.metrics)}
+	m.site, m.link = site.Handler()
+	m.Sample(ctx)
+	return nil
+}
 
-	listener, err := listen(ctx, cmd, "listen")
+func (m *watcher) close() {
+	m.Sampling.Close()
+	m.Reading.Close()
+}
+
+// listenAndServe is for a process with no proxy, which would otherwise have the port and say when it is ready.
+func (m *watcher) listenAndServe(ctx context.Context) error {
+	listener, err := listen(ctx, m.flags, "listen")
 	if err != nil {
 		return err
 	}
-	defer func() { _ = listener.Close() }()
-	site := &page.Site{Monitor: m, Database: collector.Database, Password: os.Getenv(passwordVariable), Metrics: metricsHandler(registry)}
-	handler, link := site.Handler()
-	m.Sample(ctx)
-	if link != "" {
-		// Not in the log, which others may read.
-		fmt.Printf("Open the page at %s%s\n", originOf(listener), link)
-		logger.Info("serving the metrics, and the page at the link on standard output", "url", originOf(listener)+"/metrics")
-	} else {
-		logger.Info("serving the page and the metrics", "page", originOf(listener)+"/", "url", originOf(listener)+"/metrics")
-	}
+	mux := http.NewServeMux()
+	mux.Handle("/", m.site)
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if m.State().ReadErr != nil {
+			http.Error(w, "the database cannot be read", http.StatusServiceUnavailable)
+		} else {
+			_, _ = fmt.Fprintln(w, "ready")
+		}
+	})
+	m.announce(listener.Addr())
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return serveHTTP(ctx, listener, handler) })
+	group.Go(func() error { return serveHTTP(ctx, listener, mux) })
 	m.Run(ctx)
 	return group.Wait()
 }
 
-// originOf names this machine where the listener has all addresses, since browsers refuse to open those.
-func originOf(listener net.Listener) string {
-	if address, ok := listener.Addr().(*net.TCPAddr); ok && address.IP.IsUnspecified() {
-		return fmt.Sprint("http://localhost:", address.Port)
+func (m *watcher) announce(address net.Addr) {
+	origin := "http://" + reachable(address)
+	if m.link != "" {
+		// Not in the log, which others may read.
+		fmt.Printf("Open the page at %s%s\n", origin, m.link)
+		m.Logger.Info("serving the metrics, and the page at the link on standard output", "url", origin+"/metrics")
+	} else {
+		m.Logger.Info("serving the page and the metrics", "page", origin+"/", "url", origin+"/metrics")
 	}
-	return "http://" + listener.Addr().String()
+}
+
+// reachable names this machine where a listener has all addresses, since browsers refuse to open those.
+func reachable(address net.Addr) string {
+	if tcp, ok := address.(*net.TCPAddr); ok && tcp.IP.IsUnspecified() {
+		return fmt.Sprint("localhost:", tcp.Port)
+	}
+	return address.String()
 }
 
 // monitorConfig gives the sessions the name by which the views know that they are no part of the workload.

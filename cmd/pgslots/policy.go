@@ -12,22 +12,27 @@ import (
 	"github.com/pgslots/pgslots/internal/ops/policy"
 )
 
+func pruneFlag() cli.Flag {
+	return &cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and return other settings to their defaults"}
+}
+
 func applyCommand() *cli.Command {
 	return &cli.Command{
 		Name: "apply", ArgsUsage: "FILE", Usage: "make the database match a policy file, in one transaction",
-		Description: "FILE is YAML with roles, queues and destinations, or - for standard input. Without --prune, what it leaves out stays.\n\n" +
+		Description: "FILE is YAML with roles, queues and destinations, or - for standard input. Without --prune, what it leaves out stays.\n" +
+			"A file with a serve section is applied as \"pgslots serve\" does it: its queues get the default of each setting that they leave out.\n\n" +
 			"Example:\n  pgslots apply policy.yaml --dry-run",
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "dry-run", Usage: "print the difference, and change nothing"},
-			&cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and return other settings to their defaults"},
+			pruneFlag(),
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
-			want, err := readFile(ctx, argument(cmd, 0), policy.Read)
+			want, err := readFile(ctx, argument(cmd, 0), readPolicy)
 			if err != nil {
 				return err
 			}
 			return connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-				changes, err := policy.Apply(ctx, conn, want, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune")})
+				changes, err := policy.Apply(ctx, conn, want.Policy, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune"), Check: want.checkQueues})
 				if err != nil {
 					return err
 				}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -10,6 +11,8 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -48,32 +51,47 @@ func proxyCommand() *cli.Command {
 }
 
 func runProxy(ctx context.Context, cmd *cli.Command) error {
+	if cmd.String("upstream") == "" || cmd.IsSet("dsn") {
+		return usagef(cmd, "give the server as --upstream HOST:PORT; the proxy takes no --dsn")
+	}
 	config, err := proxyConfig(cmd)
 	if err != nil {
 		return err
 	}
-	if err := checkAddress(cmd, "listen"); err != nil {
+	if config.Certificate, err = loadCertificate(cmd); err != nil {
 		return err
 	}
-	if cmd.IsSet("metrics-listen") {
-		if err := checkAddress(cmd, "metrics-listen"); err != nil {
-			return err
-		}
-	}
+	config.Logger = newLogger()
+	config.Reload = reloadOnHangup(cmd, config.Logger)
+	return serveProxy(ctx, cmd.String("listen"), config)
+}
+
+func serveProxy(ctx context.Context, address string, config proxy.Config) error {
 	if os.Getenv("GOMAXPROCS") == "" {
 		// Its work comes in scraps, for which a thread on every core spends more time waking than working.
 		runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0)/2, 1))
 	}
-	config.Reload = reloadOnHangup(cmd, config.Logger)
-	return proxy.ListenAndServe(ctx, cmd.String("listen"), config)
+	err := proxy.ListenAndServe(ctx, address, config)
+	if errors.Is(err, syscall.EADDRINUSE) && !isAboutMetrics(err) {
+		return fmt.Errorf("%w, and point the application at that\n"+
+			"If PgBouncer has this port, leave the application as it is, and point PgBouncer's databases at the proxy's new port", err)
+	}
+	return err
 }
 
-// reloadOnHangup lasts as long as the process, so that SIGHUP does not end a drain either.
+func isAboutMetrics(err error) bool { return strings.HasSuffix(err.Error(), "--metrics-listen") }
+
+// hangups lasts as long as the process, so that SIGHUP does not end a drain either.
+func hangups() <-chan os.Signal {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGHUP)
+	return signals
+}
+
 func reloadOnHangup(cmd *cli.Command, logger *slog.Logger) <-chan *tls.Certificate {
-	hangups, reloads := make(chan os.Signal, 1), make(chan *tls.Certificate)
-	signal.Notify(hangups, syscall.SIGHUP)
+	requests, reloads := hangups(), make(chan *tls.Certificate)
 	go func() {
-		for range hangups {
+		for range requests {
 			certificate, err := loadCertificate(cmd)
 			if err != nil {
 				logger.Error("cannot reload the certificate, so the former one stays", "error", err)
@@ -95,26 +113,32 @@ func loadCertificate(cmd *cli.Command) (*tls.Certificate, error) {
 	return &certificate, nil
 }
 
+// proxyConfig opens no file.
 func proxyConfig(cmd *cli.Command) (proxy.Config, error) {
 	config := proxy.Config{
 		Upstream: cmd.String("upstream"), UpstreamSSLMode: cmd.String("upstream-sslmode"), UpstreamSSLRootCert: cmd.String("upstream-sslrootcert"),
 		AllowPlaintext: !cmd.Bool("require-tls"), AllowTrust: cmd.Bool("allow-trust"), NotifyPosition: cmd.Bool("notify-position"),
-		QueueAllQueries: !cmd.Bool("only-work"), MetricsListen: cmd.String("metrics-listen"),
-		MaxConnections: cmd.Int("max-connections"), Logger: slog.New(slog.NewTextHandler(os.Stderr, nil)),
+		QueueAllQueries: !cmd.Bool("only-work"), MetricsListen: cmd.String("metrics-listen"), MaxConnections: cmd.Int("max-connections"),
 	}
-	var errs [4]error
+	var errs [8]error
 	config.LoginTimeout, errs[0] = positiveDuration(cmd, "login-timeout")
 	config.ShutdownTimeout, errs[1] = positiveDuration(cmd, "shutdown-timeout")
 	config.Turn, errs[2] = durationOr(cmd, "turn", 0)
 	if cmd.IsSet("log-waits") {
 		config.LogWaits, errs[3] = durationOr(cmd, "log-waits", time.Nanosecond)
 	}
+	errs[4] = checkAddress(cmd, "listen")
+	if cmd.IsSet("metrics-listen") {
+		errs[5] = checkAddress(cmd, "metrics-listen")
+	}
+	if cmd.IsSet("upstream") {
+		errs[6] = checkUpstream("upstream", proxy.Config{Upstream: config.Upstream})
+	}
+	errs[7] = checkUpstream("upstream-sslmode", proxy.Config{Upstream: anyUpstream, UpstreamSSLMode: config.UpstreamSSLMode})
 	certificateFile, keyFile := cmd.String("tls-cert"), cmd.String("tls-key")
-	switch err := errors.Join(errs[:]...); {
+	switch err := cmp.Or(errs[:]...); {
 	case err != nil:
 		return config, err
-	case config.Upstream == "" || cmd.IsSet("dsn"):
-		return config, usagef(cmd, "give the server as --upstream HOST:PORT; the proxy takes no --dsn")
 	case cmd.IsSet("max-connections") && config.MaxConnections < 1:
 		return config, usagef(cmd, "--max-connections must be at least 1")
 	case cmd.IsSet("require-tls") && !config.AllowPlaintext && certificateFile == "":
@@ -122,8 +146,17 @@ func proxyConfig(cmd *cli.Command) (proxy.Config, error) {
 	case (certificateFile == "") != (keyFile == ""):
 		return config, usagef(cmd, "give both --tls-cert and --tls-key")
 	}
-	config.Certificate, errs[0] = loadCertificate(cmd)
-	return config, errs[0]
+	return config, nil
+}
+
+// anyUpstream lets the other settings be checked by themselves.
+const anyUpstream = "localhost:5432"
+
+func checkUpstream(flag string, config proxy.Config) error {
+	if err := config.Check(); err != nil {
+		return fmt.Errorf("cannot use --%s: %s", flag, strings.TrimPrefix(err.Error(), "proxy: "))
+	}
+	return nil
 }
 
 // durationOr is positiveDuration for a flag that may be zero.
@@ -135,7 +168,8 @@ func durationOr(cmd *cli.Command, flag string, zero time.Duration) (time.Duratio
 }
 
 func checkAddress(cmd *cli.Command, flag string) error {
-	if _, _, err := net.SplitHostPort(cmd.String(flag)); err != nil {
+	_, port, _ := net.SplitHostPort(cmd.String(flag))
+	if _, err := strconv.ParseUint(port, 10, 16); err != nil {
 		return usagef(cmd, "--%s must be HOST:PORT, such as 127.0.0.1:6432", flag)
 	}
 	return nil

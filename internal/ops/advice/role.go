@@ -79,6 +79,10 @@ type statement struct {
 func (r *role) begin(b backend, before *statement) *statement {
 	s, text := &statement{role: r}, sqlscan.Read(b.Query, sqlscan.Options{Cut: b.IsCut})
 	r.noteKeys(b.Application, text)
+	// A busy connection is seldom seen idle, but its next statement shows that the last one has ended.
+	if before != nil && before.IsActive && b.Started-before.Started <= slowTime {
+		before.IsActive, before.Until = false, b.Started
+	}
 	if !text.Works || text.Acquires || len(text.Parts) == 0 {
 		// Of a quick transaction, a sample mostly shows only the COMMIT.
 		if text.Closes && before != nil && !before.IsOpen && b.Until-before.Sampled <= slowTime {

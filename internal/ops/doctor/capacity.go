@@ -63,15 +63,6 @@ func within(count, bound int) int {
 	return min(count, bound)
 }
 
-func (e *exam) connections(context.Context) error {
-	holders, waiters := e.worstCase()
-	if usable := e.server.maxConnections - e.server.reservedConnections; holders+waiters >= usable && waiters > 0 {
-		e.report(Fault, "Set or lower --max-waiting on the queues, or a CONNECTION LIMIT on each role that logs in to use them.",
-			"%d holders and %d waiters are allowed, and would use all %d connections", holders, waiters, usable)
-	}
-	return nil
-}
-
 // lockEntries is the most that the queues' callers can take of the lock table.
 func (e *exam) lockEntries() (entries int) {
 	sessions := e.sessions()

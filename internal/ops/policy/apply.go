@@ -7,6 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/pgslots/pgslots/pgslots"
 )
 
 // Options change what Apply does.
@@ -16,6 +18,8 @@ type Options struct {
 	// Prune removes the queues, bindings, grants and destinations that the file lacks, and returns the settings that it
 	// leaves out to their defaults.
 	Prune bool
+	// Check, if set, sees the queues as the file leaves them. Its error undoes every change.
+	Check func([]pgslots.Queue) error
 }
 
 // Apply makes the database match the policy in one transaction, and returns the difference, a change to a line.
@@ -29,7 +33,7 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 	if _, err := tx.Exec(ctx, "SELECT pg_catalog.pg_advisory_xact_lock(pgslots._key('install', 0, 0))"); err != nil {
 		return nil, err
 	}
-	p := &planner{conn: conn, prune: opts.Prune, kept: map[string]bool{}}
+	p := &planner{conn: conn, prune: opts.Prune, wholeQueues: opts.Prune || want.serve != nil, kept: map[string]bool{}}
 	if p.have, err = readState(ctx, conn); err != nil {
 		return nil, err
 	}
@@ -66,6 +70,15 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 		}
 		if !s.silent {
 			changes = append(changes, s.changes...)
+		}
+	}
+	if opts.Check != nil {
+		status, err := pgslots.ReadStatus(ctx, conn)
+		if err == nil {
+			err = opts.Check(status.Queues)
+		}
+		if err != nil {
+			return nil, err
 		}
 	}
 	if opts.DryRun {

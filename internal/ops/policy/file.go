@@ -25,15 +25,17 @@ func Read(file io.Reader) (*Policy, error) {
 		return nil, err
 	}
 	if root == nil {
-		return nil, errors.New(`the policy is empty; it needs "roles:", "queues:" or "destinations:"`)
+		return nil, errors.New(`the policy is empty; it needs "roles:", "queues:", "destinations:" or "serve:"`)
 	}
 	p, r := new(Policy), &reader{room: maxAliased + countNodes(root)}
-	err = r.eachKey(root, []string{"roles", "queues", "destinations"}, func(section string, e *yamlfile.Entry) (err error) {
+	err = r.eachKey(root, []string{"roles", "queues", "destinations", "serve"}, func(section string, e *yamlfile.Entry) (err error) {
 		switch section {
 		case "roles":
 			p.roles, err = r.items(e, roleFields, "queue", "when", "granted_to", "settings")
 		case "queues":
 			p.queues, err = r.items(e, queueFields, "granted_to")
+		case "serve":
+			p.serve = e
 		default:
 			p.destinations, err = r.items(e, destinationFields)
 		}

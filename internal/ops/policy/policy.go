@@ -15,11 +15,14 @@ import (
 	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/internal/yamlfile"
 )
 
 // Policy is what a file asks for, or what a database has.
 type Policy struct {
 	roles, queues, destinations []*item
+	// serve is nil if the file has no such section.
+	serve *yamlfile.Entry
 }
 
 // item is a role, a queue or a destination.

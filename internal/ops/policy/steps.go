@@ -31,7 +31,9 @@ type planner struct {
 	conn  *pgx.Conn
 	units units
 	prune bool
-	have  *state
+	// wholeQueues says that a setting that a queue leaves out returns to its default.
+	wholeQueues bool
+	have        *state
 	// roles and queues are the database's.
 	roles, queues map[string]*item
 	// kept are the queues that the file defines.
@@ -73,7 +75,7 @@ func (p *planner) plan(ctx context.Context, want *Policy) error {
 	}
 	existing := byName(p.have.destinations)
 	for _, d := range want.destinations {
-		d = p.withDefaults(destinationFields, d, existing[d.name])
+		d = withDefaults(p.prune, destinationFields, d, existing[d.name])
 		if err := p.configure(ctx, "destination", "batch_set_destination", releaseFields, d, existing[d.name]); err != nil {
 			return err
 		}
@@ -93,7 +95,7 @@ func (p *planner) role(ctx context.Context, want *item) error {
 		return atLine(want.line, "role %q does not exist; CREATE ROLE first, or correct the name: the nearest is %q",
 			want.name, nearest(want.name, slices.Sorted(maps.Keys(p.roles))))
 	}
-	want = p.withDefaults([]field{connectionLimit}, want, have)
+	want = withDefaults(p.prune, []field{connectionLimit}, want, have)
 	alter := "ALTER ROLE " + pgx.Identifier{want.name}.Sanitize()
 	if given, ok := want.values[connectionLimit.key]; ok {
 		v, err := connectionLimit.read(ctx, p.conn, connectionLimit.key, given.text)
@@ -162,7 +164,7 @@ func (p *planner) queue(ctx context.Context, function string, want, have *item) 
 	if _, given := want.values["active_limit"]; have == nil && !given {
 		return atLine(want.line, "queue %q is new, and needs an active_limit; none sets no limit", want.name)
 	}
-	want = p.withDefaults(queueFields, want, p.queues[want.name])
+	want = withDefaults(p.wholeQueues, queueFields, want, p.queues[want.name])
 	keepImpliedKeyFrom(want, have)
 	if err := p.configure(ctx, "queue", function, slices.DeleteFunc(slices.Clone(queueFields), func(f field) bool { return f == parent }), want, have); err != nil {
 		return err
@@ -183,12 +185,12 @@ func (p *planner) queue(ctx context.Context, function string, want, have *item) 
 	return nil
 }
 
-// withDefaults spells out what a pruning file means by leaving fields out.
-func (p *planner) withDefaults(fields []field, want, have *item) *item {
+// withDefaults spells out what a file means by leaving fields out, if that resets them.
+func withDefaults(resets bool, fields []field, want, have *item) *item {
 	full := *want
 	full.values = maps.Clone(want.values)
 	for _, f := range fields {
-		if _, given := full.values[f.key]; !given && p.prune && have != nil && f.byDefault != "" && have.values[f.key].text != f.byDefault {
+		if _, given := full.values[f.key]; !given && resets && have != nil && f.byDefault != "" && have.values[f.key].text != f.byDefault {
 			full.values[f.key] = value{text: f.byDefault, line: want.line}
 		}
 	}

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/pgslots/govern"
+)
+
+// part is a governor or the guard, with its settings. It runs until the context ends, alone or under serve.
+type part func(context.Context, *host) error
+
+// host is what the parts of a process share.
+type host struct {
+	connection *pgx.ConnConfig
+	logger     *slog.Logger
+	metrics    *prometheus.Registry
+	quick      quickTimes
+}
+
+func newLogger() *slog.Logger { return slog.New(slog.NewTextHandler(os.Stderr, nil)) }
+
+func newHost() *host { return &host{logger: newLogger(), metrics: prometheus.NewRegistry()} }
+
+// alone makes an action of a part.
+func alone(fromFlags func(*cli.Command) (part, error)) cli.ActionFunc {
+	return func(ctx context.Context, cmd *cli.Command) error {
+		run, err := fromFlags(cmd)
+		if err != nil {
+			return err
+		}
+		h := newHost()
+		if h.connection, err = plainConfig(cmd); err != nil {
+			return err
+		}
+		// The part would wait for ever for a server whose address is mistyped.
+		conn, err := pgx.ConnectConfig(ctx, h.connection)
+		if err != nil {
+			return err
+		}
+		_ = conn.Close(ctx)
+		if cmd.IsSet("metrics-listen") {
+			listener, err := listen(ctx, cmd, "metrics-listen")
+			if err != nil {
+				return err
+			}
+			go func() {
+				if err := serveRegistry(ctx, listener, h.logger, h.metrics); err != nil {
+					h.logger.Error("cannot serve metrics", "error", err)
+				}
+			}()
+		}
+		return run(ctx, h)
+	}
+}
+
+// quickTimes carries the times of one database's quick statements from the proxy to governors.
+type quickTimes struct {
+	database  string
+	mu        sync.RWMutex
+	governors []*govern.Latencies
+	wanted    atomic.Bool
+}
+
+func (q *quickTimes) Wanted() bool { return q.wanted.Load() }
+
+func (q *quickTimes) Observe(database string, took time.Duration) {
+	if !q.Wanted() || database != q.database {
+		return
+	}
+	q.mu.RLock()
+	defer q.mu.RUnlock()
+	for _, g := range q.governors {
+		g.Observe(took)
+	}
+}
+
+func (q *quickTimes) feed(governor *govern.Latencies) (stop func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.governors = append(q.governors, governor)
+	q.wanted.Store(true)
+	return func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.governors = slices.DeleteFunc(q.governors, func(g *govern.Latencies) bool { return g == governor })
+		q.wanted.Store(len(q.governors) > 0)
+	}
+}

@@ -1,0 +1,223 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/urfave/cli/v3"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
+	"github.com/pgslots/pgslots/internal/ops/policy"
+	"github.com/pgslots/pgslots/internal/ops/upstream"
+	"github.com/pgslots/pgslots/internal/pgcall"
+)
+
+const shortestRetry, longestRetry = time.Second, 30 * time.Second
+
+func serveCommand() *cli.Command {
+	return &cli.Command{
+		Name: "serve", ArgsUsage: "FILE", Usage: "apply a policy file, and run its proxy, governors, guard and monitor",
+		Description: "Under \"serve:\" the file has proxy, monitor, guard, and govern with a line for each queue. Their keys are those\n" +
+			"commands' flags, with underscores. SIGHUP reads the file again. SIGTERM or Ctrl-C lets transactions finish.\n\n" +
+			"Example:\n  pgslots advise > policy.yaml\n  pgslots serve policy.yaml",
+		Flags:  []cli.Flag{pruneFlag()},
+		Action: runServe,
+	}
+}
+
+// server runs a file's parts. The proxy and the monitor keep the ports and the settings of the first file.
+type server struct {
+	*host
+	cmd     *cli.Command
+	first   *policyFile
+	running map[string]*runningPart
+	// reloads go to the proxy.
+	reloads chan *tls.Certificate
+}
+
+type runningPart struct {
+	*section
+	stop func()
+}
+
+func runServe(ctx context.Context, cmd *cli.Command) (err error) {
+	s, requests := &server{host: newHost(), cmd: cmd, running: map[string]*runningPart{}, reloads: make(chan *tls.Certificate)}, hangups()
+	if s.connection, err = plainConfig(cmd); err != nil {
+		return err
+	}
+	s.quick.database = cmp.Or(s.connection.Database, s.connection.User)
+	if s.first, err = s.load(ctx); err != nil {
+		return err
+	}
+	if m := s.first.monitor; m != nil {
+		if err := m.open(ctx, cmd, s.host); err != nil {
+			return err
+		}
+		defer m.close()
+	}
+
+	// The other parts go on while the proxy lets its transactions finish.
+	var others sync.WaitGroup
+	defer others.Wait()
+	living, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer end()
+	others.Go(func() { s.follow(living, requests) })
+	switch {
+	case s.first.sections["proxy"] != nil:
+		return s.runProxy(ctx, func(work func(context.Context)) { others.Go(func() { work(living) }) })
+	case s.first.monitor != nil:
+		return s.first.sections["monitor"].explain(s.first.monitor.listenAndServe(ctx))
+	}
+	<-ctx.Done()
+	return nil
+}
+
+// load changes the database only once all of the file has proved good.
+func (s *server) load(ctx context.Context) (*policyFile, error) {
+	f, err := readFile(ctx, argument(s.cmd, 0), readPolicy)
+	if err != nil {
+		return nil, err
+	}
+	if len(f.sections) == 0 {
+		return nil, errors.New("the file has nothing to run; add a section such as\nserve:\n  proxy:\n  monitor:\n  guard:")
+	}
+	if p := f.sections["proxy"]; p != nil {
+		if p.Values["upstream"] == nil {
+			var mode, rootCert string
+			f.proxy.Upstream, mode, rootCert = upstream.Of(s.connection)
+			f.proxy.UpstreamSSLRootCert = cmp.Or(f.proxy.UpstreamSSLRootCert, rootCert)
+			if p.Values["upstream_sslmode"] == nil {
+				f.proxy.UpstreamSSLMode = mode
+			}
+		}
+		if f.proxy.Upstream == p.flags.String("listen") {
+			return nil, p.explain(errors.New("--listen is the server's address too; connect serve to the server itself, and give the proxy a port of its own"))
+		}
+		f.proxy.Certificate, err = loadCertificate(p.flags)
+		if err := cmp.Or(err, checkUpstream("upstream-sslrootcert", f.proxy)); err != nil {
+			return nil, p.explain(err)
+		}
+	}
+	apply := connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+		changes, err := policy.Apply(ctx, conn, f.Policy, policy.Options{Prune: cmd.Bool("prune"), Check: f.checkQueues})
+		if err != nil {
+			return err
+		}
+		for _, change := range changes {
+			s.logger.Info("changed", "what", change)
+		}
+		return nil
+	})
+	for logged := false; ; logged = true {
+		if err := apply(ctx, s.cmd); !pgcall.IsAway(err) {
+			return f, err
+		} else if !logged {
+			s.logger.Warn("cannot reach the server; the file is applied once it answers", "error", err)
+		}
+		if !interrupt.Sleep(ctx, shortestRetry) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// follow keeps the governors and the guard as the latest good file has them, until the context ends.
+func (s *server) follow(ctx context.Context, requests <-chan os.Signal) {
+	defer s.reconcile(ctx, nil)
+	s.reconcile(ctx, s.first.sections)
+	s.logger.Info("applied the file")
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-requests:
+		}
+		f, err := s.load(ctx)
+		if err != nil {
+			s.logger.Error("cannot use the file, so nothing has changed", "error", describe(err))
+			continue
+		}
+		s.reconcile(ctx, f.sections)
+		if s.first.sections["proxy"] != nil {
+			select {
+			case s.reloads <- f.proxy.Certificate:
+			case <-ctx.Done():
+			}
+		}
+		for _, name := range []string{"proxy", "monitor"} {
+			var renewed []string
+			if f.proxy.Certificate != nil {
+				renewed = []string{"tls_cert", "tls_key"}
+			}
+			if !f.sections[name].sameAs(s.first.sections[name], renewed...) {
+				s.logger.Warn("a part keeps its former settings until serve is started again", "part", name)
+			}
+		}
+		s.logger.Info("applied the file again")
+	}
+}
+
+// reconcile leaves a part alone whose settings are the same.
+func (s *server) reconcile(ctx context.Context, sections map[string]*section) {
+	for name, p := range s.running {
+		if !p.sameAs(sections[name]) {
+			p.stop()
+			delete(s.running, name)
+		}
+	}
+	for name, section := range sections {
+		if section.run != nil && s.running[name] == nil {
+			ctx, cancel := context.WithCancel(ctx)
+			var running sync.WaitGroup
+			running.Go(func() { s.keepRunning(ctx, section) })
+			s.running[name] = &runningPart{section, func() { cancel(); running.Wait() }}
+		}
+	}
+}
+
+func (s *server) keepRunning(ctx context.Context, section *section) {
+	for pause := shortestRetry; ctx.Err() == nil; pause = min(2*pause, longestRetry) {
+		if err := section.run(ctx, s.host); ctx.Err() == nil {
+			s.logger.Error("a part cannot run; the others go on, and it is tried again", "error", section.explain(err), "after", pause)
+			interrupt.Sleep(ctx, pause)
+		}
+	}
+}
+
+// runProxy serves the monitor's site too, so that a second copy can take both ports. beside runs work until the proxy has ended.
+func (s *server) runProxy(ctx context.Context, beside func(func(context.Context))) error {
+	p, config, m := s.first.sections["proxy"], s.first.proxy, s.first.monitor
+	config.Logger, config.Reload, config.QuickTimes = s.logger, s.reloads, &s.quick
+	if m != nil {
+		config.MetricsListen, config.Metrics, config.Site = m.flags.String("listen"), s.metrics, m.site
+	}
+	if p.Values["upstream"] == nil && upstream.HasSeveral(s.connection) {
+		moves := make(chan string)
+		beside(func(ctx context.Context) { upstream.Follow(ctx, s.connection, moves) })
+		select {
+		case config.Upstream = <-moves:
+			config.Moves = moves
+		case <-ctx.Done():
+			return nil
+		}
+	}
+	config.OnListen = func(clients, site net.Addr) {
+		fmt.Println("Point the application at", reachable(clients))
+		if m != nil {
+			m.announce(site)
+			beside(m.Run)
+		}
+	}
+	err := serveProxy(ctx, p.flags.String("listen"), config)
+	if err != nil && isAboutMetrics(err) {
+		return s.first.sections["monitor"].explain(fmt.Errorf("%w; choose another --listen, or stop the monitor that has the port", errors.Unwrap(err)))
+	}
+	return p.explain(err)
+}
