@@ -108,6 +108,7 @@ func TestEachStatementHasItsOwnTimeAndAllOfIt(t *testing.T) {
 	s := newSorting(t, 1)
 	const before, after = "SELECT 1 FROM items", "SELECT 2 AS two FROM items"
 	client := connectRaw(t, s.dsn(s.role.DSN))
+	batch{"simple", []string{before, after}}.run(client)
 	batch{"one pipeline", []string{before, "SELECT pg_sleep(" + longSleep + ")", after}}.run(client)
 	const bySQL, byProtocol = "SELECT pg_sleep(0.11) AS a FROM generate_series(1, 6)", "SELECT pg_sleep(0.11) AS b FROM generate_series(1, 6)"
 	client.send(simple("BEGIN; DECLARE c CURSOR FOR " + bySQL)).until("Ready")
@@ -252,10 +253,10 @@ func TestAWaiterThatBlocksAnyoneGoesAhead(t *testing.T) {
 	s.Hold(s.role)
 	innocent := s.WaitIn(s.client().Exec("BEGIN; UPDATE items SET id = id WHERE id = 2"), "SELECT pg_sleep(0.31)")
 	// Only a waiter that gives way heeds a bystander's advisory lock, so this would wait for ever under the rule for others.
-	for i, lock := range []string{"UPDATE items SET id = id WHERE id = 1", "SELECT pg_advisory_xact_lock(42)"} {
-		waiter := s.WaitIn(s.client().Exec("BEGIN").Exec(lock), "SELECT pg_sleep(0.31)")
-		bystander := h.Connect(t, s.DSN).Start(lock)
-		waiter.Admitted().Exec("COMMIT")
+	for i, lock := range []string{"BEGIN; UPDATE items SET id = id WHERE id = 1", "BEGIN; SELECT pg_advisory_xact_lock(42)", "SELECT pg_advisory_lock(43)"} {
+		waiter := s.WaitIn(s.client().Exec(lock), "SELECT pg_sleep(0.31)")
+		bystander := h.Connect(t, s.DSN).Start(lock + "; ROLLBACK")
+		waiter.Admitted().Exec("SELECT pg_advisory_unlock_all(); COMMIT")
 		h.Check(t, h.Receive(t, "the bystander", bystander))
 		h.Equal(t, "went ahead", s.counted("went_ahead"), i+1)
 	}
