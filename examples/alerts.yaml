@@ -9,8 +9,12 @@ groups:
         annotations:
           summary: "Database {{ $labels.database }} cannot be read. The exporter's log says why."
       - alert: PgslotsExporterDown
-        # The second half notices one exporter of several, for a day.
-        expr: absent(pgslots_up) or (max_over_time(pgslots_up[1d]) unless pgslots_up)
+        # No exporter at all; a database that has lost its last one; or one that Prometheus still scrapes in vain.
+        # The last two fire for a day. An exporter that is replaced, and so changes its labels, is none of these.
+        expr: >-
+          absent(pgslots_up)
+          or (max_over_time(pgslots_up[1d]) unless on (database) pgslots_up)
+          or (max_over_time(pgslots_up[1d]) and on (job, instance) up == 0)
         for: 2m
         labels: {severity: warning}
         annotations:

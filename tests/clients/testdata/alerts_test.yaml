@@ -5,7 +5,7 @@ tests:
     input_series:
       - {series: 'pgslots_up{is="wrong"}', values: 0+0x40}
       - {series: 'pgslots_up{is="fine"}', values: 1+0x40}
-      - {series: 'pgslots_up{is="wrong",instance="dead"}', values: 1+0x10}
+      - {series: 'pgslots_up{is="wrong",database="dead"}', values: 1+0x10}
       - {series: 'pgslots_sees_all_sessions{is="wrong"}', values: 0+0x40}
       - {series: 'pgslots_sees_all_sessions{is="fine"}', values: 1+0x40}
       - {series: 'pgslots_monitor_recording{is="wrong"}', values: 0+0x40}
@@ -49,3 +49,17 @@ tests:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 5m
         exp_samples: [{labels: '{alertname="PgslotsExporterDown"}', value: 1}]
+  # A rollout replaces an exporter. Another, for a database of the same name, dies but stays a target.
+  - interval: 1m
+    input_series:
+      - {series: 'pgslots_up{database="app",job="eu",instance="old",pod="a"}', values: 1+0x10 stale}
+      - {series: 'up{job="eu",instance="old",pod="a"}', values: 1+0x10 0 stale}
+      - {series: 'pgslots_up{database="app",job="eu",instance="new",pod="b"}', values: _x10 1+0x30}
+      - {series: 'up{job="eu",instance="new",pod="b"}', values: _x10 1+0x30}
+      - {series: 'pgslots_up{database="app",job="us",instance="dead"}', values: 1+0x10 stale}
+      - {series: 'up{job="us",instance="dead"}', values: 1+0x10 0+0x30}
+      - {series: 'up{job="node",instance="unrelated"}', values: 0+0x40}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 39m
+        exp_samples: [{labels: '{alertname="PgslotsExporterDown",instance="dead"}', value: 1}]
