@@ -40,7 +40,7 @@ $$;
 -- Whether one session may work under another's ticket. Otherwise it could make a stranger's idle holder look busy.
 CREATE OR REPLACE FUNCTION pgslots._may_share(lane_role oid, leader_role oid) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN pg_has_role(lane_role, leader_role, 'MEMBER');
+RETURN pgslots._is_member(lane_role, leader_role);
 
 -- Shows this transaction among the lanes of another session's ticket, and lets its own calls for that queue through.
 CREATE OR REPLACE FUNCTION pgslots.slot_share(leader_pid integer, queue text DEFAULT NULL) RETURNS boolean

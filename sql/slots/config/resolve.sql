@@ -40,7 +40,7 @@ BEGIN
         entry := pgslots._entry(pgslots._published(), 'queue ' || queue_id);
     END IF;
     FOREACH role IN ARRAY (entry ->> 'users')::oid[] LOOP
-        IF role = 0 OR pg_has_role(role, 'MEMBER') THEN
+        IF role = 0 OR pgslots._is_member(to_regrole(quote_ident(current_user)), role) THEN
             RETURN queue_id;
         END IF;
     END LOOP;
@@ -86,6 +86,11 @@ EXCEPTION WHEN SQLSTATE 'PS000' THEN
     RETURN groups;
 END
 $$;
+
+-- pg_has_role() also calls an administrator a member. Its answers are cached, so the grants are read only where they leave a doubt.
+CREATE OR REPLACE FUNCTION pgslots._is_member(member oid, role oid) RETURNS boolean
+LANGUAGE sql STABLE
+RETURN pg_has_role(member, role, 'USAGE') OR pg_has_role(member, role, 'MEMBER') AND role = ANY (pgslots._groups(member));
 
 -- The plain cast is not immutable, and would parse the list at every call instead of once a plan.
 CREATE OR REPLACE FUNCTION pgslots._oids(list text) RETURNS oid[]
