@@ -4,6 +4,7 @@
 {{ template "slots/config/resolve.sql" . }}
 {{ template "slots/line/errors.sql" . }}
 {{ template "slots/line/timeouts.sql" . }}
+{{ template "slots/line/closing.sql" . }}
 {{ template "slots/line/keeper.sql" . }}
 {{ template "slots/line/ticket.sql" . }}
 {{ template "slots/line/bench.sql" . }}

@@ -5,10 +5,12 @@ CREATE OR REPLACE FUNCTION pgslots._visible_setting(setting text, role oid, appl
 LANGUAGE sql STABLE
 RETURN CASE setting WHEN 'application_name' THEN application_name WHEN 'session_authorization' THEN pg_get_userbyid(role)::text END;
 
--- The reader, a governor and a monitor are no part of the workload, even if they log in as one of its roles.
+-- The reader, a governor, a monitor, a guard and a command with a pass are no part of the workload, even if they log in as
+-- one of its roles.
 CREATE OR REPLACE FUNCTION pgslots._only_watches(pid integer, application_name text) RETURNS boolean
 LANGUAGE sql STABLE
-RETURN pid = pg_backend_pid() OR application_name IN ('pgslots govern', 'pgslots monitor');
+RETURN pid = pg_backend_pid() OR application_name IN ('pgslots govern', 'pgslots monitor', 'pgslots guard')
+    OR starts_with(application_name, 'pgslots-run-');
 
 -- The sessions whose quick statements a proxy lets pass.
 CREATE OR REPLACE FUNCTION pgslots._proxied_pids() RETURNS integer[]

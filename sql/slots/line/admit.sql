@@ -65,7 +65,10 @@ BEGIN
     END LOOP;
     done := route.lines IS NULL OR for_session OR pgslots._check_autocommit();
 
-    IF keys IS NULL THEN
+    IF keys IS NULL AND ticket.places IS NULL AND pgslots._has_pass(route) THEN
+        keys := '{}';
+        route.idle_timeout_ms := NULL;
+    ELSIF keys IS NULL THEN
         IF ticket.places IS NULL AND weight > 1 THEN
             PERFORM pgslots._check_weight_fits(route, weight);
         END IF;

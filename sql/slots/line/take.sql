@@ -37,6 +37,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
     free integer := 0;
 BEGIN
+    IF NOT pgslots._is_open(line.id) THEN
+        RETURN false;
+    END IF;
     FOR turn IN 1 .. line.capacity LOOP
         CONTINUE WHEN NOT pgslots._nobody_holds(pgslots._nth_try(line.first_slot, line.capacity, turn));
         free := free + 1;
@@ -113,7 +116,7 @@ BEGIN
         done := pgslots._lock_shared(marks);
         keys := array_cat(keys, marks);
     END IF;
-    RETURN CASE WHEN done AND pg_try_advisory_xact_lock_shared(stamp) THEN array_append(keys, stamp) END;
+    RETURN CASE WHEN done AND pg_try_advisory_xact_lock_shared(stamp) AND pgslots._all_are_open(route) THEN array_append(keys, stamp) END;
 END
 $$;
 

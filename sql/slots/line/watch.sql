@@ -1,7 +1,8 @@
 -- Deadlocks that PostgreSQL cannot see, because the first in line sleeps instead of blocking on a slot. There is one rule:
 -- a waiter that a holder of its own family of queues is waiting for, through any locks and any other lines, gets an error.
 -- Anyone who has waited two seconds for a table or a row counts as such a holder, since that wait may have no end either.
--- For a waiter that gives way, so does anyone who waits for any lock but ours, however briefly.
+-- For a waiter that gives way, so does anyone who waits for any lock but ours, however briefly. While a queue is closed that
+-- holds for every waiter, because the closer's command has no ticket.
 --
 -- One first in line keeps the watch for the whole database. When it finds such waiters it sounds the alarm, which wakes each
 -- line from the front. Those whom it accuses then look for themselves.
@@ -22,13 +23,15 @@ DECLARE
     blocked_pids integer[];
     giving_way   integer[];
     suspicious   boolean;
+    any_closed   boolean := NOT pgslots._nobody_holds(pgslots._closing_key(0));
 BEGIN
     -- Nearly always nobody waits for anything, which is much cheaper to find out.
     SELECT array_agg(l.pid) FILTER (WHERE l.stuck), array_agg(l.pid) FILTER (WHERE l.blocked), array_agg(l.pid) FILTER (WHERE l.gives_way),
            bool_or(l.holds AND (l.waits OR pgslots._blockers(l.pid) <> '{}'))
     INTO stuck_pids, blocked_pids, giving_way, suspicious FROM (
         SELECT l.pid, bool_or(pgslots._kind_of(l.key) IN ('admitted', 'lane')) AS holds, bool_or(pgslots._kind_of(l.key) = 'arrived') AS waits,
-               bool_or(l.waitstart < clock_timestamp() - interval '2 s' AND l.locktype NOT IN ('advisory', 'virtualxid')) AS stuck,
+               bool_or(l.waitstart < clock_timestamp() - interval '2 s' AND l.locktype NOT IN ('advisory', 'virtualxid')
+                       OR any_closed AND NOT l.granted AND l.locktype <> 'advisory') AS stuck,
                bool_or(NOT l.granted) AS blocked, bool_or(l.key = pgslots._giving_way_mark()) AS gives_way
         FROM pgslots._locks() l
         WHERE NOT l.granted AND pgslots._kind_of(l.key) IS NULL OR l.key = pgslots._giving_way_mark()

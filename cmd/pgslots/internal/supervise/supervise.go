@@ -12,8 +12,8 @@ import (
 )
 
 // Run returns the command's exit code, or 128 plus the signal that ended it. When the context ends the command gets
-// SIGTERM, and after killAfter SIGKILL.
-func Run(ctx context.Context, args []string, killAfter time.Duration) (int, error) {
+// SIGTERM, and after killAfter SIGKILL. The variables in env are added to this program's.
+func Run(ctx context.Context, args, env []string, killAfter time.Duration) (int, error) {
 	// The signal that a child gets at its parent's death goes by the thread that started it.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -28,6 +28,7 @@ func Run(ctx context.Context, args []string, killAfter time.Duration) (int, erro
 
 	cmd := exec.Command(args[0], args[1:]...) //nolint:gosec,noctx // the user names the command, and we stop it ourselves
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	cmd.Env = append(os.Environ(), env...)
 	c := prepare(cmd)
 	if err := cmd.Start(); err != nil {
 		return 0, err
