@@ -15,6 +15,7 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/blocking"
 	"github.com/pgslots/pgslots/internal/ops/policy"
 	"github.com/pgslots/pgslots/pgslots"
 )
@@ -31,10 +32,15 @@ func statusCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			if cmd.Bool("json") {
-				return printStatusJSON(os.Stdout, status)
+			blocked, err := blocking.OfHolders(ctx, conn, status.Tickets)
+			if err != nil {
+				return err
 			}
-			return errors.Join(printQueues(os.Stdout, status), printTickets(os.Stdout, status.Tickets, status.Time), printBypassers(os.Stdout, status))
+			if cmd.Bool("json") {
+				return printStatusJSON(os.Stdout, status, blocked)
+			}
+			return errors.Join(printQueues(os.Stdout, status), printTickets(os.Stdout, status.Tickets, status.Time), printBypassers(os.Stdout, status),
+				printBlocking(os.Stdout, blocked, status.Time))
 		}),
 	}
 }

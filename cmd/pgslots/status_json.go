@@ -5,6 +5,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/pgslots/pgslots/internal/ops/blocking"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -16,6 +17,7 @@ type statusJSON struct {
 	Tickets   []ticketJSON   `json:"tickets"`
 	Bypassers []bypasserJSON `json:"bypassers"`
 	Bindings  []bindingJSON  `json:"bindings"`
+	Blocking  []blockingJSON `json:"blocking"`
 }
 
 type queueJSON struct {
@@ -75,7 +77,7 @@ type bypasserJSON struct {
 	Query           string    `json:"query"`
 }
 
-func printStatusJSON(w io.Writer, status pgslots.Status) error {
+func printStatusJSON(w io.Writer, status pgslots.Status, blocked []blocking.Session) error {
 	out := statusJSON{Enabled: status.Enabled, Queues: []queueJSON{}, Tickets: []ticketJSON{}, Bypassers: []bypasserJSON{}, Bindings: []bindingJSON{}}
 	for _, q := range status.Queues {
 		out.Queues = append(out.Queues, queueJSON{
@@ -101,6 +103,7 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 	for _, b := range status.Bindings {
 		out.Bindings = append(out.Bindings, bindingJSON{b.Role, b.Queue, nullIfZero(b.Setting), nullIfZero(b.Pattern)})
 	}
+	out.Blocking = blockingAsJSON(blocked)
 	return printJSON(w, out)
 }
 

@@ -122,7 +122,7 @@ func TestStatusAsJSON(t *testing.T) {
 		h.Check(t, err)
 		return string(text)
 	}
-	h.Equal(t, "empty status", compact(db.DSN), `{"enabled":true,"queues":[],"tickets":[],"bypassers":[],"bindings":[]}`)
+	h.Equal(t, "empty status", compact(db.DSN), `{"enabled":true,"queues":[],"tickets":[],"bypassers":[],"bindings":[],"blocking":[]}`)
 	role := db.Role("reports")
 	succeed(db, "limit", role.Name, "1", "--queue-timeout", "5m")
 	holder, waiter := db.Hold(role), db.Wait(role)
@@ -131,7 +131,7 @@ func TestStatusAsJSON(t *testing.T) {
 		`"key_from":null,"key_limit":-1,"key_max_waiting":-1,"parent":null,"effective_limit":1,"governor_pid":null,"slower_than_ms":0}],`+
 		`"tickets":[{"queue":"%[1]s","pid":%d,"role":"%[1]s","state":"active","position":null,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[],"would_wait":false,"key":null},`+
 		`{"queue":"%[1]s","pid":%[3]d,"role":"%[1]s","state":"waiting","position":1,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[],"would_wait":false,"key":null}],`+
-		`"bypassers":[],"bindings":[{"role":"%[1]s","queue":"%[1]s","setting":null,"pattern":null}]}`,
+		`"bypassers":[],"bindings":[{"role":"%[1]s","queue":"%[1]s","setting":null,"pattern":null}],"blocking":[]}`,
 		role.Name, holder.PID, waiter.PID))
 	h.Equal(t, "times shown to a superuser", len(regexp.MustCompile(`since":"\d{4}-[^"]+Z"`).FindAllString(compact(db.DSN), -1)), 3)
 }

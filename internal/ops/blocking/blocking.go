@@ -35,6 +35,14 @@ type Session struct {
 // Name is its process id, or "prepared".
 func (s Session) Name() string { return Names([]int{s.PID}) }
 
+// Activity is its statement, with a word in front if that has ended.
+func (s Session) Activity() string {
+	if s.Idle {
+		return "idle after " + s.Query
+	}
+	return s.Query
+}
+
 // Describe says who it is, and how old its transaction.
 func (s Session) Describe(now time.Time) string {
 	who := fmt.Sprintf("pid %d of role %s", s.PID, s.Role)

@@ -102,7 +102,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"privileges", e.closedToPublic}, {"publications", e.publications},
 		{"keys", e.keys}, {"absent_waiters", e.absentWaiters},
 		{"stranded_messages", e.strandedMessages}, {"batch_space", e.batchSpace}, {"batch_grants", e.lostBatchGrants},
-		{"old_holders", e.oldHolders},
+		{"old_holders", e.oldHolders}, {"blocked_holders", e.blockedHolders},
 	} {
 		e.found = nil
 		if err := check.run(ctx); err != nil {

@@ -54,9 +54,9 @@ const (
 	retryInterval = time.Second
 	// answerTimeout is how long the server may be silent.
 	answerTimeout = 10 * time.Second
-	// begin leaves nothing on a pooler's connection, and keeps the role's settings from slowing or ending a look.
+	// begin leaves nothing on a pooler's connection, and keeps the role's settings from changing, slowing or ending a look.
 	begin = admit.BeginPlain + "; SET LOCAL search_path = pg_catalog; SET LOCAL jit = off; SET LOCAL statement_timeout = '5s'; " +
-		"SET LOCAL idle_in_transaction_session_timeout = '5s'"
+		"SET LOCAL idle_in_transaction_session_timeout = '5s'; SET LOCAL quote_all_identifiers = off"
 )
 
 type guard struct {

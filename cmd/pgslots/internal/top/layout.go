@@ -10,6 +10,7 @@ import (
 	"github.com/gdamore/tcell/v2"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/blocking"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -81,6 +82,7 @@ func (s *section) lines() (lines []line) {
 	}
 	s.table.HideIfEmpty("KEY")
 	s.table.HideIfEmpty("PARENT")
+	s.table.HideIfEmpty("BLOCKED BY")
 	for text := range strings.Lines(s.table.String()) {
 		lines = append(lines, line{strings.TrimSuffix(text, "\n"), s.styles[len(lines)]})
 	}
@@ -108,9 +110,9 @@ func layOut(f frame, width int) (lines []line) {
 	if slices.ContainsFunc(f.status.Tickets, func(t pgslots.Ticket) bool { return t.Since.IsZero() }) {
 		lines = append(lines, line{"Ages, queries and bypassers need pg_read_all_stats.", caution})
 	}
-	holders, waiters := tickets(f.status, width)
+	holders, waiters := tickets(f.status, f.blocking, width)
 	first, rest := splitQueues(f.status.Queues)
-	return slices.Concat(lines, queues(first, width), holders, bypassers(f.status, width), backlogs(f, width), waiters, queues(rest, width))
+	return slices.Concat(lines, queues(first, width), blockers(f, width), holders, bypassers(f.status, width), backlogs(f, width), waiters, queues(rest, width))
 }
 
 // splitQueues puts the busiest first, and sets aside the unused ones that would push the holders off the screen.
@@ -156,9 +158,13 @@ func queues(shown []pgslots.Queue, width int) []line {
 	return s.lines()
 }
 
-func tickets(status pgslots.Status, width int) (holders, waiters []line) {
+func tickets(status pgslots.Status, blocked []blocking.Session, width int) (holders, waiters []line) {
+	blockedBy := map[int][]int{}
+	for _, s := range blocked {
+		blockedBy[s.PID] = s.BlockedBy
+	}
 	holding := newSection(width, column{"HOLDER", 0}, column{"QUEUE", 50}, column{"KEY", 50}, column{"ROLE", 100}, column{"APPLICATION", 130}, column{"WEIGHT", 100},
-		column{"AGE", 0}, column{"IDLE", 0}, column{"QUERY", 0})
+		column{"AGE", 0}, column{"IDLE", 0}, column{"BLOCKED BY", 0}, column{"QUERY", 0})
 	waiting := newSection(width, column{"WAITER", 0}, column{"QUEUE", 0}, column{"KEY", 50}, column{"PLACE", 0}, column{"ROLE", 80}, column{"WEIGHT", 100},
 		column{"AGE", 0}, column{"APPLICATION", 60})
 	for _, t := range status.Tickets {
@@ -170,10 +176,25 @@ func tickets(status pgslots.Status, width int) (holders, waiters []line) {
 			waiting.add(normal, pid, t.Queue, t.Key, strconv.Itoa(t.Position), t.Role, weight, age, t.ApplicationName)
 			continue
 		}
-		holding.add(styleIf(!t.IdleSince.IsZero() && status.Time.Sub(t.IdleSince) > time.Second, caution),
-			pid, t.Queue, t.Key, t.Role, t.ApplicationName, weight, age, display.Age(t.IdleSince, status.Time), t.Query)
+		by := blockedBy[t.PID]
+		for _, lane := range t.Lanes {
+			by = slices.Concat(by, blockedBy[lane])
+		}
+		holding.add(styleIf(len(by) > 0 || !t.IdleSince.IsZero() && status.Time.Sub(t.IdleSince) > time.Second, caution),
+			pid, t.Queue, t.Key, t.Role, t.ApplicationName, weight, age, display.Age(t.IdleSince, status.Time), blocking.Names(by), t.Query)
 	}
 	return holding.lines(), waiting.lines()
+}
+
+// blockers are those in a holder's way that are no holders themselves.
+func blockers(f frame, width int) []line {
+	s := newSection(width, column{"BLOCKER", 0}, column{"ROLE", 80}, column{"APPLICATION", 100}, column{"AGE", 0}, column{"BLOCKED BY", 0}, column{"QUERY", 0})
+	for _, b := range f.blocking {
+		if b.Queue == "" {
+			s.add(alarm, b.Name(), b.Role, b.Application, display.Age(b.Since, f.status.Time), blocking.Names(b.BlockedBy), b.Activity())
+		}
+	}
+	return s.lines()
 }
 
 func bypassers(status pgslots.Status, width int) []line {

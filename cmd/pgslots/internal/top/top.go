@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgslots/pgslots/internal/interrupt"
+	"github.com/pgslots/pgslots/internal/ops/blocking"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
@@ -20,6 +21,7 @@ const readTimeout = 10 * time.Second
 type frame struct {
 	database     string
 	status       pgslots.Status
+	blocking     []blocking.Session
 	destinations []batch.Status
 	err          error
 	// recountAt spaces the counts of backlogs, so that a huge one takes a tenth of a backend's time at most.
@@ -32,6 +34,7 @@ func (f frame) next(ctx context.Context, pool *pgxpool.Pool) frame {
 	status, err := pgslots.ReadStatus(ctx, pool)
 	if err == nil {
 		f.status = status
+		f.blocking, err = blocking.OfHolders(ctx, pool, status.Tickets)
 	}
 	if started := time.Now(); err == nil && started.After(f.recountAt) {
 		f.destinations, err = batch.ReadStatus(ctx, pool)

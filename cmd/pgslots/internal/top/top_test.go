@@ -52,6 +52,18 @@ func TestTheViewShowsWhoIsInTheWayAtAnySize(t *testing.T) {
 	h.Contains(t, picture(t, f.next(t.Context(), pool), 80, 30, 0), "Stale", "1/1")
 }
 
+func TestTheViewShowsWhoBlocksAHolder(t *testing.T) {
+	db := h.NewDB(t)
+	db.Admin.Exec("CREATE TABLE t (); GRANT ALL ON t TO PUBLIC")
+	locker, holder := h.Connect(t, db.DSN).Exec("BEGIN; LOCK t"), db.Hold(db.LimitedRole(1))
+	holder.Start("TABLE t")
+	h.AwaitValue(db.Admin, true, "SELECT pg_blocking_pids($1) <> '{}'", holder.PID)
+	f := frame{}.next(t.Context(), h.Pool(t, db.DSN, 1))
+	h.Check(t, f.err)
+	h.Contains(t, strings.Join(strings.Fields(picture(t, f, 80, 20, 0)), " "),
+		"BLOCKED BY", fmt.Sprint(locker.PID, " TABLE t"), fmt.Sprint("QUERY ", locker.PID), "idle after BEGIN; LOCK t")
+}
+
 func TestUnusedQueuesLeaveTheScreenToThoseInTheWay(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.LimitedRole(1)
