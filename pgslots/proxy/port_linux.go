@@ -9,11 +9,16 @@ import (
 )
 
 // sharing lets a process of the same user listen on the same port.
-var sharing = net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
-	var optionErr error
-	err := raw.Control(func(fd uintptr) { optionErr = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
-	return cmp.Or(err, optionErr)
-}}
+var sharing = func() (config net.ListenConfig) {
+	config.Control = func(_, _ string, raw syscall.RawConn) error {
+		var optionErr error
+		err := raw.Control(func(fd uintptr) { optionErr = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
+		return cmp.Or(err, optionErr)
+	}
+	// Go's default is a multipath listener, which cannot be steered.
+	config.SetMultipathTCP(false)
+	return config
+}()
 
 const canShare = true
 

@@ -202,7 +202,11 @@ func TestASecondCopyTakesOverThePortsAndTheQueue(t *testing.T) {
 
 	second := serve(t, db.DSN, strings.Replace(strings.Replace(policy, "127.0.0.1:0", first.proxy, 1), "127.0.0.1:0", first.site, 1))
 	second.AwaitOutput("another governor has the queue")
+	for range 7 {
+		h.Connect(t, dsn)
+	}
 	waiter := db.WaitIn(h.Connect(t, dsn), "SELECT random()")
+	h.Contains(t, second.Scrape(), "pgslots_proxy_connections 8")
 	h.Check(t, first.Signal(syscall.SIGTERM))
 	first.AwaitOutput("draining")
 	h.Check(t, holder.Exec("COMMIT").Conn.Close(t.Context()))
