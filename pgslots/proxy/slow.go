@@ -174,6 +174,29 @@ func (a *admission) provesQuick() bool {
 	return a.letPass(a.request, verdict, run)
 }
 
+// provesQuickSoon is for a statement that has found the line full. Only a slow one should be refused, so it waits a moment for
+// a run of its shape to end.
+func (a *admission) provesQuickSoon() bool {
+	if a.candidate == nil {
+		return false
+	}
+	patience := time.NewTimer(max(a.route.SlowerThan, time.Second))
+	defer patience.Stop()
+	for !a.provesQuick() {
+		if !a.candidate.IsInDoubt() {
+			return false
+		}
+		select {
+		case <-a.changed:
+		case <-patience.C:
+			return false
+		case <-a.ended:
+			return false
+		}
+	}
+	return true
+}
+
 // note is what a wait says to the doctor.
 func (a *admission) note() string {
 	if a.route.sorts() || a.request.shape.Hash == 0 ||

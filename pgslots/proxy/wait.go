@@ -71,7 +71,8 @@ func (a *admission) waitFailed(err error) error {
 		// Whoever waits for this client does no work meanwhile, so the client works in its stead.
 		a.failure, a.next, a.owes, a.wentAhead = nil, passing, false, true
 		return a.release()
-	case a.request.run != nil && a.failure != nil && a.failure.Code == queryCanceled:
+	case a.request.run != nil && a.failure != nil && a.failure.Code == queryCanceled,
+		a.failure != nil && a.failure.Code == queueFull && !a.lost && a.provesQuickSoon():
 		a.failure, a.next, a.owes, a.asked = nil, unadmitted, false, false
 		return a.release()
 	case a.failure != nil:

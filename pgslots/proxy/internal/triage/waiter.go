@@ -44,6 +44,13 @@ func (w *Waiter) Judge(inLine bool) (Verdict, *Run) {
 	return w.verdict, run
 }
 
+// IsInDoubt says that it is kept back by runs that have yet to end, and not by the times of any that have.
+func (w *Waiter) IsInDoubt() bool {
+	w.triage.mu.Lock()
+	defer w.triage.mu.Unlock()
+	return w.verdict == Follow || w.verdict != Untried && !w.shape.isSlow(w.queue.SlowerThan) && !w.own.isSlow(w.queue.SlowerThan)
+}
+
 // Suspects follows the verdict Check. It gives the backends whose statements make the shape look slow.
 func (w *Waiter) Suspects() (backends []string) {
 	w.triage.mu.Lock()
