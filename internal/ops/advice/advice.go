@@ -161,9 +161,10 @@ func (f *file) serve() {
 		return
 	}
 	calm, goal := f.goal()
-	f.line(1, "# SELECT 1 took %s while least was running. Whenever it takes longer than this, a governor lowers the limit.", calm.Round(10*time.Microsecond))
+	f.line(1, "# SELECT 1 takes %s when nothing is in its way. While it takes longer than this goal, a governor lowers the limit.", calm.Round(10*time.Microsecond))
+	f.line(1, "# Without the floor it may also leave the last slot empty for most of the time, which suits a backfill.")
 	f.line(1, "govern:")
 	for _, name := range f.limited {
-		f.line(2, "%s: {latency: %s}", quoted(name), goal)
+		f.line(2, "%s: {latency: %s, floor: 1}", quoted(name), goal)
 	}
 }

@@ -16,6 +16,8 @@ const (
 	largestLimit = 1000
 	// leastGoal is above the noise of a network.
 	leastGoal = 5 * time.Millisecond
+	// enoughProbes give a median.
+	enoughProbes = 10
 )
 
 func percentile[T any](values []T, percent int, compare func(a, b T) int) T {
@@ -50,11 +52,13 @@ func (w *watch) limit(r *role) int {
 	return min(limit, largestLimit)
 }
 
-// goal gives the probe's usual time while little runs, and a goal well above it. A healthy server meets that as it is.
+// goal gives the probe's usual time while little runs, or else its best, and a goal well above it. A healthy server meets that as it is.
 func (w *watch) goal() (calm, goal time.Duration) {
 	byTime := func(a, b probe) int { return cmp.Compare(a.took, b.took) }
-	byRunning := slices.SortedStableFunc(slices.Values(w.probes), func(a, b probe) int { return a.running - b.running })
-	calm = percentile(byRunning[:(len(byRunning)+3)/4], 50, byTime).took
+	quiet := slices.DeleteFunc(slices.Clone(w.probes), func(p probe) bool { return p.running > 1 })
+	if calm = percentile(w.probes, 0, byTime).took; len(quiet) >= enoughProbes {
+		calm = percentile(quiet, 50, byTime).took
+	}
 	goal = max(4*calm, leastGoal)
 	if !slices.ContainsFunc(slices.Collect(maps.Values(w.roles)), func(r *role) bool { _, crowded := w.typicalCrowd(r); return crowded }) {
 		goal = max(goal, 2*percentile(w.probes, 90, byTime).took)
