@@ -25,16 +25,20 @@ type configurer func(*cli.Command) (*pgx.ConnConfig, error)
 func connectionConfig(cmd *cli.Command) (*pgx.ConnConfig, error) {
 	config, err := plainConfig(cmd)
 	if err == nil {
-		config.AfterConnect = pinSearchPath
+		config.AfterConnect = func(ctx context.Context, conn *pgconn.PgConn) error { return pinSearchPath(ctx, conn, &config.Config) }
 	}
 	return config, err
 }
 
 // pinSearchPath keeps a database's own functions and operators from standing in for built-in ones. Behind a pooler, the setting
 // would stay for other clients.
-func pinSearchPath(ctx context.Context, conn *pgconn.PgConn) error {
-	pin := "SELECT pg_catalog.set_config('search_path', 'pg_catalog', false) WHERE " + admit.OwnSessionExpr(conn)
-	return conn.Exec(ctx, admit.BeginPlain+"; "+pin+"; COMMIT").Close()
+func pinSearchPath(ctx context.Context, conn *pgconn.PgConn, config *pgconn.Config) error {
+	if err := admit.CheckSession(ctx, conn, config); admit.IsShared(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return conn.Exec(ctx, "SET search_path = pg_catalog").Close()
 }
 
 // plainConfig keeps the user's search_path, and sends no query, which the proxy might make wait.

@@ -23,7 +23,7 @@ func governCommand() *cli.Command {
 			"  pgslots govern etl --signal 'SELECT count(*) FROM pg_locks WHERE NOT granted AND relation IS NOT NULL' --below 5",
 		DisableSliceFlagSeparator: true,
 		Flags: []cli.Flag{
-			&cli.IntFlag{Name: "floor", Value: 1, HideDefault: true, Usage: "the lowest `limit` to allow, by default 1; 0 may stop the queue"},
+			&cli.IntFlag{Name: "floor", HideDefault: true, Usage: "the lowest `limit` to allow, by default one slot for a twentieth of the time; 0 may stop the queue"},
 			&cli.StringFlag{Name: "latency", Usage: "keep the 90th percentile of the probe's time below this `duration`"},
 			&cli.StringSliceFlag{Name: "probe", Usage: "the `SQL` to time, by default SELECT 1; a typical web query is better, or several, timed together"},
 			&cli.StringFlag{Name: "replica-lag", Usage: "keep the worst standby's replay lag below this `duration`"},

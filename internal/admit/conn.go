@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -20,9 +18,9 @@ const BeginPlain = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
 // noted is what is known of a connection.
 type noted struct {
-	tracer  pgx.QueryTracer
-	greeted bool
-	direct  *bool
+	tracer      pgx.QueryTracer
+	greeted     bool
+	ownsSession *bool
 }
 
 func notesOn(conn *pgx.Conn) *noted {
@@ -89,38 +87,6 @@ func Naming(ask Asker, queue *string) Asker {
 		*queue = cmp.Or(name, *queue)
 		return value, err
 	}
-}
-
-// BackendExpr gives what IsDirectTo takes.
-const BackendExpr = "pg_catalog.concat(pg_catalog.pg_backend_pid(), ' ', pg_catalog.inet_client_port())"
-
-// IsDirectTo reports whether the server sees a connection as its client does, so that no pooler or proxy is in between.
-// pid is the process id that the login named.
-func IsDirectTo(backend string, pid uint32, conn net.Conn) bool {
-	port := ""
-	if address, isTCP := conn.LocalAddr().(*net.TCPAddr); isTCP {
-		port = strconv.Itoa(address.Port)
-	}
-	return backend == strconv.FormatUint(uint64(pid), 10)+" "+port
-}
-
-// IsDirect asks that once for each connection, which must be idle.
-func IsDirect(ctx context.Context, conn *pgx.Conn) (bool, error) {
-	notes := notesOn(conn)
-	if notes.direct == nil {
-		err := interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error {
-			backend, err := InOwnTransactions(conn)(ctx, nil, BackendExpr)
-			if err == nil {
-				notes.direct = new(IsDirectTo(backend, conn.PgConn().PID(), conn.PgConn().Conn()))
-			}
-			return err
-		})
-		if err != nil {
-			Release(ctx, conn.PgConn(), false)
-			return false, err
-		}
-	}
-	return *notes.direct, nil
 }
 
 // Run runs take, and after an error leaves the connection idle and holding nothing, or else closed.

@@ -92,7 +92,7 @@ func (l *link) register(ctx context.Context) (*pgx.Conn, error) {
 		return nil, err
 	}
 	conn := pooled.Hijack()
-	direct, err := one[bool](ctx, conn, "SELECT "+admit.OwnSessionExpr(conn.PgConn()))
+	direct, err := admit.OwnsSession(ctx, conn)
 	if direct {
 		err = atReadCommitted(ctx, conn, newStatement("SELECT pgslots.batch_register(name, $2) FROM unnest($1::text[]) name", l.consumers, l.destinations))
 		if err == nil {

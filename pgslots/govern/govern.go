@@ -27,7 +27,8 @@ import (
 type Config struct {
 	// Queue must have a limit of at most 1,000, which is the most that the governor allows.
 	Queue string
-	// Floor is the least that the governor allows. With nil it is 1, and 0 lets the governor stop the queue.
+	// Floor is the least that the governor allows. With nil it is one slot for a twentieth of the time, and 0 lets the
+	// governor stop the queue.
 	Floor *int
 
 	// Latency is the goal for the 90th percentile of Probe's time.
@@ -141,11 +142,11 @@ func (c Config) logger() *slog.Logger { return cmp.Or(c.Logger, slog.Default()).
 
 func newGovernor(connection *pgx.ConnConfig, config Config) *governor {
 	g := &governor{
-		Config: config, connection: connection.Copy(), rule: rule.Rule{Floor: 1},
+		Config: config, connection: connection.Copy(), rule: rule.Rule{Floor: rule.LeastShare},
 		log: config.logger(), sensors: config.sensors(),
 	}
 	if config.Floor != nil {
-		g.rule.Floor = *config.Floor
+		g.rule.Floor = float64(*config.Floor)
 	}
 	for _, s := range g.sensors {
 		g.rule.Signals = append(g.rule.Signals, s.signal)

@@ -99,7 +99,7 @@ func (g *governor) takeOffice(ctx context.Context, conn *pgx.Conn) (*office, err
 		return nil, nil
 	}
 	g.report(slog.LevelInfo, "governing", "floor", g.rule.Floor, "configured_limit", q.Limit)
-	return &office{conn: conn, queueID: q.ID, allowed: -1, runaways: map[census.Identity]runaway{}}, nil
+	return &office{conn: conn, queueID: q.ID, runaways: map[census.Identity]runaway{}}, nil
 }
 
 // govern returns nil when it has left office, because the queue can no longer be governed.
@@ -134,20 +134,15 @@ func (g *governor) turn(ctx context.Context, o *office) (inOffice bool, err erro
 		return false, o.leave(ctx)
 	}
 
-	decision, former := g.decide(now, q), o.allowed
-	if err := o.allow(ctx, q.Limit, decision.Limit); err != nil {
+	decision, former := g.decide(now, q, o.pacer.Cycle()), o.allowed
+	if err := o.allow(ctx, q.Limit, decision); err != nil {
 		return false, err
 	}
-	if former < 0 {
-		former = q.Limit
+	change := Change{Queue: g.Queue, From: float64(q.Limit), To: decision.Level(), Reason: decision.Reason}
+	if former != nil {
+		change.From = former.Level()
 	}
-	if decision.Limit != former {
-		g.log.Info("changed the limit", "from", former, "to", decision.Limit, "reason", decision.Reason)
-		if g.OnChange != nil {
-			g.OnChange(Change{g.Queue, float64(former), float64(decision.Limit), decision.Reason})
-		}
-	}
-	g.metrics.noteLimit(former, decision.Limit)
+	g.publish(change)
 	if g.MaxHold > 0 {
 		q.EffectiveLimit = decision.Limit
 		g.endRunaways(ctx, o, q, now.Prospects(), now.Time)
@@ -155,10 +150,21 @@ func (g *governor) turn(ctx context.Context, o *office) (inOffice bool, err erro
 	return true, o.withholdUntil(ctx, next)
 }
 
-func (g *governor) decide(now census.Census, q *census.Queue) rule.Decision {
+func (g *governor) publish(change Change) {
+	g.metrics.noteLimit(change.From, change.To)
+	if change.From == change.To {
+		return
+	}
+	g.log.Info("changed the limit", "from", change.From, "to", change.To, "reason", change.Reason)
+	if g.OnChange != nil {
+		g.OnChange(change)
+	}
+}
+
+func (g *governor) decide(now census.Census, q *census.Queue, cycle time.Duration) rule.Decision {
 	// Not the announced limit, which may have been lifted for the very waiter who is to be judged.
 	q.EffectiveLimit = min(g.rule.Limit, q.Limit)
-	load := rule.Load{Ceiling: q.Limit, Active: q.Active, HeadWeight: headWeight(q, now.Prospects())}
+	load := rule.Load{Ceiling: q.Limit, Active: q.Active, HeadWeight: headWeight(q, now.Prospects()), Cycle: cycle}
 	if len(q.Holders) > 0 {
 		load.HolderAge = now.Time.Sub(q.Holders[len(q.Holders)/2].Since)
 	}

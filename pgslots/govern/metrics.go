@@ -35,7 +35,7 @@ func newMetrics(database, queue string) *metrics {
 	}
 	return &metrics{
 		acting:    prometheus.NewGauge(prometheus.GaugeOpts(options("acting", "Whether this governor has the queue, and does not stand by."))),
-		limit:     gauges("effective_limit", "The limit that the governor allows."),
+		limit:     gauges("effective_limit", "The limit that the governor allows. Below 1, it is one slot for that share of the time."),
 		value:     gauges("signal", "A signal's value: seconds for latency and replica_lag, and +Inf while it fails.", "signal"),
 		goal:      gauges("signal_goal", "What the signal must stay below.", "signal"),
 		healthy:   gauges("signal_healthy", "Whether the signal is below its goal.", "signal"),
@@ -67,9 +67,9 @@ func (m *metrics) standBy() {
 	}
 }
 
-func (m *metrics) noteLimit(former, limit int) {
+func (m *metrics) noteLimit(former, limit float64) {
 	m.acting.Set(1)
-	m.limit.WithLabelValues().Set(float64(limit))
+	m.limit.WithLabelValues().Set(limit)
 	if limit != former {
 		m.changes.WithLabelValues(map[bool]string{true: "up", false: "down"}[limit > former]).Inc()
 	}

@@ -32,7 +32,7 @@ func (c Config) sensors() (sensors []*sensor) {
 	const pause, timeout = 250 * time.Millisecond, 3 * time.Second
 	if c.Latency > 0 {
 		sensors = append(sensors, &sensor{
-			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Seconds: true}, title: "the probe",
+			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Probe: c.Latencies == nil, Seconds: true}, title: "the probe",
 			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe), outside: c.Latencies,
 			setup: "SET default_transaction_read_only = on",
 		})
@@ -40,7 +40,7 @@ func (c Config) sensors() (sensors []*sensor) {
 	if c.ReplicaLag > 0 {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "replica_lag", Goal: c.ReplicaLag.Seconds(), Seconds: true}, title: "the replica lag",
-			pause: pause, timeout: timeout, read: (&lagMeter{roll: roll{log: c.logger()}}).read,
+			pause: pause, timeout: timeout, read: lagReader(&lagMeter{roll: roll{log: c.logger()}}),
 			setup: pinSearchPath,
 		})
 	}
@@ -128,11 +128,14 @@ func (s *sensor) take(ctx context.Context, conn *pgx.Conn) (float64, error) {
 	defer cancel()
 	value, err := s.read(ctx, conn)
 	// A query that opens a transaction must not keep its locks and its snapshot.
+	return value, errors.Join(err, leaveTransaction(ctx, conn))
+}
+
+func leaveTransaction(ctx context.Context, conn *pgx.Conn) (err error) {
 	if !conn.IsClosed() && conn.PgConn().TxStatus() != 'I' {
-		_, undo := conn.Exec(ctx, "ROLLBACK")
-		err = errors.Join(err, undo)
+		_, err = conn.Exec(ctx, "ROLLBACK")
 	}
-	return value, err
+	return err
 }
 
 func timeOf(probe []string) func(context.Context, *pgx.Conn) (float64, error) {

@@ -16,6 +16,8 @@ import (
 // longestAbsence is how long a standby with no replication slot is expected back.
 const longestAbsence = time.Hour
 
+var errNoStandby = errors.New("no standby is connected; connect one, or if there is to be none, govern without the replica lag")
+
 // standby is one that is connected, or else a replication slot that nobody uses, which has no pid.
 type standby struct {
 	pid                 int
@@ -88,7 +90,7 @@ func (r *roll) call(present []standby, now time.Time) error {
 		return false
 	})
 	if len(here) == 0 {
-		missing = append(missing, errors.New("no standby is connected; connect one, or if there is to be none, govern without the replica lag"))
+		missing = append(missing, errNoStandby)
 	}
 	return errors.Join(missing...)
 }

@@ -39,15 +39,11 @@ func (g *governor) connect(ctx context.Context, settings string) (*pgx.Conn, err
 	if err != nil {
 		return nil, err
 	}
-	var direct bool
-	// The sleep makes this work to the proxy, which then takes a slot for it.
-	err = conn.QueryRow(ctx, "SELECT "+admit.OwnSessionExpr(conn.PgConn())+" AND NOT "+admittedSQL+" FROM pg_catalog.pg_sleep(0)").Scan(&direct)
-	switch {
-	case errors.Is(err, context.DeadlineExceeded):
-		err = fmt.Errorf("the first statement got no answer; %w", errIndirect)
-	case err == nil && !direct:
+	if admit.IsProxied(conn.PgConn()) {
 		err = errIndirect
-	case err == nil:
+	} else if err = admit.CheckSession(ctx, conn.PgConn(), &g.connection.Config); errors.Is(err, admit.ErrPooled) {
+		err = errIndirect
+	} else if err == nil {
 		_, err = conn.Exec(ctx, "SET default_transaction_isolation = 'read committed'; "+settings)
 	}
 	if err != nil {
@@ -149,8 +145,8 @@ func (g *governor) checkSensor(ctx context.Context, s *sensor) error {
 		return invalid("it runs up to 50 times a second, and so must change nothing, unless its statements are between BEGIN READ WRITE and COMMIT: %w", err)
 	case code == "42501":
 		return forbidden("%w", err)
-	// Classes 42 and 3F are mistakes in the text, or names that do not exist.
-	case errors.Is(err, errNotOneNumber) || strings.HasPrefix(code, "42") || strings.HasPrefix(code, "3F"):
+	// Classes 42 and 3F are mistakes in the text, or names that do not exist. 0A000 is what the server does not support.
+	case errors.Is(err, errNotOneNumber) || errors.Is(err, errNoLag) || code == "0A000" || strings.HasPrefix(code, "42") || strings.HasPrefix(code, "3F"):
 		return invalid("%w", err)
 	}
 	return nil

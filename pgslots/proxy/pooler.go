@@ -7,8 +7,9 @@ import (
 )
 
 // A slot is a lock of the server's session, so it means nothing behind a pooler that gives each transaction another one. A
-// pooler in session mode does no harm, and nothing in a login tells the two apart. So where the connection is not direct,
-// the proxy marks it, and checks before each wait that it still has the same one to itself.
+// pooler in session mode does no harm, and nothing in a login tells the two apart. The proxy has no password for the trial
+// login of admit.CheckSession. So where the connection is not plain, it marks the backend, and checks before each wait that it still has
+// the same one to itself.
 
 const poolerCure = "Point --upstream at the server itself, or at a pooler in session mode. A hosted service calls that its direct connection. " +
 	"A transaction pooler can go in front of the proxy."
@@ -25,7 +26,7 @@ const (
 
 // backend is the server's process for a session.
 type backend struct {
-	// identity is its answer to admit.BackendExpr. A direct one has no mark.
+	// identity is its answer to admit.BackendExpr. A plain one has no mark.
 	identity, mark string
 	pid            string
 }
@@ -39,7 +40,7 @@ func (b backend) unlessShared(expr string) (_ string, arguments []string) {
 		" IS NULL THEN '" + shared + "' ELSE " + expr + " END", []string{b.mark, b.identity}
 }
 
-// markBackend is for a connection that is not direct.
+// markBackend is for a connection that is not plain.
 func (s *session) markBackend() error {
 	var found rows
 	mark := rand.Text()

@@ -60,7 +60,7 @@ func (s *session) survey() error {
 	err := s.look(statements...)
 	if err == nil && found != nil {
 		s.backend.pid, _, _ = strings.Cut(found.at(1), " ")
-		if s.schema, s.probed = schema(found.at(0)), time.Now(); !admit.IsDirectTo(found.at(1), pid, s.server.conn) {
+		if s.schema, s.probed = schema(found.at(0)), time.Now(); !admit.IsPlain(found.at(1), pid, s.server.conn) {
 			err = s.markBackend()
 		}
 	}
@@ -72,7 +72,7 @@ func (s *session) survey() error {
 	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && slices.Contains(pids, fmt.Sprint(pid)) && !s.proxy.findRoom(s, max(share, 1), pids) {
 		return errNoRoom
 	}
-	if err := s.client.send(encode(&pgproto3.ReadyForQuery{TxStatus: statusIdle})); err != nil {
+	if err := s.client.send(encode(&pgproto3.ParameterStatus{Name: admit.ProxyParameter, Value: "on"}, &pgproto3.ReadyForQuery{TxStatus: statusIdle})); err != nil {
 		return err
 	}
 	return s.enter(unadmitted)

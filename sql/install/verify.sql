@@ -25,8 +25,9 @@ $$;
 
 DO $$
 BEGIN
-    PERFORM set_config('deadlock_timeout', current_setting('deadlock_timeout'), true);
-EXCEPTION WHEN insufficient_privilege THEN
+    IF pgslots._await(NULL, false, NULL) THEN
+        RETURN;
+    END IF;
     RAISE WARNING 'role "%" may not set deadlock_timeout, so hundreds of waiters can stall the server in deadlock checks', current_user
         USING HINT = 'Keep each queue''s max_waiting at 256 or less.' || CASE
             WHEN current_setting('server_version_num')::integer >= 150000

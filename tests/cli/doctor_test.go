@@ -42,7 +42,7 @@ func TestDoctorFindsEachMistakeInTheSetUp(t *testing.T) {
 		{"SELECT pgslots.create_queue('a', 10000), pgslots.create_queue('b', 10000)", "SELECT pgslots.drop_queue('a'), pgslots.drop_queue('b')", "lock_table fault"},
 		{"SELECT pgslots.alter_queue('web', max_waiting => 295)", "SELECT pgslots.alter_queue('web', max_waiting => 10)", "connections fault"},
 		{"SELECT pgslots.alter_queue('web', 150, max_waiting => -1)", "ALTER ROLE web CONNECTION LIMIT 20", "connections fault"},
-		{"ALTER SCHEMA pgslots OWNER TO web", "ALTER SCHEMA pgslots OWNER TO postgres", "deadlock_timeout warning"},
+		{"ALTER FUNCTION pgslots._await OWNER TO web", "ALTER FUNCTION pgslots._await OWNER TO postgres", "deadlock_timeout warning"},
 		{"SELECT pg_advisory_lock(x'7073200000010001'::bigint)", "SELECT pg_advisory_unlock_all()", "foreign_locks fault"},
 		{"SELECT pg_advisory_lock(x'7073000000000007'::bigint)", "SELECT pg_advisory_unlock_all()", "foreign_locks fault"},
 		{"SELECT pgslots.set_role_limit('gone', 1); DROP ROLE gone", "SELECT pgslots.drop_queue('gone')", "dropped_roles warning"},

@@ -31,13 +31,10 @@ func (e *exam) readFacts(ctx context.Context) error {
 		       current_setting('superuser_reserved_connections')::integer + coalesce(current_setting('reserved_connections', true), '0')::integer,
 		       current_setting('max_locks_per_transaction')::integer,
 		       current_setting('max_connections')::integer + current_setting('max_prepared_transactions')::integer,
-		       r.rolname, r.rolsuper, pg_has_role('pg_read_all_stats', 'USAGE')
-		FROM pg_namespace n JOIN pg_roles r ON r.oid = n.nspowner WHERE n.nspname = 'pgslots'`,
+		       r.rolname, pgslots._await(NULL, false, NULL), pg_has_role('pg_read_all_stats', 'USAGE')
+		FROM pg_proc p JOIN pg_roles r ON r.oid = p.proowner WHERE p.oid = 'pgslots._await'::regproc`,
 	).Scan(&s.version, &s.maxConnections, &s.reservedConnections, &s.locksPerTransaction, &s.lockTable, &s.owner, &s.ownerSetsDeadlockTimeout, &s.seesAll)
 	s.lockTable *= s.locksPerTransaction
-	if err == nil && s.version >= 15 {
-		err = e.conn.QueryRow(ctx, "SELECT has_parameter_privilege($1::name, 'deadlock_timeout', 'SET')", s.owner).Scan(&s.ownerSetsDeadlockTimeout)
-	}
 	if err != nil {
 		return err
 	}

@@ -1,26 +1,29 @@
 package rule
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 // failure remembers the limit that was last too high, so that it is tried more and more rarely. Otherwise the tail
 // latency would be that of the tries.
 type failure struct {
 	// limit is 0 for none.
-	limit int
+	limit float64
 	// repeats counts the tries that have failed near it.
 	repeats        int
 	began, nextTry time.Time
 	// usual is the pressure that was seen at usualAt, a limit just below.
 	usual   float64
-	usualAt int
+	usualAt float64
 }
 
-func (f *failure) isNear(limit int) bool {
-	return f.limit > 0 && max(limit-f.limit, f.limit-limit) <= max(f.limit/8, 1)
+func (f *failure) isNear(limit float64) bool {
+	return f.limit > 0 && (math.Abs(limit-f.limit) <= f.limit/8 || below(f.limit) <= limit && limit <= above(f.limit))
 }
 
 // note records a cut from that limit. raised is when it was raised to it, or zero if it was reached by a cut.
-func (f *failure) note(now time.Time, limit int, raised time.Time) {
+func (f *failure) note(now time.Time, limit float64, raised time.Time) {
 	if !f.isNear(limit) {
 		*f = failure{}
 	} else if !raised.IsZero() {
@@ -36,7 +39,7 @@ func (f *failure) ended(now time.Time) {
 }
 
 // compare forgets the failure once the server has clearly more room than it had then.
-func (f *failure) compare(limit int, pressure float64, observed time.Duration) {
+func (f *failure) compare(limit, pressure float64, observed time.Duration) {
 	switch {
 	case f.limit == 0 || observed < closeDwell:
 	case limit != f.usualAt || f.usual == 0:
@@ -47,17 +50,17 @@ func (f *failure) compare(limit int, pressure float64, observed time.Duration) {
 }
 
 // permit says how far a raise from one limit to another may go.
-func (f *failure) permit(now time.Time, from, to int) int {
+func (f *failure) permit(now time.Time, from, to float64) float64 {
 	switch {
 	case from > f.limit && !f.isNear(from):
 		*f = failure{}
 	case to < f.limit:
-	case from+1 < f.limit:
-		return f.limit - 1
+	case above(from) < f.limit:
+		return below(f.limit)
 	case now.Before(f.nextTry):
 		return from
 	case f.limit > 0:
-		return from + 1
+		return above(from)
 	}
 	return to
 }

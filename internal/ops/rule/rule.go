@@ -1,11 +1,14 @@
 // Package rule decides a governed queue's limit. It reads no clock and no server, so simulated servers can test it.
 //
 // It adds a slot while every signal is healthy and someone wants one, and cuts by a fraction when a signal is not.
-// It judges only the readings taken since its last change had its effect.
+// Below one slot, it gives the slot out for a share of the time. It judges only the readings taken since its last change had
+// its effect.
 package rule
 
 import (
+	"cmp"
 	"fmt"
+	"math"
 	"time"
 )
 
@@ -26,21 +29,28 @@ type Load struct {
 	HeadWeight int
 	// HolderAge is the median age of the holders.
 	HolderAge time.Duration
+	// Cycle is the Pacer's.
+	Cycle time.Duration
 }
 
-// Decision is the limit to allow. Reason explains the last change to it.
+// Decision is the limit to allow, and for what share of the time. Reason explains the last change to it.
 type Decision struct {
 	Limit  int
+	Share  float64
 	Reason string
 }
 
+// Level is how many slots that makes on average.
+func (d Decision) Level() float64 { return float64(d.Limit) * d.Share }
+
 // Rule starts at the ceiling.
 type Rule struct {
-	Floor   int
+	// Floor is a whole number, or LeastShare.
+	Floor   float64
 	Signals []*Signal
 
 	Decision
-	ceiling int
+	ceiling float64
 	// since is when the last change had its effect. peak and wanted are the most weight held, and asked for, since then.
 	since        time.Time
 	peak, wanted int
@@ -54,14 +64,15 @@ type Rule struct {
 
 // Step takes in the load, and the signals as they now stand.
 func (r *Rule) Step(now time.Time, load Load) Decision {
-	floor := min(r.Floor, load.Ceiling)
-	if first := r.since.IsZero(); first || load.Ceiling != r.ceiling {
-		limit := max(min(r.Limit, load.Ceiling), floor)
-		if first || r.Limit == r.ceiling && r.cuts == 0 {
-			limit = load.Ceiling
+	ceiling := float64(load.Ceiling)
+	floor := min(r.Floor, ceiling)
+	if first := r.since.IsZero(); first || ceiling != r.ceiling {
+		level := max(min(r.Level(), ceiling), floor)
+		if first || r.Level() == r.ceiling && r.cuts == 0 {
+			level = ceiling
 		}
-		r.ceiling = load.Ceiling
-		r.change(now, limit, fmt.Sprintf("the configured limit is %d", load.Ceiling))
+		r.ceiling = ceiling
+		r.change(now, level, fmt.Sprintf("the configured limit is %d", load.Ceiling))
 	}
 	if r.draining && load.Active <= r.Limit {
 		r.draining = false
@@ -72,23 +83,25 @@ func (r *Rule) Step(now time.Time, load Load) Decision {
 	// Slots change hands between two looks, so a queue with a line counts as full a little early.
 	r.wanted = max(r.wanted, load.Active+max(load.HeadWeight, 1)+min(load.HeadWeight, 1)*r.Limit/4)
 
-	if len(r.Signals) > 0 && now.Sub(r.since) >= shortestDwell {
+	if observed := now.Sub(r.since); len(r.Signals) > 0 && observed >= shortestDwell {
 		switch worst, turning := r.judge(); {
-		case worst.Health == Unhealthy && r.Limit == floor && !r.draining:
+		case observed < min(load.Cycle, memory) && (worst.Health != Unhealthy || worst.signal.Percentile):
+			// The work alone looks worse than the whole, and the rest alone better.
+		case worst.Health == Unhealthy && r.Level() == floor && !r.draining:
 			r.failure = failure{} // The queue is not the cause.
 		case worst.Health == Unhealthy && load.Active <= r.Limit && !turning:
 			r.cut(now, floor, worst)
 		case worst.Health == Healthy || worst.Health == Unsure && worst.pressure < 1:
 			r.cuts = 0
-			r.failure.compare(r.Limit, worst.pressure, now.Sub(r.since))
-			if worst.Health == Healthy && r.wanted > r.Limit && r.Limit < r.ceiling && !turning {
+			r.failure.compare(r.Level(), worst.pressure, observed)
+			if worst.Health == Healthy && float64(r.wanted) > r.Level() && r.Level() < ceiling && !turning {
 				r.raise(now, load, worst)
 			}
 		}
 	}
 
-	if r.Limit > 0 && load.Active == 0 && load.HeadWeight > r.Limit && load.HeadWeight <= r.ceiling {
-		return Decision{load.HeadWeight, fmt.Sprintf("the first in line has a weight of %d, and may run alone", load.HeadWeight)}
+	if r.Limit > 0 && load.Active == 0 && load.HeadWeight > r.Limit && load.HeadWeight <= load.Ceiling {
+		return Decision{load.HeadWeight, r.Share, fmt.Sprintf("the first in line has a weight of %d, and may run alone", load.HeadWeight)}
 	}
 	return r.Decision
 }
@@ -115,37 +128,50 @@ func (r *Rule) judge() (worst Verdict, turning bool) {
 	return worst, turning
 }
 
-// cut goes as far as the signal is over its goal, up to half, and further each time that a cut was not enough.
-func (r *Rule) cut(now time.Time, floor int, cause Verdict) {
-	from := min(r.Limit, max(r.peak, 1))
-	share := max(min(1/cause.pressure, [...]float64{0.95, 0.8, 0.5}[min(r.cuts, 2)]), 0.5)
+// cut goes as far as the signal is over its goal, and further each time that a cut was not enough.
+func (r *Rule) cut(now time.Time, floor float64, cause Verdict) {
+	from := min(r.Level(), float64(max(r.peak, 1)))
+	kept := max(min(1/cause.pressure, [...]float64{0.95, 0.8, 0.5}[min(r.cuts, 2)]), 1/stride(from))
 	r.failure.note(now, from, r.raised)
 	r.cuts, r.raised, r.draining = r.cuts+1, time.Time{}, true
-	r.change(now, max(min(int(float64(from)*share+0.5), from-1), floor), cause.String())
+	r.change(now, max(min(nearest(from*kept), below(from)), floor), cause.String())
+	if r.Limit == 0 {
+		r.failure = failure{} // What even the least share is too much for must pass by itself.
+	}
+}
+
+// stride is the most by which one change divides a level, or multiplies a share.
+func stride(level float64) float64 {
+	if level > 1 {
+		return 2
+	}
+	return 4
 }
 
 func (r *Rule) raise(now time.Time, load Load, worst Verdict) {
 	// Long work can take a while to show what it costs, and a mistake then lasts as long as the work.
 	dwell := min(load.HolderAge/10, longestDwell)
-	if worst.pressure*float64(r.Limit+1) > float64(max(r.Limit, 1)) {
+	from, to := r.Level(), above(r.Level())
+	if worst.pressure*to > cmp.Or(from, to) {
 		dwell = max(dwell, closeDwell)
 	}
 	if now.Sub(r.since) < dwell {
 		return
 	}
 	// One at a time would take minutes to cross a large limit.
-	step := 1
-	if worst.pressure < 0.8 {
-		step = max(r.Limit/8, 1)
+	if from < 1 {
+		to = max(to, nearest(min(max(from, LeastShare)*0.5/max(worst.pressure, 0.5/stride(from)), 1)))
+	} else if worst.pressure < 0.8 {
+		to = max(to, from+math.Floor(from/8))
 	}
-	if limit := r.failure.permit(now, r.Limit, min(r.Limit+step, r.ceiling)); limit > r.Limit {
+	if to = r.failure.permit(now, from, min(to, r.ceiling)); to > from {
 		r.raised = now
-		r.change(now, limit, "the queue is full, and "+worst.String())
+		r.change(now, to, "the queue is full, and "+worst.String())
 	}
 }
 
-func (r *Rule) change(now time.Time, limit int, reason string) {
-	r.Decision = Decision{limit, reason}
+func (r *Rule) change(now time.Time, level float64, reason string) {
+	r.Decision = Decision{int(math.Ceil(level)), min(level, 1), reason}
 	r.restart(now)
 }
 

@@ -16,7 +16,7 @@ type bench struct {
 	now time.Time
 }
 
-func newBench(floor int) *bench {
+func newBench(floor float64) *bench {
 	return &bench{rule.Rule{Floor: floor, Signals: []*rule.Signal{{Name: "it", Goal: 10}}}, time.Unix(1e9, 0)}
 }
 
@@ -45,7 +45,19 @@ func TestItCutsToTheFloorAndClimbsBackByOne(t *testing.T) {
 	b := newBench(0)
 	b.Step(b.now, full(16))
 	expectLimits(t, b.run(10*time.Second, full, always(99.0)), 16, 8, 4, 2, 1, 0)
-	expectLimits(t, b.run(4*time.Second, full, always(0.0)), 1, 2, 3, 4)
+	expectLimits(t, b.run(6*time.Second, full, always(0.0)), 1, 2, 3, 4)
+}
+
+func TestBelowOneSlotItCutsTheShareOfTheTime(t *testing.T) {
+	b := newBench(rule.LeastShare)
+	var levels []float64
+	for _, value := range []float64{99, 99, 99, 99, 99, 0, 0, 0, 0, 0} {
+		b.run(time.Second, always(rule.Load{Ceiling: 16, Active: 1}), always(value))
+		levels = append(levels, b.Level())
+	}
+	if want := []float64{16, 0.3, 0.05, 0.2, 0.8, 1, 2}; !slices.Equal(slices.Compact(levels), want) {
+		t.Fatalf("levels: got %v, want %v", levels, want)
+	}
 }
 
 func TestACutMustShowBeforeTheNext(t *testing.T) {
@@ -79,12 +91,12 @@ func TestTheLimitThatFailedIsTriedMoreAndMoreRarely(t *testing.T) {
 }
 
 func TestAHeavyWaiterRunsAloneUnlessTheQueueIsStopped(t *testing.T) {
-	for floor, want := range map[int]int{1: 5, 0: 0} {
+	for floor, want := range map[float64]int{1: 5, 0: 0} {
 		b := newBench(floor)
 		b.run(10*time.Second, full, always(99.0))
-		expectLimits(t, b.run(time.Second, always(rule.Load{Ceiling: 16, Active: 1, HeadWeight: 5}), always(99.0)), floor)
+		expectLimits(t, b.run(time.Second, always(rule.Load{Ceiling: 16, Active: 1, HeadWeight: 5}), always(99.0)), int(floor))
 		expectLimits(t, b.run(time.Second, always(rule.Load{Ceiling: 16, HeadWeight: 5}), always(99.0)), want)
-		expectLimits(t, b.run(time.Second, always(rule.Load{Ceiling: 16, Active: 5, HeadWeight: 1}), always(99.0)), floor)
+		expectLimits(t, b.run(time.Second, always(rule.Load{Ceiling: 16, Active: 5, HeadWeight: 1}), always(99.0)), int(floor))
 	}
 }
 

@@ -13,8 +13,16 @@ const (
 	memory         = 5 * time.Second
 	enoughReadings = 30
 	fewestReadings = 10
-	// tail is the share of a percentile's readings that may be above the goal.
-	tail = 0.1
+)
+
+// tail is the share of a percentile's readings that may be above the goal.
+type tail float64
+
+const (
+	goalTail tail = 0.1
+	// Where processors are short, a quick statement is either on time or a whole time slice late. A probe, which mostly sleeps,
+	// is then late about half as often as real work.
+	probeTail = goalTail / 2
 )
 
 // Signal is something that must stay below its goal.
@@ -23,6 +31,8 @@ type Signal struct {
 	Goal float64
 	// Percentile judges the 90th percentile of the readings, and not the latest.
 	Percentile bool
+	// Probe says that the readings only stand for the work whose percentile matters.
+	Probe bool
 	// Seconds says that the values are durations.
 	Seconds bool
 
@@ -68,6 +78,8 @@ type Verdict struct {
 	turning bool
 	signal  *Signal
 	err     error
+	// stricter is the 95th percentile, if the probe is held to that.
+	stricter float64
 }
 
 // Judge weighs the readings from that time on.
@@ -81,7 +93,7 @@ func (s *Signal) Judge(since time.Time) Verdict {
 	v := Verdict{Value: latest.Value, signal: s, err: latest.Err}
 	switch {
 	case s.Percentile && latest.Err == nil:
-		v.Value, v.Health = s.judgeTail(readings)
+		return s.judgePercentile(readings)
 	case latest.Value >= s.Goal:
 		v.Health, v.turning = Unhealthy, earliest.Err == nil && s.Goal > 0 && latest.Value < 0.9*earliest.Value
 	default:
@@ -96,27 +108,39 @@ func (s *Signal) Judge(since time.Time) Verdict {
 	return v
 }
 
-// judgeTail gives a verdict only if chance could hardly have put so many readings above the goal, or so few.
-func (s *Signal) judgeTail(readings []Reading) (float64, Health) {
-	values, above := make([]float64, len(readings)), 0.0
+func (s *Signal) judgePercentile(readings []Reading) Verdict {
+	values := make([]float64, len(readings))
 	for i, r := range readings {
-		if values[i] = r.Value; r.Value > s.Goal {
-			above++
-		}
+		values[i] = r.Value
 	}
 	slices.Sort(values)
-	count := float64(len(values))
-	percentile := values[int(math.Ceil(count*(1-tail)))-1]
-	chance := 2 * math.Sqrt(count*tail*(1-tail))
-	// Once waiting would bring no more readings, it errs on the side of the goal.
 	isFull := len(readings) == len(s.readings) && len(readings) >= enoughReadings
-	switch excess := above - count*tail; {
-	case above >= 3 && (excess > chance || isFull && excess > chance/2):
-		return percentile, Unhealthy
-	case excess < -chance || above == 0 && len(readings) >= fewestReadings:
-		return percentile, Healthy
+	v, allowed := Verdict{Value: goalTail.start(values), signal: s}, goalTail
+	// Three in four are hardly slower than the quickest, so the rest are late.
+	if quickest := values[0]; s.Probe && tail(0.25).start(values)-quickest < (s.Goal-quickest)/4 {
+		allowed, v.stricter = probeTail, probeTail.start(values)
 	}
-	return percentile, Unsure
+	v.Health, v.pressure = allowed.judge(values, s.Goal, isFull), allowed.start(values)/s.Goal
+	return v
+}
+
+func (t tail) start(sorted []float64) float64 {
+	return sorted[int(math.Ceil(float64(len(sorted))*float64(1-t)))-1]
+}
+
+// judge gives a verdict only if chance could hardly have put so many values in the tail, or so few. Once they are full, so that
+// waiting would bring no more, it errs on the side of the goal.
+func (t tail) judge(sorted []float64, goal float64, isFull bool) Health {
+	within, _ := slices.BinarySearch(sorted, goal)
+	count, over := float64(len(sorted)), float64(len(sorted)-within)
+	chance := 2 * math.Sqrt(count*float64(t*(1-t)))
+	switch excess := over - count*float64(t); {
+	case over >= 3 && (excess > chance || isFull && excess > chance/2):
+		return Unhealthy
+	case excess < -chance || over == 0 && len(sorted) >= fewestReadings:
+		return Healthy
+	}
+	return Unsure
 }
 
 func (s *Signal) format(value float64) string {
@@ -134,5 +158,9 @@ func (v Verdict) String() string {
 	if v.err != nil {
 		return fmt.Sprintf("%s failed: %v", v.signal.Name, v.err)
 	}
-	return fmt.Sprintf("%s is %s, against a goal of %s", v.signal.Name, v.signal.format(v.Value), v.signal.format(v.signal.Goal))
+	value := v.signal.format(v.Value)
+	if v.stricter > 0 {
+		value += ", and " + v.signal.format(v.stricter) + " at the 95th percentile"
+	}
+	return fmt.Sprintf("%s is %s, against a goal of %s", v.signal.Name, value, v.signal.format(v.signal.Goal))
 }

@@ -100,7 +100,7 @@ func (s *server) run(r *rule.Rule, length time.Duration) outcome {
 }
 
 func latencyRule() *rule.Rule {
-	return &rule.Rule{Floor: 1, Signals: []*rule.Signal{{Name: "latency", Goal: goal, Percentile: true, Seconds: true}}}
+	return &rule.Rule{Floor: 1, Signals: []*rule.Signal{{Name: "latency", Goal: goal, Percentile: true, Probe: true, Seconds: true}}}
 }
 
 // expectNear compares an outcome with what the best fixed limit gives. slack is how far off the mean limit may be.
@@ -110,7 +110,7 @@ func expectNear(t *testing.T, s *server, slack float64, o outcome) {
 	share := o.rate / (float64(best) * s.speed(best))
 	report := fmt.Sprintf("best limit %d; mean %.1f, from %d to %d in %d changes; p90 %.2f of the goal; %.2f of the reports",
 		best, o.meanLimit, o.lowest, o.highest, o.changes, o.p90/goal, share)
-	if t.Log(report); o.p90 > 1.25*goal || share < 0.85 || math.Abs(o.meanLimit-float64(best)) > max(slack*float64(best), 1) {
+	if t.Log(report); o.p90 > 1.15*goal || share < 0.85 || math.Abs(o.meanLimit-float64(best)) > max(slack*float64(best), 1) {
 		t.Error("not near the best fixed limit")
 	}
 }

@@ -154,14 +154,19 @@ $$;
 
 -- Blocks until it has the key, or fails with lock_not_available after that many milliseconds. Hundreds of waiters that each ran
 -- the deadlock detector would stall the server, so this runs as the owner, only to raise deadlock_timeout meanwhile.
-CREATE OR REPLACE FUNCTION pgslots._await(key bigint, exclusive boolean, milliseconds integer) RETURNS void
+-- It says whether it could, also for a NULL key, which takes no lock. Supabase allows that with SET, and not with set_config().
+CREATE OR REPLACE FUNCTION pgslots._await(key bigint, exclusive boolean, milliseconds integer) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 0 AS $$
 DECLARE
     usual text := current_setting('deadlock_timeout');
 BEGIN
-    PERFORM set_config('deadlock_timeout', '24d', true), pgslots._lock_within(key, exclusive, milliseconds), set_config('deadlock_timeout', usual, true);
+    SET LOCAL deadlock_timeout = '24d';
+    PERFORM pgslots._lock_within(key, exclusive, milliseconds);
+    EXECUTE format('SET LOCAL deadlock_timeout = %L', usual);
+    RETURN true;
 EXCEPTION WHEN insufficient_privilege THEN
     PERFORM pgslots._lock_within(key, exclusive, milliseconds);
+    RETURN false;
 END
 $$;
 
