@@ -4,6 +4,7 @@ package sqlscan
 import (
 	"regexp"
 	"strings"
+	"sync"
 )
 
 // Past these bounds, a text counts as work.
@@ -30,6 +31,8 @@ type Text struct {
 	TakesBack bool
 	// Unsettles says that it may change the session's settings, or drop its slot.
 	Unsettles bool
+	// Locks says that it may leave the session an advisory lock.
+	Locks bool
 	// Settings are those that it is seen to make. Resets says that it may change others too.
 	Settings []Setting
 	Resets   bool
@@ -55,7 +58,9 @@ type Options struct {
 }
 
 // Unknown stands for SQL that could be anything.
-func Unknown() *Text { return &Text{Works: true, Opens: true, Unsettles: true, Resets: true} }
+func Unknown() *Text {
+	return &Text{Works: true, Opens: true, Unsettles: true, Resets: true, Locks: true}
+}
 
 // Running stands for work of that shape, whose SQL is not known.
 func Running(shape Shape) *Text { return &Text{Works: true, Parts: []Part{{Shape: shape}}} }
@@ -77,18 +82,20 @@ type scan struct {
 	bodyAt, setConfigs int
 	// Comments from the first working statement on count for more than those before it.
 	comments, earlier comments
-	// room spares a short statement two allocations.
-	room struct {
-		tokens [16]token
-		lists  [2]list
-	}
 }
+
+// scans keeps the slices of those that have been used, since allocating them took much of the time.
+var scans = sync.Pool{New: func() any { return new(scan) }}
 
 // Read takes time in proportion to the text, and keeps no reference to it.
 func Read(source []byte, options Options) *Text {
 	l := newLexer(source, options.Backslashes)
-	s := &scan{source: source, doubt: options.Unsure && strings.Contains(l.lower, `\`)}
-	s.tokens, s.shaper.outer, s.Parts = s.room.tokens[:0], s.room.lists[:0], make([]Part, 0, 1)
+	s := scans.Get().(*scan)
+	*s = scan{source: source, doubt: options.Unsure && strings.Contains(l.lower, `\`),
+		tokens: s.tokens[:0], shaper: shaper{outer: s.shaper.outer[:0]}, comments: s.comments[:0]}
+	if len(source) <= maxBody {
+		defer scans.Put(s)
+	}
 	for t, found := l.next(); found; t, found = l.next() {
 		s.take(t)
 	}
@@ -108,6 +115,7 @@ func Read(source []byte, options Options) *Text {
 	setConfigs := strings.Count(l.lower, "set_config")
 	text.Resets = text.Resets || options.Cut || setConfigs > s.setConfigs
 	text.Unsettles = text.Unsettles || setConfigs > 0 || strings.Contains(l.lower, "advisory_unlock")
+	text.Locks = strings.Contains(l.lower, "advisory_lock")
 	if strings.Contains(l.lower, "slot_") {
 		text.Unsettles = text.Unsettles || strings.Contains(l.lower, "slot_release") || strings.Contains(l.lower, "slot_unreserve")
 		text.Acquires = acquiring.MatchString(l.lower)
@@ -210,7 +218,7 @@ func (s *scan) endStatement() {
 	for _, c := range s.comments {
 		s.earlier.add(c)
 	}
-	s.comments = nil
+	s.comments = s.comments[:0]
 }
 
 var (

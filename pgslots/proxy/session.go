@@ -30,8 +30,9 @@ type session struct {
 	ending  sync.Once
 	// helpers are the goroutines besides the client's.
 	helpers sync.WaitGroup
-	// hasRoom says that it counts among the server's connections. The proxy's mu guards it.
-	hasRoom bool
+	opened  time.Time
+	// roomFor is its backend's process id, once that counts among the server's connections. The proxy's mu guards it.
+	roomFor string
 
 	// After the survey, only the client's goroutine uses these.
 	schema  schema
@@ -58,6 +59,8 @@ type session struct {
 	condition *route
 	// wary says that the latest new shape was slow, and terminated that the client has said goodbye.
 	wary, terminated bool
+	// hasLocked says that it may have an advisory lock between transactions.
+	hasLocked bool
 	// keptBack says that a message of the client's has yet to be forwarded, and canceled that it should not be.
 	keptBack, canceled bool
 	// keepalives says that the server's session has them.
@@ -68,7 +71,7 @@ type session struct {
 func newSession(p *proxy, hello *hello, server *wire) *session {
 	return &session{
 		proxy: p, hello: hello, client: newWire(hello.conn), server: server, tagNames: map[string]bool{},
-		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query},
+		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query}, opened: time.Now(),
 		prepared: preparedStatements{byName: map[string]*prepared{}}, watch: stopwatch{open: map[string]*timing{}},
 		account: sqlscan.Mix(sqlscan.Hash(hello.database), sqlscan.Hash(hello.role)), tally: &tally{statements: p.statements, who: hello.account()},
 	}

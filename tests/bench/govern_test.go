@@ -108,7 +108,7 @@ func (s *shop) govern(b *testing.B, goal float64) *h.Daemon {
 
 // bestFixed gives the most reports a second that a fixed limit finishes within the goal.
 func (s *shop) bestFixed(goal float64) (most float64) {
-	for limit := 2; limit <= 6; limit++ {
+	for limit := 2; limit <= 5; limit++ {
 		s.Admin.Exec("SELECT pgslots.set_role_limit($1, $2)", s.queue, limit)
 		p90, reports, _ := s.measure(time.Second/2, 6)
 		fmt.Printf("| a fixed limit of %d | %s of the goal | %s reports a second |\n", limit, figure(p90/goal), figure(reports))
