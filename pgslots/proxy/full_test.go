@@ -15,7 +15,7 @@ func TestAFullLineRefusesNoStatementWhoseTrialProvesQuick(t *testing.T) {
 	trial, client := s.startRunning("SELECT busy(1)"), s.client()
 	result := client.Start("SELECT busy(0)")
 	h.Await(t, "the server's refusal", true, func() bool {
-		return len(result) > 0 || h.Value[bool](s.Admin, "SELECT state LIKE 'idle%' AND query LIKE '-- SELECT busy(0)%' FROM pg_stat_activity WHERE pid = $1", client.PID)
+		return len(result) > 0 || h.Value[bool](s.Admin, "SELECT state = 'idle' AND query = 'ROLLBACK' FROM pg_stat_activity WHERE pid = $1", client.PID)
 	})
 	open()
 	trial.Admitted()

@@ -100,14 +100,16 @@ func BenchmarkAdvice(b *testing.B) {
 	report := func() string { return sumUp(100_000) }
 	ofTenant := func(tenant, rows int) string { return fmt.Sprintf("/*tenant='%d'*/ %s", tenant, sumUp(rows)) }
 	for _, c := range []struct {
-		name        string
-		twoRoles    bool
-		quick, slow callers
+		name string
+		// proxied puts a proxy with no policy in the way at first, to tell the cost of the advice from that of the hop.
+		twoRoles, proxied bool
+		quick, slow       callers
 	}{
-		{"Mixed", false, callers{sql: lookUp}, callers{clients: 32, sql: report}},
-		{"BI", true, callers{sql: lookUp}, callers{clients: 32, sql: report}},
-		{"Tenants", false, callers{sql: func() string { return ofTenant(1+rand.N(20), 20) }}, callers{clients: 32, sql: func() string { return ofTenant(0, 100_000) }}},
-		{"Healthy", false, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: report}},
+		{"Mixed", false, false, callers{sql: lookUp}, callers{clients: 32, sql: report}},
+		{"BI", true, false, callers{sql: lookUp}, callers{clients: 32, sql: report}},
+		{"Tenants", false, false, callers{sql: func() string { return ofTenant(1+rand.N(20), 20) }}, callers{clients: 32, sql: func() string { return ofTenant(0, 100_000) }}},
+		{"HealthyBehindAProxy", false, true, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: report}},
+		{"Healthy", false, false, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: report}},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			c.quick.dsn, c.quick.clients, c.quick.pause = db.Role("web").DSN, 4, 5*time.Millisecond
@@ -116,7 +118,12 @@ func BenchmarkAdvice(b *testing.B) {
 			}
 			db.Admin.Exec("SELECT 1")
 			var advice string
-			before := drive(b, func(dsn string) string { return dsn }, time.Second, func() {
+			via := func(dsn string) string { return dsn }
+			if c.proxied {
+				bare := h.StartProxy(b, db.DSN).Address
+				via = func(dsn string) string { return h.Via(b, bare, dsn) }
+			}
+			before := drive(b, via, time.Second, func() {
 				advice = h.Succeed(b, h.CLI(b, nil, "advise", "--duration", fmt.Sprint(seconds, "s"), "--dsn", db.DSN)).Stdout
 			}, c.quick, c.slow)
 			b.Log(advice)
