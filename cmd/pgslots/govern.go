@@ -18,7 +18,8 @@ func governCommand() *cli.Command {
 	return &cli.Command{
 		Name: "govern", ArgsUsage: "QUEUE", Usage: "tune a queue's limit to keep a latency, the replica lag or any number healthy",
 		Description: "It keeps the effective limit between the floor and the queue's own limit, which is back when it stops. Signals can be combined.\n" +
-			"A second governor of the same queue stands by. Connect it to the server itself, not through a pooler.\n\n" +
+			"A second governor of the same queue stands by. Connect it to the server itself, not through a pooler.\n" +
+			"If waiters fill your application's own pool, the probe sees nothing wrong; give the queue a smaller --max-waiting.\n\n" +
 			"Example:\n  pgslots govern reports --latency 10ms --max-hold 30min\n  pgslots govern backfill --floor 0 --replica-lag 5s\n" +
 			"  pgslots govern etl --signal 'SELECT count(*) FROM pg_locks WHERE NOT granted AND relation IS NOT NULL' --below 5",
 		DisableSliceFlagSeparator: true,

@@ -31,6 +31,8 @@ const (
 	trialTimeout = 5 * time.Second
 	// exitTimeout is how long a backend may outlive its client.
 	exitTimeout = 2 * time.Second
+	// verdictLife spares a pool a trial for each connection, and lets a server that was only slow have another.
+	verdictLife = time.Minute
 )
 
 var (
@@ -73,6 +75,7 @@ func CheckSession(ctx context.Context, conn *pgconn.PgConn, config *pgconn.Confi
 	// A pooler that came to stand at the same address would pass for a gateway that makes ids up, so that is tried each time.
 	if err = tryLogin(ctx, conn, config); errors.Is(err, ErrPooled) || err == nil && isNamed {
 		verdicts.Store(endpoint, err)
+		time.AfterFunc(verdictLife, func() { verdicts.Delete(endpoint) })
 	}
 	return err
 }

@@ -41,12 +41,16 @@ func (g Gateway) Before(t T, dsn string) string {
 			running.Go(func() { g.toClient(server, client) })
 		}
 	})
-	return "sslmode=disable " + Via(t, listener.Addr().String(), dsn)
+	return Via(t, listener.Addr().String(), dsn)
 }
 
 func (g Gateway) toServer(client, server net.Conn) {
-	const cancelRequest = 80877102
+	const cancelRequest, tlsRequest = 80877102, 80877103
 	message := readMessage(client, 0)
+	if message != nil && binary.BigEndian.Uint32(message[4:]) == tlsRequest {
+		_, _ = client.Write([]byte("N"))
+		message = readMessage(client, 0)
+	}
 	if message != nil && binary.BigEndian.Uint32(message[4:]) == cancelRequest {
 		g.swapPID(message[8:])
 	}
