@@ -87,7 +87,7 @@ func (s *server) load(ctx context.Context) (*policyFile, error) {
 		return nil, err
 	}
 	if len(f.sections) == 0 {
-		return nil, errors.New("the file has nothing to run; add a section such as\nserve:\n  proxy:\n  monitor:\n  guard:")
+		return nil, errors.New(`the file has nothing to run; add a line such as "serve: {proxy: {}, monitor: {}, guard: {}}"`)
 	}
 	if p := f.sections["proxy"]; p != nil {
 		if p.Values["upstream"] == nil {

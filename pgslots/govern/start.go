@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
@@ -63,9 +62,7 @@ func disconnect(ctx context.Context, conn *pgx.Conn) {
 func (g *governor) awaitServer(ctx context.Context) error {
 	for {
 		err := g.checkServer(ctx)
-		_, unconnected := errors.AsType[*pgconn.ConnectError](err)
-		// The server's own refusals last, unless it is starting or stopping, or is out of connections.
-		if code := pgcall.SQLState(err); !unconnected || code != "" && code != "57P03" && code != "53300" {
+		if !pgcall.IsAway(err) {
 			return err
 		}
 		g.report(slog.LevelWarn, "cannot reach the server; trying again", "error", err)

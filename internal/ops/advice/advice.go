@@ -24,7 +24,7 @@ const shapesShown = 5
 // file is a policy that is being written. It is text, since most of it is comments.
 type file struct {
 	*watch
-	strings.Builder
+	text strings.Builder
 	// connections is how many the proxy lets the server have.
 	connections int
 	queues      []pgslots.Queue
@@ -66,12 +66,12 @@ func Advise(ctx context.Context, conn *pgx.Conn, length time.Duration) (string, 
 		f.role(name, f.roles[name])
 	}
 	f.serve()
-	return f.String(), nil
+	return f.text.String(), nil
 }
 
 // line keeps users' text on its line.
 func (f *file) line(depth int, format string, args ...any) {
-	f.WriteString(strings.Repeat("  ", depth) + display.Text(fmt.Sprintf(format, args...)) + "\n")
+	f.text.WriteString(strings.Repeat("  ", depth) + display.Text(fmt.Sprintf(format, args...)) + "\n")
 }
 
 var plainName = regexp.MustCompile(`^[a-z_][a-z0-9_]*$`)

@@ -1,6 +1,7 @@
 package advice
 
 import (
+	"encoding/hex"
 	"regexp"
 	"time"
 
@@ -77,7 +78,8 @@ type statement struct {
 
 // begin takes a statement that is seen for the first time, and the one before it on its connection, if any.
 func (r *role) begin(b backend, before *statement) *statement {
-	s, text := &statement{role: r}, sqlscan.Read(b.Query, sqlscan.Options{Cut: b.IsCut})
+	query, _ := hex.DecodeString(b.Query)
+	s, text := &statement{role: r}, sqlscan.Read(query, sqlscan.Options{Cut: b.IsCut})
 	r.noteKeys(b.Application, text)
 	// A busy connection is seldom seen idle, but its next statement shows that the last one has ended.
 	if before != nil && before.IsActive && b.Started-before.Started <= slowTime {

@@ -18,7 +18,7 @@ const (
 	pausePerCost  = 20
 	speedInterval = time.Second
 
-	activitySQL = `SELECT pid, usename, application_name, convert_to(query, getdatabaseencoding()),
+	activitySQL = `SELECT pid, usename, application_name, encode(convert_to(query, getdatabaseencoding()), 'hex'),
 			octet_length(query) + 4 >= pg_size_bytes(current_setting('track_activity_query_size')),
 			state = 'active', xact_start IS NOT NULL, coalesce(wait_event_type, ''),
 			(extract(epoch FROM coalesce(query_start, backend_start)) * 1e9)::bigint,
@@ -37,10 +37,11 @@ const (
 type backend struct {
 	PID               int
 	Role, Application string
-	Query             []byte
-	IsCut             bool
-	IsActive, IsOpen  bool
-	WaitsFor          string
+	// Query is in hex, since it need not be valid in any encoding.
+	Query            string
+	IsCut            bool
+	IsActive, IsOpen bool
+	WaitsFor         string
 	// Until is when the statement ended, or else the time of the sample.
 	Started, Until, Sampled time.Duration
 }
