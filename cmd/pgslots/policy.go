@@ -12,22 +12,27 @@ import (
 	"github.com/pgslots/pgslots/internal/ops/policy"
 )
 
+func pruneFlag() cli.Flag {
+	return &cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and return other settings to their defaults"}
+}
+
 func applyCommand() *cli.Command {
 	return &cli.Command{
 		Name: "apply", ArgsUsage: "FILE", Usage: "make the database match a policy file, in one transaction",
-		Description: "FILE is YAML with roles, queues and destinations, or - for standard input. Without --prune, what it leaves out stays.\n\n" +
+		Description: "FILE is YAML with roles, queues and destinations, or - for standard input. Without --prune, what it leaves out stays.\n" +
+			"A file with a serve section is applied as \"pgslots serve\" does it: its queues get the default of each setting that they leave out.\n\n" +
 			"Example:\n  pgslots apply policy.yaml --dry-run",
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "dry-run", Usage: "print the difference, and change nothing"},
-			&cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and return other settings to their defaults"},
+			pruneFlag(),
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
-			want, err := readFile(ctx, argument(cmd, 0), policy.Read)
+			want, err := readFile(ctx, argument(cmd, 0), readPolicy)
 			if err != nil {
 				return err
 			}
 			return connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-				changes, err := policy.Apply(ctx, conn, want, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune")})
+				changes, err := policy.Apply(ctx, conn, want.Policy, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune"), Check: want.checkQueues})
 				if err != nil {
 					return err
 				}
@@ -54,23 +59,6 @@ func exportCommand() *cli.Command {
 		Description: "Example:\n  pgslots export > policy.yaml",
 		Action: connected(func(ctx context.Context, _ *cli.Command, conn *pgx.Conn) error {
 			return policy.Export(ctx, conn, os.Stdout)
-		}),
-	}
-}
-
-func adviseCommand() *cli.Command {
-	return &cli.Command{
-		Name: "advise", Usage: "watch each role's concurrency, and print a policy file to start from",
-		Description: "It needs pg_read_all_stats, and works with or without pgslots installed. Ctrl-C ends the watch early.\n\n" +
-			"Example:\n  pgslots advise --duration 10min > policy.yaml",
-		Flags: []cli.Flag{&cli.StringFlag{Name: "duration", Value: "1min", Usage: "the `duration` of the watch"}},
-		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			length, err := positiveDuration(cmd, "duration")
-			if err != nil {
-				return err
-			}
-			fmt.Fprintf(os.Stderr, "Watching for %s; Ctrl-C ends it early.\n", display.Timeout(length))
-			return policy.Advise(ctx, conn, length, os.Stdout)
 		}),
 	}
 }

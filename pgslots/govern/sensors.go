@@ -24,21 +24,23 @@ type sensor struct {
 	setup          string
 	pause, timeout time.Duration
 	read           func(context.Context, *pgx.Conn) (float64, error)
+	// outside, if set, takes the place of read for as long as it has something to say.
+	outside *Latencies
 }
 
 func (c Config) sensors() (sensors []*sensor) {
 	const pause, timeout = 250 * time.Millisecond, 3 * time.Second
 	if c.Latency > 0 {
 		sensors = append(sensors, &sensor{
-			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Seconds: true}, title: "the probe",
-			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe),
+			signal: &rule.Signal{Name: "latency", Goal: c.Latency.Seconds(), Percentile: true, Probe: c.Latencies == nil, Seconds: true}, title: "the probe",
+			pause: 18 * time.Millisecond, timeout: max(4*c.Latency, time.Second), read: timeOf(c.Probe), outside: c.Latencies,
 			setup: "SET default_transaction_read_only = on",
 		})
 	}
 	if c.ReplicaLag > 0 {
 		sensors = append(sensors, &sensor{
 			signal: &rule.Signal{Name: "replica_lag", Goal: c.ReplicaLag.Seconds(), Seconds: true}, title: "the replica lag",
-			pause: pause, timeout: timeout, read: (&lagMeter{roll: roll{log: c.logger()}}).read,
+			pause: pause, timeout: timeout, read: lagReader(&lagMeter{roll: roll{log: c.logger()}}),
 			setup: pinSearchPath,
 		})
 	}
@@ -65,10 +67,14 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 			disconnect(ctx, conn)
 		}
 	}()
+	if s.outside != nil {
+		s.outside.take() // These are from before the governor took office.
+	}
 	quickest := s.timeout
 	// complained is when the failure that still lasts was last logged.
 	var complained time.Time
 	for {
+		g.listen(ctx, s)
 		var value float64
 		var err error
 		if conn == nil || conn.IsClosed() {
@@ -92,12 +98,29 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 			complained = time.Time{}
 			g.log.Info("a signal works again", "signal", s.signal.Name)
 		}
-		g.readings.Lock()
-		s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
-		g.readings.Unlock()
+		g.note(s, value, err)
 		// Uneven pauses cannot fall into step with a periodic load.
 		interrupt.Sleep(ctx, pause/2+rand.N(pause)) //nolint:gosec // no secret
 	}
+}
+
+// listen takes the readings from outside, and returns once they have fallen silent.
+func (g *governor) listen(ctx context.Context, s *sensor) {
+	for heard := (time.Time{}); s.outside != nil; {
+		for _, took := range s.outside.take() {
+			heard = time.Now()
+			g.note(s, took.Seconds(), nil)
+		}
+		if time.Since(heard) > longestSilence || !interrupt.Sleep(ctx, s.pause) {
+			return
+		}
+	}
+}
+
+func (g *governor) note(s *sensor, value float64, err error) {
+	g.readings.Lock()
+	defer g.readings.Unlock()
+	s.signal.Note(rule.Reading{At: time.Now(), Value: value, Err: err})
 }
 
 func (s *sensor) take(ctx context.Context, conn *pgx.Conn) (float64, error) {
@@ -105,11 +128,14 @@ func (s *sensor) take(ctx context.Context, conn *pgx.Conn) (float64, error) {
 	defer cancel()
 	value, err := s.read(ctx, conn)
 	// A query that opens a transaction must not keep its locks and its snapshot.
+	return value, errors.Join(err, leaveTransaction(ctx, conn))
+}
+
+func leaveTransaction(ctx context.Context, conn *pgx.Conn) (err error) {
 	if !conn.IsClosed() && conn.PgConn().TxStatus() != 'I' {
-		_, undo := conn.Exec(ctx, "ROLLBACK")
-		err = errors.Join(err, undo)
+		_, err = conn.Exec(ctx, "ROLLBACK")
 	}
-	return value, err
+	return err
 }
 
 func timeOf(probe []string) func(context.Context, *pgx.Conn) (float64, error) {

@@ -96,7 +96,7 @@ func (s *session) startRun(r *request) (*triage.Run, *triage.Queue) {
 		return run, &in.Queue
 	case !r.text.Works && r.mayBeSlow():
 		return s.proxy.triage.Start(triage.Statement{Shape: r.shape, Account: s.account}, harmless), harmless
-	case !r.text.Works && !r.isWork || !in.limits:
+	case !r.text.Works && !r.isWork || !in.limits && (s.proxy.QuickTimes == nil || !s.proxy.QuickTimes.Wanted()):
 		return nil, nil
 	case in.sorts():
 		return s.proxy.triage.Start(s.describe(r, in), &in.Queue), &in.Queue
@@ -110,6 +110,9 @@ func (s *session) learn(t *timing) {
 	slow, changed := t.run.End(took)
 	if t.run.First {
 		s.wary = took > t.queue.SlowerThan
+	}
+	if s.proxy.QuickTimes != nil && !slow && !t.run.First && t.queue != harmless {
+		s.proxy.QuickTimes.Observe(s.hello.database, took)
 	}
 	if changed && t.queue != unsorted {
 		go s.logShape(t.text, s.tenantOf(t.text, s.lastRoute(t.text)), slow, took)
@@ -170,6 +173,29 @@ func (a *admission) provesQuick() bool {
 	}
 	verdict, run := a.candidate.Judge()
 	return a.letPass(a.request, verdict, run)
+}
+
+// provesQuickSoon is for a statement that has found the line full. Only a slow one should be refused, so it waits a moment for
+// a run of its shape to end.
+func (a *admission) provesQuickSoon() bool {
+	if a.candidate == nil {
+		return false
+	}
+	patience := time.NewTimer(max(a.route.SlowerThan, time.Second))
+	defer patience.Stop()
+	for !a.provesQuick() {
+		if !a.candidate.IsInDoubt() {
+			return false
+		}
+		select {
+		case <-a.changed:
+		case <-patience.C:
+			return false
+		case <-a.ended:
+			return false
+		}
+	}
+	return true
 }
 
 // note is what a wait says to the doctor.

@@ -3,7 +3,6 @@ package proxy
 import (
 	"encoding/binary"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -15,6 +14,10 @@ import (
 
 var errNoRoom = refuse(tooManyConnections, "Try again later, or raise the server's max_connections, or give the proxy --max-connections.",
 	"the server's last tenth of connections is kept for others")
+
+// backendAgeSQL gives seconds.
+const backendAgeSQL = "SELECT pg_catalog.date_part('epoch', pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) backend_start)" +
+	" FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())"
 
 // startSurvey keeps back the ReadyForQuery that ends a login, so that the survey can still refuse it.
 func (s *session) startSurvey(h header) error {
@@ -52,24 +55,26 @@ func (s *session) survey() error {
 	s.mu.Lock()
 	pid := announcedPID(s.login.cancelKey)
 	s.mu.Unlock()
-	var found, connections rows
+	var found, connections, age rows
 	statements := []statement{{sql: schemaSQL + ", " + admit.BackendExpr, into: &found}}
 	if s.proxy.MaxConnections == 0 {
-		statements = append(statements, statement{sql: connectionsSQL, into: &connections})
+		statements = append(statements, statement{sql: connectionsSQL, into: &connections}, statement{sql: backendAgeSQL, into: &age})
 	}
 	err := s.look(statements...)
 	if err == nil && found != nil {
 		s.backend.pid, _, _ = strings.Cut(found.at(1), " ")
-		if s.schema, s.probed = schema(found.at(0)), time.Now(); !admit.IsDirectTo(found.at(1), pid, s.server.conn) {
+		if s.schema, s.probed = schema(found.at(0)), time.Now(); !admit.IsPlain(found.at(1), pid, s.server.conn) {
 			err = s.markBackend()
 		}
 	}
 	if err != nil {
 		return err
 	}
-	// A pooler, whose logins name no process of the server's, bounds the connections itself.
-	pids := strings.Fields(connections.at(1))
-	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && slices.Contains(pids, fmt.Sprint(pid)) && !s.proxy.findRoom(s, max(share, 1), pids) {
+	// A login that gets an older backend costs the server no connection: a pooler bounds those itself.
+	seconds, unknown := strconv.ParseFloat(age.at(0), 64)
+	isNamed := s.backend.pid == fmt.Sprint(pid)
+	isNew := isNamed || unknown == nil && seconds <= time.Since(s.opened).Seconds()
+	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && isNew && !s.proxy.findRoom(s, max(share, 1), strings.Fields(connections.at(1)), isNamed) {
 		return errNoRoom
 	}
 	// A backend's first call takes some milliseconds, which a pool that connects ahead of time can spare its first request.
@@ -78,7 +83,7 @@ func (s *session) survey() error {
 			return err
 		}
 	}
-	if err := s.client.send(encode(&pgproto3.ReadyForQuery{TxStatus: statusIdle})); err != nil {
+	if err := s.client.send(encode(&pgproto3.ParameterStatus{Name: admit.ProxyParameter, Value: "on"}, &pgproto3.ReadyForQuery{TxStatus: statusIdle})); err != nil {
 		return err
 	}
 	return s.enter(unadmitted)
@@ -86,21 +91,29 @@ func (s *session) survey() error {
 
 // findRoom takes the connections that the server may have, and the process ids of those that it has. Logins that this proxy
 // has yet to decide do not count, or all of a burst would refuse each other.
-func (p *proxy) findRoom(s *session, share int64, pids []string) bool {
+func (p *proxy) findRoom(s *session, share int64, pids []string, areNamed bool) bool {
 	p.capacity.Store(min(share, defaultMaxConnections))
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	own, used := make(map[string]bool, len(p.sessions)), int64(0)
+	own, used, others := make(map[string]bool, len(p.sessions)), int64(0), int64(0)
 	for key, session := range p.sessions {
-		if own[fmt.Sprint(announcedPID(key))] = true; session.hasRoom {
+		switch {
+		case session.roomFor != "":
+			own[session.roomFor] = true
 			used++
+		case areNamed:
+			own[fmt.Sprint(announcedPID(key))] = true
+		default:
+			others-- // It is one of the pids, though its login has not said which.
 		}
 	}
 	for _, pid := range pids {
 		if !own[pid] {
-			used++
+			others++
 		}
 	}
-	s.hasRoom = used < share
-	return s.hasRoom
+	if used+max(others, 0) < share {
+		s.roomFor = s.backend.pid
+	}
+	return s.roomFor != ""
 }
