@@ -30,7 +30,6 @@ type session struct {
 	ending  sync.Once
 	// helpers are the goroutines besides the client's.
 	helpers sync.WaitGroup
-	opened  time.Time
 	// roomFor is its backend's process id, once that counts among the server's connections. The proxy's mu guards it.
 	roomFor string
 
@@ -71,7 +70,7 @@ type session struct {
 func newSession(p *proxy, hello *hello, server *wire) *session {
 	return &session{
 		proxy: p, hello: hello, client: newWire(hello.conn), server: server, tagNames: map[string]bool{},
-		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query}, opened: time.Now(),
+		changed: make(chan struct{}, 1), ended: make(chan struct{}), exchange: exchange{awaited: query},
 		prepared: preparedStatements{byName: map[string]*prepared{}}, watch: stopwatch{open: map[string]*timing{}},
 		account: sqlscan.Mix(sqlscan.Hash(hello.database), sqlscan.Hash(hello.role)), tally: &tally{statements: p.statements, who: hello.account()},
 	}

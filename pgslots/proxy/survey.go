@@ -70,10 +70,10 @@ func (s *session) survey() error {
 	if err != nil {
 		return err
 	}
-	// A login that gets an older backend costs the server no connection: a pooler bounds those itself.
+	// A login that gets a backend older than itself costs the server no connection: a pooler bounds those itself.
 	seconds, unknown := strconv.ParseFloat(age.at(0), 64)
 	isNamed := s.backend.pid == fmt.Sprint(pid)
-	isNew := isNamed || unknown == nil && seconds <= time.Since(s.opened).Seconds()
+	isNew := isNamed || unknown == nil && seconds <= (s.proxy.LoginTimeout-time.Until(s.hello.deadline)).Seconds()
 	if share, err := strconv.ParseInt(connections.at(0), 10, 64); err == nil && isNew && !s.proxy.findRoom(s, max(share, 1), strings.Fields(connections.at(1)), isNamed) {
 		return errNoRoom
 	}
