@@ -31,7 +31,7 @@ type Settings struct {
 	IdleTimeout *time.Duration
 	// Observe lets everyone through, and shows in the status who would have waited.
 	Observe *bool
-	// KeyFrom names the setting whose values take turns in the queue, such as "app.tenant". Empty is none.
+	// KeyFrom names the setting whose values share the queue fairly, such as "app.tenant". Empty is none.
 	KeyFrom *string
 	// KeyLimit is the most weight that one key holds, and KeyMaxWaiting the most waiters that it has. Without KeyFrom,
 	// either makes the queue read Options.Key.

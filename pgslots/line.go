@@ -15,7 +15,8 @@ import (
 // queue's own timeout and max_waiting do not apply behind them. Bound that part with LineConfig.MaxWaiting, and with
 // Options.Timeout or the context.
 //
-// Goroutines with different values of Options.Key take turns. Each key has a front of its own, for LineConfig.FrontKeys keys at a time.
+// Each value of Options.Key has a front of its own, so that the database can share the slots among the keys. Beyond
+// LineConfig.FrontKeys keys, they take turns at having one.
 type Line struct {
 	config LineConfig
 	// plainPools notes, for each pool that was asked for a turn, whether it can give one.
@@ -26,8 +27,10 @@ type Line struct {
 	keys   map[string]*keyInLine
 	// order has the keys whose goroutines wait, the next to go first.
 	order list.List
-	// atFront counts the keys that have a goroutine in the database.
+	// atFront counts the keys that have a goroutine in the database, apart from the guest.
 	atFront int
+	// guest has the front that is kept for a key that has just come, and so probably holds nothing.
+	guest *keyInLine
 }
 
 // LineConfig describes a Line. The zero value has a front of one and no bounds.
@@ -35,11 +38,12 @@ type LineConfig struct {
 	// Front is how many goroutines go to the database at once; less than 1 counts as 1. With 1 they are admitted in exactly
 	// their order, at most one per round trip. With more, those at the front together may pass each other.
 	Front int
-	// FrontKeys is how many keys may be at the front together; less than 1 counts as 8. That many keys, each waiting at its key
-	// limit, hold up the others. To rule that out, set it above the queue's limit divided by its key limit.
+	// FrontKeys is how many keys may be at the front together; less than 1 counts as 8. One more may join them that has
+	// just come. The others wait for an admission, so set it to the number of busy keys, or to the queue's limit if that is less.
 	FrontKeys int
 	// MaxWaiting is how many goroutines may be in the Line, those at its front included, before newcomers get ErrQueueFull.
-	// KeyMaxWaiting is the same for each key. Zero sets no bound.
+	// A key that has nobody there is still let in, and the last of the longest key gets that error instead.
+	// KeyMaxWaiting is the same bound for each key. Zero sets no bound.
 	MaxWaiting, KeyMaxWaiting int
 	// Turn, if set, saves short transactions the cost of a slot each. For that long after an admission, a transaction that
 	// ends hands its connection and its slot to the next goroutine with the same key. The limit holds exactly, but a waiter
@@ -49,18 +53,21 @@ type LineConfig struct {
 }
 
 type keyInLine struct {
-	atFront int
+	atFront   int
+	hasHadAGo bool
 	// waiting has a *goroutine for each that is behind the front.
 	waiting list.List
 	inOrder *list.Element
 }
 
 type goroutine struct {
-	// accepts is the kind of turn that it can use.
-	accepts turnKind
-	// ready gives it a turn, or nil to go to the front.
-	ready chan *turn
+	*request
+	// ready gives it a turn, or nil to go to the front, unless it is refused.
+	ready   chan *turn
+	refusal error
 }
+
+func (k *keyInLine) length() int { return k.atFront + k.waiting.Len() }
 
 // NewLine returns a Line with that LineConfig.Front.
 func NewLine(front int) *Line { return NewLineWith(LineConfig{Front: front}) }
@@ -83,7 +90,7 @@ func (l *Line) Len() int {
 
 // enter returns a turn, or else nil at the front, which the caller must then leave.
 func (l *Line) enter(ctx context.Context, r *request) (*turn, error) {
-	me := &goroutine{accepts: r.accepts, ready: make(chan *turn, 1)}
+	me := &goroutine{request: r, ready: make(chan *turn, 1)}
 	l.mu.Lock()
 	if err := l.checkRoom(r); err != nil {
 		l.mu.Unlock()
@@ -104,7 +111,7 @@ func (l *Line) enter(ctx context.Context, r *request) (*turn, error) {
 		l.mu.Unlock()
 		select {
 		case inherited := <-me.ready:
-			return inherited, nil
+			return inherited, me.refusal
 		case <-ctx.Done():
 		}
 		l.mu.Lock()
@@ -112,7 +119,7 @@ func (l *Line) enter(ctx context.Context, r *request) (*turn, error) {
 	defer l.mu.Unlock()
 	select {
 	case inherited := <-me.ready:
-		return inherited, nil // If the context has ended, the next step finds that out and gives this back.
+		return inherited, me.refusal // If the context has ended, the next step finds that out and gives this back.
 	default:
 	}
 	r.aheadInLine = k.atFront
@@ -130,16 +137,34 @@ func (l *Line) enter(ctx context.Context, r *request) (*turn, error) {
 func (l *Line) checkRoom(r *request) error {
 	ofKey := 0
 	if k := l.keys[r.Key]; k != nil {
-		ofKey = k.atFront + k.waiting.Len()
+		ofKey = k.length()
 	}
 	switch {
 	case !r.mayWait:
 	case l.config.KeyMaxWaiting > 0 && ofKey >= l.config.KeyMaxWaiting:
 		return lineFull(r, CauseKeyMaxWaiting, ofKey)
-	case l.config.MaxWaiting > 0 && l.length >= l.config.MaxWaiting:
+	case l.config.MaxWaiting > 0 && l.length >= l.config.MaxWaiting && (ofKey > 0 || !l.shortenLongest()):
 		return lineFull(r, CauseMaxWaiting, l.length)
 	}
 	return nil
+}
+
+// shortenLongest refuses the last goroutine of the longest key that has more than one, and reports whether there was one.
+func (l *Line) shortenLongest() bool {
+	var longest *keyInLine
+	for next := l.order.Front(); next != nil; next = next.Next() {
+		if k := next.Value.(*keyInLine); k.length() > 1 && (longest == nil || k.length() > longest.length()) {
+			longest = k
+		}
+	}
+	if longest == nil {
+		return false
+	}
+	last := longest.waiting.Remove(longest.waiting.Back()).(*goroutine)
+	last.refusal = lineFull(last.request, CauseMaxWaiting, l.length)
+	l.depart(last.Key, longest)
+	last.ready <- nil
+	return true
 }
 
 func (l *Line) leave(key string) {
@@ -147,8 +172,11 @@ func (l *Line) leave(key string) {
 	defer l.mu.Unlock()
 	k := l.keys[key]
 	if k.atFront--; k.atFront == 0 {
-		l.atFront--
-		// It has had its go.
+		if l.guest == k {
+			l.guest = nil
+		} else {
+			l.atFront--
+		}
 		if k.inOrder != nil {
 			l.order.MoveToBack(k.inOrder)
 		}
@@ -192,16 +220,31 @@ func (l *Line) advance() {
 		}
 		if k.atFront == 0 {
 			if l.atFront == l.config.FrontKeys {
+				l.inviteGuest()
 				return
 			}
 			l.atFront++
 		}
-		k.atFront++
-		k.waiting.Remove(k.waiting.Front()).(*goroutine).ready <- nil
-		if l.order.MoveToBack(next); k.waiting.Len() == 0 {
-			l.order.Remove(next)
-			k.inOrder = nil
-		}
+		l.moveUp(k)
 		next = l.order.Front()
+	}
+}
+
+func (l *Line) inviteGuest() {
+	for next := l.order.Front(); next != nil && l.guest == nil; next = next.Next() {
+		if k := next.Value.(*keyInLine); !k.hasHadAGo {
+			l.guest = k
+			l.moveUp(k)
+		}
+	}
+}
+
+// moveUp sends the key's next goroutine to the front.
+func (l *Line) moveUp(k *keyInLine) {
+	k.atFront, k.hasHadAGo = k.atFront+1, true
+	k.waiting.Remove(k.waiting.Front()).(*goroutine).ready <- nil
+	if l.order.MoveToBack(k.inOrder); k.waiting.Len() == 0 {
+		l.order.Remove(k.inOrder)
+		k.inOrder = nil
 	}
 }

@@ -83,3 +83,31 @@ func TestALineKeepsItsOrderAndTakesTurnsWithOtherProcesses(t *testing.T) {
 		h.Check(t, admitted(t, behind[i]).commit())
 	}
 }
+
+func TestBusyKeysLeaveRoomInALineForAQuietOne(t *testing.T) {
+	db := h.NewDB(t)
+	role := db.LimitedRole(4)
+	db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "pgslots.key"}')`, role.Name)
+	c := pgxClient(t, h.Route(t, role.DSN), 6)
+	line := pgslots.NewLineWith(pgslots.LineConfig{FrontKeys: 1, MaxWaiting: 3})
+	begin := func(key string) <-chan outcome {
+		return start(t.Context(), c.begin, pgslots.Options{Line: line, Key: key})
+	}
+	first := admitted(t, begin("noisy"))
+	for range 2 {
+		admitted(t, begin("noisy"))
+	}
+	var noisy []<-chan outcome
+	for i := range 3 {
+		noisy = append(noisy, begin("noisy"))
+		h.Await(t, "the Line's length", i+1, line.Len)
+	}
+	h.ErrorIs(t, h.Receive(t, "one too many", begin("noisy")).err, pgslots.ErrQueueFull)
+
+	h.Check(t, admitted(t, begin("quiet")).commit())
+	h.ErrorIs(t, h.Receive(t, "the last of the longest key", noisy[2]).err, pgslots.ErrQueueFull)
+	h.Check(t, first.commit())
+	h.Check(t, admitted(t, noisy[0]).commit())
+	h.Check(t, admitted(t, noisy[1]).commit())
+	h.Equal(t, "the Line's length", line.Len(), 0)
+}

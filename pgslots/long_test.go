@@ -131,8 +131,8 @@ func TestALineTakesTurnsBetweenKeys(t *testing.T) {
 	for _, key := range "abcdefghij" {
 		quiet = append(quiet, join(string(key)))
 	}
-	db.AwaitCounts(0, 8)
-	h.Await(t, "goroutines in the Line", 7, parkedInLine)
+	db.AwaitCounts(0, 9)
+	h.Await(t, "goroutines in the Line", 6, parkedInLine)
 
 	// The noisy key stays at its limit, with a goroutine at the front, while all the others pass.
 	db.SetLimit(role, 20)

@@ -45,7 +45,7 @@ func TestRefusalsSayWhyInTheDatabaseAndInALine(t *testing.T) {
 		join("a")
 		h.Equal(t, "a full key in the Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "a"}), "key_max_waiting  a 2")
 		join("b")
-		h.Equal(t, "a full Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "c"}), "max_waiting  c 3")
+		h.Equal(t, "a full Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "b"}), "max_waiting  b 3")
 
 		f.SetLimit(f.role, 3)
 		for _, next := range waiting {

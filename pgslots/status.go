@@ -44,7 +44,7 @@ type Queue struct {
 	// Paused says that nobody is admitted, and Rejecting that newcomers do not wait either.
 	Paused    bool
 	Rejecting bool
-	// KeyFrom is the setting whose values take turns, or empty.
+	// KeyFrom is the setting whose values share the queue, or empty.
 	KeyFrom                 string
 	KeyLimit, KeyMaxWaiting int
 	// Parent is empty for none. A parent's Active and Waiting include its children's.

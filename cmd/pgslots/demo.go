@@ -25,7 +25,7 @@ func demoCommand() *cli.Command {
 			&cli.IntFlag{Name: "reporters", Value: 32, Usage: "the `number` of clients that run reports"},
 			&cli.StringFlag{Name: "duration", Value: "6s", Usage: "the `duration` of each run"},
 			&cli.BoolFlag{Name: "mixed", Usage: "run both kinds as one role through the proxy instead: with no limit, a plain one, and --slower-than"},
-			&cli.BoolFlag{Name: "tenants", Usage: "measure quiet tenants beside a noisy one instead, without keys and with them, under a limit of 4"},
+			&cli.BoolFlag{Name: "tenants", Usage: "measure tenants with unequal transactions instead, without keys and with them, under a limit of 8"},
 			&cli.BoolFlag{Name: "govern", Usage: "let a governor find the limit instead, starting from 16"},
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) (err error) {
@@ -44,7 +44,7 @@ func demoCommand() *cli.Command {
 				}
 			case cmd.Bool("tenants"):
 				if run = demo.RunTenants; !cmd.IsSet("active-limit") {
-					config.Limit = 4
+					config.Limit = min(8, config.Reporters)
 				}
 			case cmd.Bool("govern"):
 				if run = demo.RunGoverned; !cmd.IsSet("active-limit") {

@@ -32,5 +32,22 @@ CREATE TYPE pgslots._ticket AS (
     heard      bigint,
     accused    boolean,
     -- The idle timeout of its queue.
-    idle_timeout_ms integer
+    idle_timeout_ms integer,
+    -- What it claims as the first of its key.
+    rank       integer
+);
+
+-- What the first in a line carries from one look to the next.
+CREATE TYPE pgslots._look AS (
+    -- 'room', 'stop', or NULL to look again.
+    outcome  text,
+    -- The slots that its key holds.
+    held     bigint[],
+    rank     integer,
+    may_take boolean,
+    -- The locks of its latest claim, and how many claims it has made.
+    claim    bigint[],
+    claims   integer,
+    -- False for one of a crowd, which looks less often.
+    keen     boolean
 );

@@ -7,13 +7,15 @@
 {{ template "slots/line/keeper.sql" . }}
 {{ template "slots/line/ticket.sql" . }}
 {{ template "slots/line/bench.sql" . }}
+{{ template "slots/line/again.sql" . }}
+{{ template "slots/line/room.sql" . }}
+{{ template "slots/line/share.sql" . }}
 {{ template "slots/line/take.sql" . }}
 {{ template "slots/line/express.sql" . }}
 {{ template "slots/line/seats.sql" . }}
 {{ template "slots/line/watch.sql" . }}
 {{ template "slots/line/spell.sql" . }}
 {{ template "slots/line/wait.sql" . }}
-{{ template "slots/line/again.sql" . }}
 {{ template "slots/line/admit.sql" . }}
 {{ template "slots/api/acquire.sql" . }}
 {{ template "slots/api/session.sql" . }}

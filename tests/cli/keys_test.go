@@ -33,7 +33,6 @@ func TestKeysParentsAndConditionsFromTheCommandLine(t *testing.T) {
 	h.Contains(t, succeed(db, "status").Stdout, `acme\x1b[2J`, "globex", "(when application_name=nightly*)", "parent total")
 	h.Contains(t, strings.Join(strings.Fields(succeed(db, "status", "--json").Stdout), " "),
 		`"key": "globex"`, `"key_limit": 2`, `"parent": "total"`, `"pattern": "nightly*"`)
-	h.Contains(t, run(db, "doctor").Stdout, "warning  keys", "one key can fill all 9")
 	h.Contains(t, run(db, "drain", "total", "--timeout", "1ms").Stdout, fmt.Sprint(holder.PID))
 	holder.Exec("COMMIT")
 	h.Equal(t, "the job's exit code", job.ExitCode(), 0)
@@ -114,8 +113,8 @@ func TestExportLeavesOutAnImpliedKeySetting(t *testing.T) {
 	h.Expect(other.Admin, "given=pgslots.key tenants=app.tenant", keyed)
 }
 
-func TestTheTenantsDemoComparesThreeSetUps(t *testing.T) {
+func TestTheTenantsDemoComparesTwoSetUps(t *testing.T) {
 	t.Parallel()
 	out := h.Succeed(t, h.CLI(t, nil, "demo", "--tenants", "--dsn", h.Server.DSN, "--duration", "150ms", "--reporters", "6")).Stdout
-	h.Contains(t, out, "quiet p50", "no keys  ", "keys take turns  ", "key limit 2  ")
+	h.Contains(t, out, "quiet p50", "slot time", "no keys  ", "with keys  ")
 }

@@ -1,6 +1,7 @@
 package slots_test
 
 import (
+	"strconv"
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
@@ -13,8 +14,11 @@ func TestQueuesWithNoMaxWaitingShareHalfOfTheConnections(t *testing.T) {
 	first, second, elsewhere := db.LimitedRole(0), db.LimitedRole(0), other.LimitedRole(0)
 	db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_max_waiting": 100}')`, second.Name)
 	var waiters []h.Waiter
-	for range 6 {
-		waiters = append(waiters, db.Wait(first), db.Wait(second))
+	for key := range 6 {
+		waiters = append(waiters, db.Wait(first), db.WaitIn(tenant(db, second, strconv.Itoa(key)), h.Acquire))
+		if key == 3 {
+			h.Contains(t, tenant(db, second, "0").Fails("55Q02", h.Acquire).Message, "the last 6 are for keys that have no waiter")
+		}
 	}
 	late, stranger := db.Connect(second), other.Connect(elsewhere)
 	for _, s := range []*h.Session{late, stranger} {

@@ -43,7 +43,7 @@ func TestKeysTakeTurnsAndKeepTheirOwnOrder(t *testing.T) {
 	shortAndLong(t, func(_ *testing.T, db *h.DB) {
 		role := db.LimitedRole(1)
 		configure(db, role.Name, `{"key_from": "pgslots.key"}`)
-		holder := tenant(db, role, "noisy").Exec(h.Acquire)
+		holder := tenant(db, role, "early").Exec(h.Acquire)
 		waiters := map[string]h.Waiter{}
 		for _, name := range strings.Fields("noisy1 noisy2 noisy3 quiet1 quiet2 other1") {
 			waiters[name] = db.WaitIn(tenant(db, role, name[:5]), h.Acquire)
@@ -52,12 +52,13 @@ func TestKeysTakeTurnsAndKeepTheirOwnOrder(t *testing.T) {
 			}
 		}
 		h.Expect(db.Admin, "noisy quiet other noisy quiet noisy", "SELECT string_agg(key, ' ' ORDER BY position) FROM pgslots.tickets WHERE state = 'waiting'")
+		former := "early1"
 		for _, name := range strings.Fields("noisy1 quiet1 other1 noisy2 quiet2 noisy3") {
 			holder.Exec("COMMIT")
-			holder = waiters[name].Admitted()
-			if next, waits := waiters[fmt.Sprintf("%s%c", name[:5], name[5]+1)]; waits {
+			if next, waits := waiters[fmt.Sprintf("%s%c", former[:5], former[5]+1)]; waits {
 				awaitAt(db, next, role.Name)
 			}
+			holder, former = waiters[name].Admitted(), name
 		}
 		holder.Exec("COMMIT")
 		db.AwaitNoLocks()
@@ -74,7 +75,7 @@ func TestAKeyAtItsLimitHoldsNobodyElseUp(t *testing.T) {
 		h.Contains(t, full.Message+full.Detail, `key "a" of queue`, "key_max_waiting is 2", `"key":"a"`)
 		h.Contains(t, tenant(db, role, "b").Fails("55Q03", weighing(4)).Message, `limit of 3 of key "b"`)
 		other := tenant(db, role, "b").Exec(h.Acquire)
-		h.Expect(other, 3, "SELECT pgslots.slot_widen(9)")
+		h.Expect(other, 2, "SELECT pgslots.slot_widen(9)")
 		other.Exec("COMMIT")
 		h.Equal(t, "a caller with no key", tries(db.Connect(role)), true)
 

@@ -39,7 +39,7 @@ func TestTheHeadLooksLessOftenTheLongerItWaits(t *testing.T) {
 	db.Admin.Exec("ALTER ROLE " + role.Name + " SET track_functions = pl")
 	db.Hold(role)
 	s := db.Connect(role).Exec(`BEGIN; DO $$ BEGIN PERFORM slot_acquire(timeout => '4s'); EXCEPTION WHEN SQLSTATE '55Q01' THEN END $$`)
-	if looks := h.Value[int](s, "SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = '_has_room'"); looks < 2 || looks > 250 {
+	if looks := h.Value[int](s, "SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = '_are_free'"); looks < 2 || looks > 250 {
 		t.Errorf("it looked for a slot %d times in 4 seconds", looks)
 	}
 }
@@ -206,11 +206,11 @@ func TestSwitchingKeysOnKeepsTheOrderOfThoseWhoWait(t *testing.T) {
 		}
 	}
 	join("a", "a", "b", "a", "c", "b")
-	configure(db, role.Name, `{"key_limit": 1, "active_limit": 0}`)
+	configure(db, role.Name, `{"key_from": "pgslots.key", "active_limit": 0}`)
 	leave(holder)
 	join("d", "a")
 	h.AwaitValue(db.Admin, 8, "SELECT count(*) FROM pgslots._sessions() WHERE queue_rank[1] = 0")
-	configure(db, role.Name, `{"key_limit": 2, "active_limit": 1}`)
+	configure(db, role.Name, `{"active_limit": 1}`)
 	for _, next := range line {
 		leave(next.Admitted())
 	}

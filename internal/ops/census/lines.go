@@ -2,6 +2,9 @@ package census
 
 import "slices"
 
+// sparingLimit is the limit from which a queue with keys keeps its last slot for those that hold nothing, as in pgslots._spare().
+const sparingLimit = 4
+
 // Line is one limit that waiters must pass: a key's, a queue's or a parent's.
 type Line struct {
 	// Queue is nil for a key's line.
@@ -12,6 +15,8 @@ type Line struct {
 	Head *Ticket
 	// limit is what a governor allows of the configured limit. taken includes the waiters who are about to be admitted.
 	limit, configured, taken int
+	// spare is the slot that the Head must leave to keys that hold nothing.
+	spare int
 }
 
 // Prospect says what keeps a waiter waiting. It is zero for one who is about to be admitted.
@@ -43,13 +48,16 @@ func (c Census) Prospects() map[*Ticket]Prospect {
 		for _, w := range root.Waiters {
 			var route []*Line
 			own := queues[w.Queue]
+			var sparing *Line
 			if w.keyID != 0 {
-				route = append(route, lineOf(own, w.keyID))
+				if route = append(route, lineOf(own, w.keyID)); route[0].taken > 0 && lineOf(own, 0).limit >= sparingLimit {
+					sparing = lineOf(own, 0)
+				}
 			}
 			if own != root {
 				route = append(route, lineOf(own, 0))
 			}
-			prospects[w] = walk(w, append(route, lineOf(root, 0)))
+			prospects[w] = walk(w, append(route, lineOf(root, 0)), sparing)
 		}
 	}
 	return prospects
@@ -74,14 +82,18 @@ func newLine(q *Queue, keyID int) *Line {
 	return l
 }
 
-func walk(w *Ticket, route []*Line) Prospect {
-	route = slices.DeleteFunc(route, func(l *Line) bool { return l.limit < 0 })
-	if w.Absent || slices.ContainsFunc(route, func(l *Line) bool { return l.limit == 0 || w.Weight > l.configured }) {
+// walk takes the waiter through its lines. sparing is the one, if any, in which it must leave a slot free.
+func walk(w *Ticket, route []*Line, sparing *Line) Prospect {
+	if w.Absent || slices.ContainsFunc(route, func(l *Line) bool { return l.limit == 0 || l.limit > 0 && w.Weight > l.configured }) {
 		return Prospect{Stopped: true}
 	}
 	for _, l := range route {
-		if l.Head == nil && l.taken+w.Weight > l.limit {
-			l.Head = w
+		spare := 0
+		if l == sparing {
+			spare = 1
+		}
+		if l.Head == nil && l.limit > 0 && l.taken+w.Weight+spare > l.limit {
+			l.Head, l.spare = w, spare
 		}
 		if l.Head != nil {
 			return Prospect{Line: l}
@@ -97,7 +109,7 @@ func walk(w *Ticket, route []*Line) Prospect {
 // The line admits nobody else meanwhile, so they will be enough once the other holders have ended.
 func (l *Line) InTheWay(mayGo func(*Ticket) bool) (picked []*Ticket) {
 	// A governor lets a waiter that is heavier than its limit run alone.
-	missing := l.taken + l.Head.Weight - max(l.limit, l.Head.Weight)
+	missing := l.taken + l.Head.Weight - max(l.limit-l.spare, l.Head.Weight)
 	for _, t := range l.Holders {
 		if missing > 0 && mayGo(t) {
 			picked, missing = append(picked, t), missing-t.Weight

@@ -13,6 +13,9 @@ import (
 // safeWaiters is how many waiters' deadlock checks a server takes without a stall.
 const safeWaiters = 256
 
+// claimLocks is the most locks that the first waiter of a key has for its claims to a share.
+const claimLocks = 32
+
 // sessions is how many connections can use each queue.
 func (e *exam) sessions() map[string]int {
 	sessions := map[string]int{}
@@ -75,17 +78,20 @@ func (e *exam) connections(context.Context) error {
 // lockEntries is the most that the queues' callers can take of the lock table.
 func (e *exam) lockEntries() (entries int) {
 	sessions := e.sessions()
-	var callers, lines, spelling, keySlots, highestKeyLimit int
+	var callers, lines, spelling, keySlots, highestKeyLimit, claims int
 	for _, q := range e.limiting() {
 		parent, keyLimit := e.queues[q.Parent], max(enforced(q, q.KeyLimit), 0)
 		limit, parentLimit := enforced(q, q.ActiveLimit), enforced(parent, parent.ActiveLimit)
-		// A holder has its weight in each line with a limit, and each can have a key of its own.
+		if q.KeyFrom != "" && q.KeyLimit == pgslots.Unlimited {
+			keyLimit = max(within(max(limit, parentLimit), limit), 0)
+		}
+		// A holder has its weight in each line with a limit and in its key's, and each can have a key of its own.
 		entries += within(max(limit, 0), parentLimit)
 		keySlots += within(within(sessions[q.Name]*keyLimit, limit), parentLimit)
 		callers, highestKeyLimit = callers+sessions[q.Name], max(highestKeyLimit, keyLimit)
 		route := 1
 		if q.KeyFrom != "" {
-			route, spelling = route+1, 5
+			route, spelling, claims = route+1, 5, claimLocks
 		}
 		if q.Parent != "" {
 			route++
@@ -95,8 +101,8 @@ func (e *exam) lockEntries() (entries int) {
 	holders, waiters := e.worstCase()
 	callers = min(callers, holders+waiters, e.server.maxConnections)
 	// Behind heavy holders nearly all of them wait, which takes more than a holder's marks: a stamp, two marks of weight, and in
-	// each line a seat and the five locks of a place.
-	return entries + min(keySlots, holders*highestKeyLimit) + callers*(3+6*lines+spelling)
+	// each line a seat and the five locks of a place. Only a key that holds something has a waiter with claims.
+	return entries + min(keySlots, holders*highestKeyLimit) + callers*(3+6*lines+spelling) + min(holders, waiters, callers/2)*claims
 }
 
 func (e *exam) lockTable(context.Context) error {

@@ -39,7 +39,7 @@ var QueueSettings = []QueueSetting{
 		func(q pgslots.Queue) value { return timeoutValue(q.IdleTimeout) }, false},
 	{field{"observe", boolean, "false"}, "let everyone through, and show who would have waited; --observe=false enforces the limit",
 		func(q pgslots.Queue) value { return value{text: strconv.FormatBool(q.Observe)} }, false},
-	{field{"key_from", setting, none}, "let the values of this `setting`, such as app.tenant, take turns; none is first come, first served",
+	{field{"key_from", setting, none}, "let the values of this `setting`, such as app.tenant, share the slots fairly; none is first come, first served",
 		func(q pgslots.Queue) value { return nameValue(q.KeyFrom) }, true},
 	{field{"key_limit", count, none}, "let one key hold at most this `number` of slots; none sets no limit",
 		func(q pgslots.Queue) value { return countValue(q.KeyLimit) }, true},

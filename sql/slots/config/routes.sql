@@ -13,7 +13,8 @@ CREATE OR REPLACE FUNCTION pgslots._key_from(queue pgslots._queue) RETURNS text
 LANGUAGE sql IMMUTABLE
 RETURN coalesce(queue.key_from, CASE WHEN queue.key_limit >= 0 OR queue.key_max_waiting >= 0 THEN 'pgslots.key' END);
 
--- A pause is in force even in a queue that is only observed.
+-- A pause is in force even in a queue that is only observed. A key with no limit has as many slots as it could ever use, which
+-- show what it holds.
 CREATE OR REPLACE FUNCTION pgslots._routes() RETURNS SETOF pgslots._route
 LANGUAGE sql STABLE
 BEGIN ATOMIC
@@ -31,7 +32,9 @@ BEGIN ATOMIC
            CASE WHEN p.capacity >= 0 OR l.limited AND p.max_waiting >= 0 THEN ARRAY[l.own, l.parent] WHEN l.limited THEN ARRAY[l.own] END,
            nullif(array_remove(ARRAY[CASE WHEN q.observed THEN q.id END, CASE WHEN p.observed THEN p.id END], NULL), '{}'),
            q.key_from, NULL::text,
-           pgslots._new_line(NULL, 0, q.key_capacity, q.key_max_waiting, pgslots._higher_limits(q.former_key_limits, q.key_capacity), q.revision),
+           pgslots._new_line(NULL, 0, CASE WHEN q.key_capacity >= 0 OR q.key_from IS NULL OR q.observed THEN q.key_capacity
+                                           ELSE coalesce(nullif(least(nullif(q.capacity, -1), nullif(p.capacity, -1)), 0), -1) END,
+                             q.key_max_waiting, pgslots._higher_limits(q.former_key_limits, q.key_capacity), q.revision),
            coalesce(q.rejecting, p.rejecting), nullif(q.queue_timeout_ms, 0), CASE WHEN l.limited THEN q.idle_timeout_ms END,
            CASE WHEN greatest(q.max_waiting, q.key_max_waiting, p.max_waiting) >= 0 THEN greatest(q.bounded_at, p.bounded_at) END
     FROM in_force q LEFT JOIN in_force p ON p.id = q.parent_id, LATERAL (

@@ -2,6 +2,10 @@
 -- session. Beside the slots it holds two numbers of the queue's gate: 1, which makes it the only governor, and 2 + the limit
 -- that it allows, for the views. Only the governor's own connection calls these functions, and it disconnects after any error.
 
+CREATE OR REPLACE FUNCTION pgslots._office_key(queue_id integer) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN pgslots._key('gate', queue_id, 1);
+
 CREATE OR REPLACE FUNCTION pgslots._allowance_key(queue_id integer, allowed integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._key('gate', queue_id, 2 + allowed);
@@ -13,7 +17,7 @@ RETURN CASE WHEN pgslots._kind_of(key) = 'gate' AND pgslots._number_of(key) >= 2
 -- Says whether the session is now the queue's governor.
 CREATE OR REPLACE FUNCTION pgslots._take_office(queue_id integer) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN pg_try_advisory_lock(pgslots._key('gate', queue_id, 1));
+RETURN pg_try_advisory_lock(pgslots._office_key(queue_id));
 
 -- Replaces the former mark, if there was one.
 CREATE OR REPLACE FUNCTION pgslots._announce(queue_id integer, allowed integer, former integer) RETURNS void

@@ -58,3 +58,13 @@ BEGIN
     GROUP BY q.id HAVING (q.made_for_role OR count(m.id) > 0) AND count(m.id) FILTER (WHERE r.oid IS NOT NULL OR m.role_oid = 0 OR m.role_oid IS NULL) = 0;
 END
 $$;
+
+-- Queues without keys, in which someone waits who was given one.
+CREATE OR REPLACE FUNCTION pgslots._queues_ignoring_keys() RETURNS SETOF text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY
+    SELECT pgslots._queue_name(q.id) FROM pgslots._queue q
+    WHERE pgslots._key_from(q) IS NULL AND pgslots._unused_key_mark(q.id) IN (SELECT l.key FROM pgslots._locks() l);
+END
+$$;

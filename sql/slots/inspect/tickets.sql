@@ -32,8 +32,9 @@ BEGIN
     ), tickets AS (
         SELECT s.*, l.pids, greatest(s.state_change, l.changed) AS changed,
                s.active AND s.state LIKE 'idle in transaction%' AND l.working IS NOT TRUE AS idle,
-               -- Keys take turns: first each key's first waiter, then each key's second.
-               CASE WHEN s.key_line IS NULL THEN 1 ELSE row_number() OVER own_line END AS turn,
+               -- What its key would hold by then, if no holder left.
+               CASE WHEN s.key_line IS NULL THEN 0
+                    ELSE sum(s.weight) OVER (PARTITION BY s.key_line ORDER BY s.active DESC, s.key_rank, s.since, s.pid) - s.weight END AS turn,
                first_value(s.queue_rank) OVER own_line AS turn_rank
         FROM sessions s LEFT JOIN lanes l ON l.leader = s.pid WHERE s.active IS NOT NULL
         WINDOW own_line AS (PARTITION BY coalesce(s.key_line, -s.pid), s.active ORDER BY s.key_rank, s.since)

@@ -69,6 +69,11 @@ CREATE OR REPLACE FUNCTION pgslots._nobody_sits(line_id integer, bench bigint) R
 LANGUAGE sql VOLATILE
 RETURN pgslots._nobody_holds(bench) OR pgslots._number_before(line_id, 65536, false) = 0;
 
+-- The gate first, since a waiter takes its place before it drops the gate.
+CREATE OR REPLACE FUNCTION pgslots._is_empty(line pgslots._line) RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._nobody_waits(line.gate) AND pgslots._nobody_sits(line.id, line.bench);
+
 -- Takes the place behind all that are below that number, or returns NULL if the bench ends there.
 CREATE OR REPLACE FUNCTION pgslots._take_place(line_id integer, below integer) RETURNS bigint
 LANGUAGE plpgsql AS $$
@@ -104,10 +109,17 @@ CREATE OR REPLACE FUNCTION pgslots._giving_way_mark() RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._signal(0, 2);
 
+-- Says that a waiter was given a key, in a queue that has no use for one.
+CREATE OR REPLACE FUNCTION pgslots._unused_key_mark(queue_id integer) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+RETURN pgslots._signal(queue_id, 4);
+
 -- What every waiter holds, for the views. The mark of weight 1 is all that the express path probes.
 CREATE OR REPLACE FUNCTION pgslots._waiting_marks(route pgslots._route, weight integer, arrived bigint) RETURNS bigint[]
 LANGUAGE sql STABLE
-RETURN CASE WHEN route.key <> '' THEN pgslots._spell(route.key) END || CASE WHEN pgslots._gives_way() THEN ARRAY[pgslots._giving_way_mark()] END
+RETURN CASE WHEN route.key <> '' THEN pgslots._spell(route.key)
+            WHEN route.key IS NULL AND current_setting('pgslots.key', true) <> '' THEN ARRAY[pgslots._unused_key_mark(route.queue_id)] END
+    || CASE WHEN pgslots._gives_way() THEN ARRAY[pgslots._giving_way_mark()] END
     || ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, weight), pgslots._key('arrived', 0, arrived)];
 
 -- Whoever came before max_waiting was set or lowered may have no seat below it, and holds seat 0 to make newcomers count. A
@@ -120,7 +132,7 @@ RETURN arrived < route.bounded_at + 3000;
 CREATE OR REPLACE FUNCTION pgslots._sitting_keys(waiter pgslots._ticket, route pgslots._route) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
-    keys  bigint[] := waiter.seats;
+    keys  bigint[] := waiter.seats || pgslots._claim_keys(route.queue_id, waiter.rank);
     line  pgslots._line;
     place bigint;
 BEGIN

@@ -27,14 +27,20 @@ BEGIN
 END
 $$;
 
--- The same for a whole route, with the limits on the way.
+-- The lines that have a limit to speak of. A key's has as many slots as its queue or the parent, if it has no limit of its own.
+CREATE OR REPLACE FUNCTION pgslots._limits(route pgslots._route) RETURNS pgslots._line[]
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN route.key IS NOT NULL AND (route.lines[1]).capacity IN ((route.lines[2]).capacity, (route.lines[3]).capacity)
+            THEN route.lines[2:] ELSE route.lines END;
+
+-- How a message names a whole route, with the limits on the way.
 CREATE OR REPLACE FUNCTION pgslots._describe_limits(route pgslots._route) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN format('queue "%s" (%s)', pgslots._queue_name(route.queue_id), (
         SELECT string_agg(CASE l.depth WHEN 0 THEN 'key limit ' WHEN 1 THEN 'limit '
                                        ELSE format('parent "%s" with limit ', pgslots._queue_name(l.id)) END || l.capacity, ', ')
-        FROM unnest(route.lines) l WHERE l.capacity >= 0));
+        FROM unnest(pgslots._limits(route)) l WHERE l.capacity >= 0));
 END
 $$;
 
@@ -43,7 +49,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     line pgslots._line;
 BEGIN
-    FOREACH line IN ARRAY route.lines LOOP
+    FOREACH line IN ARRAY pgslots._limits(route) LOOP
         IF line.capacity > 0 AND weight > line.capacity THEN
             RAISE EXCEPTION 'weight % is above the limit of % of %', weight, line.capacity, pgslots._describe(route, line)
                 USING ERRCODE = '55Q03', HINT = 'Ask for less weight, or raise the limit.';

@@ -112,6 +112,18 @@ CREATE OR REPLACE FUNCTION pgslots._nobody_waits(key bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock_shared(key) THEN pg_advisory_unlock_shared(key) ELSE false END;
 
+-- Whether so many of those slots or seats are free. It takes none.
+CREATE OR REPLACE FUNCTION pgslots._are_free(first bigint, count integer, wanted integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    FOR turn IN 1 .. count LOOP
+        wanted := wanted - pgslots._nobody_holds(pgslots._nth_try(first, count, turn))::integer;
+        EXIT WHEN wanted = 0;
+    END LOOP;
+    RETURN wanted = 0;
+END
+$$;
+
 -- Always true.
 CREATE OR REPLACE FUNCTION pgslots._lock_shared(keys bigint[]) RETURNS boolean
 LANGUAGE plpgsql AS $$

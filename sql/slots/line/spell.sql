@@ -7,11 +7,11 @@ LANGUAGE sql VOLATILE
 RETURN coalesce(pgslots._now() >= until, false) OR NOT pgslots._is_current(version)
     OR NOT pgslots._nobody_waits(pgslots._alarm(0)) AND pgslots._now() > heard + 100;
 
--- Where nothing can be blocked on, a waiter sleeps between looks: for a twentieth of the time so far, from 1 ms to 100 ms,
--- and longer where a look at every slot is itself costly. pg_sleep() rounds up to a millisecond.
-CREATE OR REPLACE FUNCTION pgslots._pause(so_far bigint, time_left double precision, slots integer) RETURNS double precision
+-- Where nothing can be blocked on, a waiter sleeps between looks: for a twentieth of the time so far, from 1 ms to 100 ms, or in
+-- a crowd for a quarter, up to a second. It is longer where a look at every slot is itself costly. pg_sleep() rounds up to a millisecond.
+CREATE OR REPLACE FUNCTION pgslots._pause(so_far bigint, time_left double precision, slots integer, in_a_crowd boolean) RETURNS double precision
 LANGUAGE sql IMMUTABLE
-RETURN (least(so_far / 20, 99, time_left) + slots / 100 + 0.5::float8) / 1000;
+RETURN (least(CASE WHEN in_a_crowd THEN least(so_far / 4, 999) ELSE least(so_far / 20, 99) END, time_left) + slots / 100 + 0.5::float8) / 1000;
 
 -- Waits until nobody sits ahead of that place, and says so, or says that the spell must end.
 CREATE OR REPLACE FUNCTION pgslots._await_turn(place bigint, until double precision, version text, heard bigint) RETURNS boolean
@@ -40,21 +40,31 @@ BEGIN
             END;
         ELSE
             away_since := coalesce(away_since, pgslots._now() - 200);
-            PERFORM pg_sleep(pgslots._pause(pgslots._now() - away_since, until - pgslots._now(), 0));
+            PERFORM pg_sleep(pgslots._pause(pgslots._now() - away_since, until - pgslots._now(), 0, false));
         END IF;
     END LOOP;
     RETURN false;
 END
 $$;
 
--- The loop of the first in line. It ends with 'room', with 'stop', or with 'alarm' if the watch has found someone.
-CREATE OR REPLACE FUNCTION pgslots._await_room(waiter pgslots._ticket, line pgslots._line, until double precision, version text) RETURNS text
-LANGUAGE plpgsql AS $$
+-- The loop of the first in line. It ends with 'room', with 'stop', with 'alarm' if the watch has found someone, or with 'back' if it
+-- should wait in its key's line instead.
+CREATE OR REPLACE FUNCTION pgslots._await_room(waiter pgslots._ticket, route pgslots._route, line pgslots._line, until double precision, version text)
+RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
+    look    pgslots._look;
     moment  bigint;
     earlier bigint;
 BEGIN
-    WHILE NOT pgslots._has_room(line, waiter.weight) LOOP
+    LOOP
+        IF line.depth = 0 THEN
+            look := pgslots._look_for_share(look, waiter, route);
+        ELSIF pgslots._has_room(line, waiter.weight) THEN
+            RETURN 'room';
+        ELSIF moment IS NULL AND line.depth = 1 AND pgslots._seniority(waiter) IS NOT NULL AND pgslots._taken_slots(route.lines[1], NULL) <> '{}' THEN
+            RETURN 'back';
+        END IF;
+        EXIT WHEN look.outcome IS NOT NULL;
         moment := pgslots._now();
         -- The first few looks are for a slot alone, since most waits end with them.
         IF moment > waiter.first_since + 5 THEN
@@ -66,9 +76,9 @@ BEGIN
             -- The watch takes a tenth of the time at most, however many locks the server has.
             earlier := greatest(earlier, moment + 10 * (pgslots._now() - moment));
         END IF;
-        PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity));
+        PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity, look.keen IS false AND NOT pgslots._anyone_gives_way()));
     END LOOP;
-    RETURN 'room';
+    RETURN look.outcome;
 END
 $$;
 
@@ -126,24 +136,31 @@ BEGIN
                     waiter.arrived + least(waiter.timeout, CASE WHEN outcome IS NOT NULL THEN route.queue_timeout_ms END)));
                 gates := gates || line.id;
                 waiter.first_since := CASE WHEN pgslots._nobody_sits(line.id, line.bench) THEN pgslots._now() END;
-                outcome := CASE WHEN waiter.first_since IS NULL THEN 'stop' ELSE pgslots._await_room(waiter, line, until, version) END;
+                outcome := CASE WHEN waiter.first_since IS NULL THEN 'behind' ELSE pgslots._await_room(waiter, route, line, until, version) END;
             ELSIF 0 <> ANY (waiter.places[line.depth + 2:]) THEN
                 -- It is past this line, or came before the queue had keys. It goes back only if it has no room here.
-                outcome := CASE WHEN pgslots._has_room(line, waiter.weight) THEN 'room' ELSE 'stop' END;
+                outcome := CASE WHEN line <> ALL (pgslots._limits(route)) OR pgslots._has_room(line, waiter.weight) THEN 'room' ELSE 'stop' END;
             ELSIF pgslots._await_turn(waiter.places[line.depth + 1], until, version, waiter.heard) THEN
                 waiter.first_since := coalesce(waiter.first_since, pgslots._now());
                 IF pgslots._number_before(line.id, pgslots._number_of(waiter.places[line.depth + 1]), true) > 0 THEN
                     until := least(until, pgslots._now() + pgslots._patience()); -- It has passed one that may come back.
                 END IF;
-                outcome := pgslots._await_room(waiter, line, until, version);
+                outcome := pgslots._await_room(waiter, route, line, until, version);
             ELSE
-                outcome := 'stop';
+                outcome := 'behind';
             END IF;
             EXIT WHEN outcome <> 'room';
         END LOOP;
 
-        waiter.keys := CASE WHEN (outcome <> 'room') IS NOT TRUE THEN pgslots._gather_all(route, version, waiter.weight, NULL) END;
+        waiter.keys := CASE WHEN (outcome <> 'room') IS NOT TRUE
+                            THEN pgslots._gather_all(route, version, waiter.weight, NULL, pgslots._seniority(waiter)) END;
         IF waiter.keys IS NULL THEN
+            -- One that has got this far beyond its key's share would hold up the keys that hold nothing.
+            IF outcome IN ('room', 'back') AND NOT pgslots._is_within_share(route, waiter.weight, NULL, pgslots._seniority(waiter)) THEN
+                line := route.lines[1];
+            END IF;
+            waiter.rank := CASE WHEN line.depth = 0 AND outcome <> 'behind'
+                                THEN pgslots._rank_to_claim(waiter, route, cardinality(pgslots._taken_slots(line, NULL))) END;
             waiter.places := pgslots._sit(waiter.places, route, gates, line.depth);
             waiter.keys := pgslots._sitting_keys(waiter, route);
         ELSE

@@ -1,52 +1,6 @@
 -- Taking slots. A newcomer and a waiter take them in one way: _gather() in each line, then _confirm().
 -- This is the path of a free slot, so it assigns or tests calls that it would otherwise PERFORM. Each PERFORM starts the executor.
 
--- Whether the slots held, ours included, fit the line's capacity. Only holders from before a lowering can make this false.
-CREATE OR REPLACE FUNCTION pgslots._fits_beside_earlier_holders(line pgslots._line, weight integer) RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    memo    text := 'pgslots._settled_' || line.depth::text;
-    settled text := concat(line.id, '/', line.revision);
-    former  integer;
-    held    integer := weight;
-BEGIN
-    IF current_setting(memo, true) = settled THEN
-        RETURN true;
-    END IF;
-    FOREACH former IN ARRAY line.higher_limits::integer[] LOOP
-        CONTINUE WHEN pgslots._nobody_holds(pgslots._key('limit', line.id, former));
-        -- The list descends, so no slot above this one is held. Our own slots probe as free.
-        FOR slot IN REVERSE former .. 1 LOOP
-            CONTINUE WHEN pgslots._nobody_holds(pgslots._key('slot', line.id, slot));
-            held := held + 1;
-            EXIT WHEN held > line.capacity;
-        END LOOP;
-        RETURN held <= line.capacity;
-    END LOOP;
-    -- The earlier holders have gone, and there can be no more. Where the list is long, the session remembers that.
-    IF length(line.higher_limits) > 30 THEN
-        PERFORM set_config(memo, settled, false);
-    END IF;
-    RETURN true;
-END
-$$;
-
--- Whether the line has that many free slots. It takes none, so that a waiter needs few entries in the lock table whatever it weighs.
-CREATE OR REPLACE FUNCTION pgslots._has_room(line pgslots._line, weight integer) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    free integer := 0;
-BEGIN
-    FOR turn IN 1 .. line.capacity LOOP
-        CONTINUE WHEN NOT pgslots._nobody_holds(pgslots._nth_try(line.first_slot, line.capacity, turn));
-        free := free + 1;
-        CONTINUE WHEN free < weight;
-        RETURN line.higher_limits IS NULL OR pgslots._fits_beside_earlier_holders(line, weight);
-    END LOOP;
-    RETURN line.capacity < 0;
-END
-$$;
-
 -- Tries each slot of the line, and returns the keys that make up the weight. After NULL, the caller may hold part of
 -- them. A holder that wants more passes the slots that it has.
 CREATE OR REPLACE FUNCTION pgslots._gather(line pgslots._line, weight integer, own bigint[]) RETURNS bigint[]
@@ -118,8 +72,8 @@ END
 $$;
 
 -- The keys of an admission on the whole route. After NULL, the caller must roll back what it may hold.
-CREATE OR REPLACE FUNCTION pgslots._gather_all(route pgslots._route, version text, weight integer, own bigint[]) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgslots._gather_all(route pgslots._route, version text, weight integer, own bigint[], waited bigint)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     line  pgslots._line;
     slots bigint[];
@@ -135,6 +89,11 @@ BEGIN
         END IF;
         keys := array_cat(keys, slots);
     END LOOP;
+    IF route.key IS NOT NULL THEN
+        IF NOT pgslots._is_within_share(route, weight, own, waited) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
     RETURN pgslots._confirm(route, version, weight, keys);
 END
 $$;
@@ -147,13 +106,12 @@ DECLARE
     keys bigint[];
 BEGIN
     FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
-        -- The gate first, since a waiter takes its place before it drops the gate.
-        IF NOT (pgslots._nobody_waits(line.gate) AND pgslots._nobody_sits(line.id, line.bench)) THEN
+        IF NOT pgslots._is_empty(line) THEN
             RETURN NULL;
         END IF;
     END LOOP;
     BEGIN
-        keys := pgslots._gather_all(route, version, weight, own);
+        keys := pgslots._gather_all(route, version, weight, own, -1);
         IF keys IS NOT NULL THEN
             RETURN keys;
         END IF;

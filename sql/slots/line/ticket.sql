@@ -13,7 +13,7 @@ RETURN set_config('pgslots.admission',
 
 CREATE OR REPLACE FUNCTION pgslots._new_ticket(role text, asked text, queue_id integer, key text, keys bigint[], of_session boolean)
 RETURNS pgslots._ticket LANGUAGE sql IMMUTABLE
-RETURN ROW(role, asked, queue_id, key, keys, of_session, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::pgslots._ticket;
+RETURN ROW(role, asked, queue_id, key, keys, of_session, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)::pgslots._ticket;
 
 -- With no ticket in that setting, its keys are NULL.
 CREATE OR REPLACE FUNCTION pgslots._read_ticket(setting text) RETURNS pgslots._ticket

@@ -11,7 +11,7 @@ BEGIN
         RAISE NOTICE 'waiting for queue "%" at position %', pgslots._queue_name(route.queue_id), pgslots._count_waiters((route.lines[1]).id) + 1;
     END IF;
     RETURN ROW(current_user, asked, route.queue_id, route.key, NULL, false, NULL, NULL,
-               weight, pgslots._now(), timeout, NULL, '{0,0,0}', NULL, NULL, 0, false, route.idle_timeout_ms)::pgslots._ticket;
+               weight, pgslots._now(), timeout, NULL, '{0,0,0}', NULL, NULL, 0, false, route.idle_timeout_ms, NULL)::pgslots._ticket;
 END
 $$;
 

@@ -74,13 +74,16 @@ CREATE OR REPLACE FUNCTION pgslots._alarm(pid integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._signal(pid, 0);
 
+CREATE OR REPLACE FUNCTION pgslots._anyone_gives_way() RETURNS boolean
+LANGUAGE sql VOLATILE
+RETURN pgslots._gives_way() OR NOT pgslots._nobody_holds(pgslots._giving_way_mark());
+
 -- Whether the caller, which has slept since that time, has the watch and has found someone. It looks every 750 ms, or 50 while
 -- someone gives way. After an alarm it looks more often, because an index build waits for one transaction after another.
 CREATE OR REPLACE FUNCTION pgslots._watch(since bigint, heard bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
-    period integer := CASE WHEN since < heard + 1000 THEN 20
-                           WHEN pgslots._gives_way() OR NOT pgslots._nobody_holds(pgslots._giving_way_mark()) THEN 50 ELSE 750 END;
+    period integer := CASE WHEN since < heard + 1000 THEN 20 WHEN pgslots._anyone_gives_way() THEN 50 ELSE 750 END;
 BEGIN
     IF pgslots._now() / period <= since / period OR NOT pg_try_advisory_xact_lock(pgslots._signal(0, 1)) THEN
         RETURN false;

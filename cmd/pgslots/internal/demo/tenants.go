@@ -19,12 +19,15 @@ import (
 
 const (
 	quietTenants = 3
-	// tenantQuery sleeps, so that the outcome depends on the line and not on the machine.
-	tenantQuery = "SELECT pg_sleep(0.03)"
-	quietPause  = 100 * time.Millisecond
+	quietPause   = 100 * time.Millisecond
+	// The queries sleep, so that the outcome depends on the line and not on the machine.
+	shortQuery, longQuery = 30 * time.Millisecond, 500 * time.Millisecond
 )
 
-// RunTenants compares what quiet tenants wait beside a noisy one: first come first served, with turns, and with a key limit.
+// tenantsRun has the latencies of the quiet tenants, and of the two busy ones.
+type tenantsRun struct{ quiet, short, long []time.Duration }
+
+// RunTenants compares what tenants with unequal transactions get: first come first served, and with keys.
 func RunTenants(ctx context.Context, dsn string, config Config, results, progress io.Writer) error {
 	pool, err := openPool(ctx, dsn, config.Reporters+quietTenants)
 	if err != nil {
@@ -35,45 +38,45 @@ func RunTenants(ctx context.Context, dsn string, config Config, results, progres
 	if err := pool.QueryRow(ctx, "SELECT current_user").Scan(&role); err != nil {
 		return err
 	}
-	keyLimit := max(config.Limit/2, 1)
 	runs := []struct {
 		title    string
 		settings pgslots.Settings
 	}{
 		{"no keys", pgslots.Settings{ActiveLimit: &config.Limit}},
-		{"keys take turns", pgslots.Settings{KeyFrom: new("pgslots.key")}},
-		{"key limit " + strconv.Itoa(keyLimit), pgslots.Settings{KeyLimit: &keyLimit}},
+		{"with keys", pgslots.Settings{KeyFrom: new("pgslots.key")}},
 	}
-	table := display.NewTable("", "quiet p50", "quiet p99", "noisy p50", "queries finished")
+	table := display.NewTable("", "quiet p50", "quiet p99", "short queries", "long queries", "short's slot time")
 	for i, run := range runs {
 		if err := pgslots.SetRoleLimit(ctx, pool, role, run.settings); err != nil {
 			return err
 		}
 		_, _ = fmt.Fprintf(progress, "Run %d of %d, %s\n", i+1, len(runs), run.title)
-		quiet, noisy, err := measureTenants(ctx, pool, config)
+		got, err := measureTenants(ctx, pool, config)
 		if err != nil {
 			return err
 		}
-		table.Add(run.title, milliseconds(percentile(quiet, 50)), milliseconds(percentile(quiet, 99)), milliseconds(percentile(noisy, 50)),
-			strconv.Itoa(len(quiet)+len(noisy)))
+		short, long := time.Duration(len(got.short))*shortQuery, time.Duration(len(got.long))*longQuery
+		table.Add(run.title, milliseconds(percentile(got.quiet, 50)), milliseconds(percentile(got.quiet, 99)),
+			strconv.Itoa(len(got.short)), strconv.Itoa(len(got.long)), fmt.Sprintf("%d%%", 100*short/max(short+long, 1)))
 	}
-	_, err = fmt.Fprintf(results, "\nThe latency of a 30 ms query, for %d quiet tenants beside one with %d clients, under a limit of %d, %v a run:\n\n%s",
-		quietTenants, config.Reporters, config.Limit, config.Duration, table)
+	_, err = fmt.Fprintf(results, "\nTwo busy tenants with %d clients between them, one with queries of %v and one of %v, under a limit of %d.\n"+
+		"Beside them, %d quiet tenants send a short query now and then. %v a run:\n\n%s",
+		config.Reporters, shortQuery, longQuery, config.Limit, quietTenants, config.Duration, table)
 	return err
 }
 
 // measureTenants lets the queries under way run out, so that the slowest count too.
-func measureTenants(ctx context.Context, pool *pgxpool.Pool, config Config) (quiet, noisy []time.Duration, err error) {
+func measureTenants(ctx context.Context, pool *pgxpool.Pool, config Config) (run tenantsRun, err error) {
 	group, ctx := errgroup.WithContext(ctx)
 	until := time.Now().Add(config.Duration)
 	var mu sync.Mutex
-	client := func(tenant string, pause time.Duration, latencies *[]time.Duration) {
+	client := func(tenant string, query, pause time.Duration, latencies *[]time.Duration) {
 		group.Go(func() error {
 			for time.Now().Before(until) {
 				time.Sleep(pause)
 				started := time.Now()
 				if err := pgslots.BeginFunc(ctx, pool, pgslots.Options{Key: tenant}, func(tx pgx.Tx) error {
-					_, err := tx.Exec(ctx, tenantQuery)
+					_, err := tx.Exec(ctx, "SELECT pg_sleep($1)", query.Seconds())
 					return err
 				}); err != nil {
 					return err
@@ -85,14 +88,18 @@ func measureTenants(ctx context.Context, pool *pgxpool.Pool, config Config) (qui
 			return nil
 		})
 	}
-	for range config.Reporters {
-		client("noisy", 0, &noisy)
+	for i := range config.Reporters {
+		if i%2 == 0 {
+			client("short", shortQuery, 0, &run.short)
+		} else {
+			client("long", longQuery, 0, &run.long)
+		}
 	}
 	for i := range quietTenants {
-		client(fmt.Sprint("quiet ", i), quietPause, &quiet)
+		client(fmt.Sprint("quiet ", i), shortQuery, quietPause, &run.quiet)
 	}
 	err = group.Wait()
-	return quiet, noisy, err
+	return run, err
 }
 
 func percentile(latencies []time.Duration, p int) time.Duration {
