@@ -38,6 +38,9 @@ type Settings struct {
 	KeyLimit, KeyMaxWaiting *int
 	// SlowerThan makes only the statements that are expected to run for longer take a slot, behind the proxy. Zero is none.
 	SlowerThan *time.Duration
+	// ServerWide makes the limit count the holders of the queues of this name in all databases. It costs a read of the lock table for
+	// each admission, and does not go with keys, a parent or Observe.
+	ServerWide *bool
 	// Parent is a queue in which each admission takes its weight too. Empty is none.
 	Parent *string
 }
@@ -113,12 +116,13 @@ func SetEnabled(ctx context.Context, db Querier, enabled bool) error {
 func configure(ctx context.Context, db Querier, function, name string, s Settings) error {
 	expression := "pgslots." + function + "($1, $2, $3, $4, $5, $6)"
 	args := []any{name, s.ActiveLimit, pgcall.Interval(s.QueueTimeout), s.MaxWaiting, pgcall.Interval(s.IdleTimeout), s.Observe}
-	if s.KeyFrom == nil && s.KeyLimit == nil && s.KeyMaxWaiting == nil && s.Parent == nil && s.SlowerThan == nil {
+	if s.KeyFrom == nil && s.KeyLimit == nil && s.KeyMaxWaiting == nil && s.Parent == nil && s.SlowerThan == nil && s.ServerWide == nil {
 		return call(ctx, db, "SELECT "+expression, args...)
 	}
 	return call(ctx, db, "SELECT pgslots.configure_queue("+expression+`, pg_catalog.jsonb_strip_nulls(pg_catalog.jsonb_build_object(
-		'key_from', $7::text, 'key_limit', $8::integer, 'key_max_waiting', $9::integer, 'parent', $10::text, 'slower_than', $11::text)))`,
-		append(args, s.KeyFrom, s.KeyLimit, s.KeyMaxWaiting, s.Parent, pgcall.Interval(s.SlowerThan))...)
+		'key_from', $7::text, 'key_limit', $8::integer, 'key_max_waiting', $9::integer, 'parent', $10::text, 'slower_than', $11::text,
+		'server_wide', $12::boolean)))`,
+		append(args, s.KeyFrom, s.KeyLimit, s.KeyMaxWaiting, s.Parent, pgcall.Interval(s.SlowerThan), s.ServerWide)...)
 }
 
 func call(ctx context.Context, db Querier, sql string, args ...any) error {

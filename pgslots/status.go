@@ -53,6 +53,9 @@ type Queue struct {
 	EffectiveLimit, GovernorPID int
 	// SlowerThan is zero where every transaction takes a slot.
 	SlowerThan time.Duration
+	// ServerWide says that the limit also counts ActiveElsewhere, the weight held in other databases.
+	ServerWide      bool
+	ActiveElsewhere int
 }
 
 // Binding is a row of the view pgslots.bindings.
@@ -116,7 +119,7 @@ func ReadStatus(ctx context.Context, db Querier) (Status, error) {
 		SELECT queue, active_limit, active, waiting, (extract(epoch FROM queue_timeout) * 1e9)::bigint, max_waiting,
 		       (extract(epoch FROM idle_timeout) * 1e9)::bigint, roles, granted_to, coalesce(own_role, ''),
 		       observe, would_wait, paused, rejecting, coalesce(key_from, ''), key_limit, key_max_waiting, coalesce(parent, ''),
-		       effective_limit, coalesce(governor_pid, 0), (extract(epoch FROM slower_than) * 1e9)::bigint
+		       effective_limit, coalesce(governor_pid, 0), (extract(epoch FROM slower_than) * 1e9)::bigint, server_wide, active_elsewhere
 		FROM pgslots.queues`)
 	if err != nil {
 		return Status{}, err
@@ -166,7 +169,8 @@ func scanBypasser(row pgx.CollectableRow) (b Bypasser, err error) {
 func scanQueue(row pgx.CollectableRow) (q Queue, err error) {
 	err = row.Scan(&q.Name, &q.ActiveLimit, &q.Active, &q.Waiting, (*int64)(&q.QueueTimeout), &q.MaxWaiting,
 		(*int64)(&q.IdleTimeout), &q.Roles, &q.GrantedTo, &q.OwnRole, &q.Observe, &q.WouldWait, &q.Paused, &q.Rejecting,
-		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent, &q.EffectiveLimit, &q.GovernorPID, (*int64)(&q.SlowerThan))
+		&q.KeyFrom, &q.KeyLimit, &q.KeyMaxWaiting, &q.Parent, &q.EffectiveLimit, &q.GovernorPID, (*int64)(&q.SlowerThan),
+		&q.ServerWide, &q.ActiveElsewhere)
 	return q, err
 }
 

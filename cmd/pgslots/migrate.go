@@ -25,58 +25,68 @@ func migrateCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "print", Usage: "print the SQL, for psql or Flyway, and do not connect"},
 			&cli.BoolFlag{Name: "yes", Usage: "go on although a publication carries pgslots' tables; migrate its subscribers first"},
+			allDatabasesFlag(),
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
-			script, migrate := schema.Script, schema.Migrate
+			script := schema.Script
 			if cmd.Bool("yes") {
-				script, migrate = schema.PublisherScript, schema.MigratePublisher
+				script = schema.PublisherScript
 			}
-			if cmd.Bool("print") {
+			if cmd.Bool("print") && cmd.Bool("all-databases") {
+				return usagef(cmd, "--print does not connect, so it cannot go with --all-databases")
+			} else if cmd.Bool("print") {
 				text, err := script()
 				if err == nil {
 					_, err = fmt.Print(text)
 				}
 				return err
 			}
-			config, err := connectionConfig(cmd)
-			if err != nil {
-				return err
-			}
-			var hazards []string
-			if !cmd.Bool("yes") && attended() {
-				if hazards, err = schema.Preflight(ctx, config); err != nil {
-					return err
-				}
-			}
-			for _, hazard := range hazards {
-				warn(hazard)
-			}
-			if len(hazards) > 0 {
-				if err := confirmOnTerminal(ctx); err != nil {
-					return err
-				}
-				migrate = schema.MigratePublisher
-			}
-			result, err := migrate(ctx, config)
-			if err != nil {
-				return err
-			}
-			for _, warning := range result.Warnings {
-				if !slices.Contains(hazards, warning) {
-					warn(warning)
-				}
-			}
-			switch result.From {
-			case 0:
-				fmt.Printf("Installed pgslots, schema version %d.\n", result.To)
-			case result.To:
-				fmt.Printf("pgslots is up to date, schema version %d.\n", result.To)
-			default:
-				fmt.Printf("Upgraded pgslots from schema version %d to %d.\n", result.From, result.To)
-			}
-			return nil
+			return inDatabases(ctx, cmd, func(configure configurer) error { return migrateDatabase(ctx, cmd, configure) })
 		},
 	}
+}
+
+func migrateDatabase(ctx context.Context, cmd *cli.Command, configure configurer) error {
+	config, err := configure(cmd)
+	if err != nil {
+		return err
+	}
+	var hazards []string
+	if !cmd.Bool("yes") && attended() {
+		if hazards, err = schema.Preflight(ctx, config); err != nil {
+			return err
+		}
+	}
+	for _, hazard := range hazards {
+		warn(hazard)
+	}
+	if len(hazards) > 0 {
+		if err := confirmOnTerminal(ctx); err != nil {
+			return err
+		}
+	}
+	migrate := schema.Migrate
+	if cmd.Bool("yes") || len(hazards) > 0 {
+		migrate = schema.MigratePublisher
+	}
+	result, err := migrate(ctx, config)
+	if err != nil {
+		return err
+	}
+	for _, warning := range result.Warnings {
+		if !slices.Contains(hazards, warning) {
+			warn(warning)
+		}
+	}
+	switch result.From {
+	case 0:
+		fmt.Printf("Installed pgslots, schema version %d.\n", result.To)
+	case result.To:
+		fmt.Printf("pgslots is up to date, schema version %d.\n", result.To)
+	default:
+		fmt.Printf("Upgraded pgslots from schema version %d to %d.\n", result.From, result.To)
+	}
+	return nil
 }
 
 // attended says that someone can see a question and answer it.

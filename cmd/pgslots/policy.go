@@ -20,13 +20,14 @@ func applyCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "dry-run", Usage: "print the difference, and change nothing"},
 			&cli.BoolFlag{Name: "prune", Usage: "remove the queues, bindings, grants and destinations that the file lacks, and return other settings to their defaults"},
+			allDatabasesFlag(),
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			want, err := readFile(ctx, argument(cmd, 0), policy.Read)
 			if err != nil {
 				return err
 			}
-			return connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			apply := func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 				changes, err := policy.Apply(ctx, conn, want, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune")})
 				if err != nil {
 					return err
@@ -43,7 +44,8 @@ func applyCommand() *cli.Command {
 					fmt.Println("Applied.")
 				}
 				return nil
-			})(ctx, cmd)
+			}
+			return inDatabases(ctx, cmd, func(configure configurer) error { return connectedBy(configure, apply)(ctx, cmd) })
 		},
 	}
 }

@@ -54,7 +54,11 @@ func printQueues(w io.Writer, status pgslots.Status) error {
 		} else if q.GovernorPID != 0 {
 			limit = fmt.Sprintf("%d of %s (governed)", q.EffectiveLimit, limit)
 		}
-		table.Add(q.Name, limit, strconv.Itoa(q.Active), display.Waiting(q), display.Count(q.MaxWaiting),
+		active := strconv.Itoa(q.Active)
+		if q.ServerWide {
+			active += fmt.Sprintf(" (+%d elsewhere)", q.ActiveElsewhere)
+		}
+		table.Add(q.Name, limit, active, display.Waiting(q), display.Count(q.MaxWaiting),
 			display.Timeout(q.QueueTimeout), display.Timeout(q.IdleTimeout), strings.Join(slices.Concat(q.Roles, conditional[q.Name]), ","),
 			strings.Join(q.GrantedTo, ","), strings.Join(policy.InUse(q), ", "))
 	}

@@ -19,27 +19,29 @@ type statusJSON struct {
 }
 
 type queueJSON struct {
-	Queue          string   `json:"queue"`
-	ActiveLimit    int      `json:"active_limit"`
-	Active         int      `json:"active"`
-	Waiting        int      `json:"waiting"`
-	QueueTimeoutMs int64    `json:"queue_timeout_ms"`
-	MaxWaiting     int      `json:"max_waiting"`
-	IdleTimeoutMs  int64    `json:"idle_timeout_ms"`
-	Roles          []string `json:"roles"`
-	GrantedTo      []string `json:"granted_to"`
-	OwnRole        *string  `json:"own_role"`
-	Observe        bool     `json:"observe"`
-	WouldWait      int      `json:"would_wait"`
-	Paused         bool     `json:"paused"`
-	Rejecting      bool     `json:"rejecting"`
-	KeyFrom        *string  `json:"key_from"`
-	KeyLimit       int      `json:"key_limit"`
-	KeyMaxWaiting  int      `json:"key_max_waiting"`
-	Parent         *string  `json:"parent"`
-	EffectiveLimit int      `json:"effective_limit"`
-	GovernorPID    *int     `json:"governor_pid"`
-	SlowerThanMs   int64    `json:"slower_than_ms"`
+	Queue           string   `json:"queue"`
+	ActiveLimit     int      `json:"active_limit"`
+	Active          int      `json:"active"`
+	Waiting         int      `json:"waiting"`
+	QueueTimeoutMs  int64    `json:"queue_timeout_ms"`
+	MaxWaiting      int      `json:"max_waiting"`
+	IdleTimeoutMs   int64    `json:"idle_timeout_ms"`
+	Roles           []string `json:"roles"`
+	GrantedTo       []string `json:"granted_to"`
+	OwnRole         *string  `json:"own_role"`
+	Observe         bool     `json:"observe"`
+	WouldWait       int      `json:"would_wait"`
+	Paused          bool     `json:"paused"`
+	Rejecting       bool     `json:"rejecting"`
+	KeyFrom         *string  `json:"key_from"`
+	KeyLimit        int      `json:"key_limit"`
+	KeyMaxWaiting   int      `json:"key_max_waiting"`
+	Parent          *string  `json:"parent"`
+	EffectiveLimit  int      `json:"effective_limit"`
+	GovernorPID     *int     `json:"governor_pid"`
+	SlowerThanMs    int64    `json:"slower_than_ms"`
+	ServerWide      bool     `json:"server_wide"`
+	ActiveElsewhere int      `json:"active_elsewhere"`
 }
 
 type bindingJSON struct {
@@ -85,6 +87,7 @@ func printStatusJSON(w io.Writer, status pgslots.Status) error {
 			Observe: q.Observe, WouldWait: q.WouldWait, Paused: q.Paused, Rejecting: q.Rejecting,
 			KeyFrom: nullIfZero(q.KeyFrom), KeyLimit: q.KeyLimit, KeyMaxWaiting: q.KeyMaxWaiting, Parent: nullIfZero(q.Parent),
 			EffectiveLimit: q.EffectiveLimit, GovernorPID: nullIfZero(q.GovernorPID), SlowerThanMs: q.SlowerThan.Milliseconds(),
+			ServerWide: q.ServerWide, ActiveElsewhere: q.ActiveElsewhere,
 		})
 	}
 	for _, t := range status.Tickets {

@@ -1,5 +1,7 @@
 -- Behind the proxy, only statements that run for longer than this take a slot. 0 is none.
 ALTER TABLE pgslots._queue ADD slower_than_ms integer NOT NULL DEFAULT 0 CHECK (slower_than_ms >= 0);
+-- Its limit counts the holders of the queues of that name in all databases.
+ALTER TABLE pgslots._queue ADD server_wide boolean NOT NULL DEFAULT false;
 
 -- What a caller has of a queue: a place in line, or an admission. Times are in milliseconds since 1970.
 CREATE TYPE pgslots._ticket AS (
@@ -49,5 +51,8 @@ CREATE TYPE pgslots._look AS (
     claim    bigint[],
     claims   integer,
     -- False for one of a crowd, which looks less often.
-    keen     boolean
+    keen     boolean,
+    -- In a server-wide queue: what a read of the lock table takes, and when the next is due.
+    read_ms    double precision,
+    not_before bigint
 );

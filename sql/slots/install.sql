@@ -6,6 +6,7 @@
 {{ template "slots/line/timeouts.sql" . }}
 {{ template "slots/line/keeper.sql" . }}
 {{ template "slots/line/ticket.sql" . }}
+{{ template "slots/line/server.sql" . }}
 {{ template "slots/line/bench.sql" . }}
 {{ template "slots/line/again.sql" . }}
 {{ template "slots/line/room.sql" . }}

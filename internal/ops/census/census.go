@@ -135,6 +135,12 @@ func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
 	return c, err
 }
 
+// Databases lists those of the server that the reader may connect to, apart from templates.
+func Databases(ctx context.Context, db pgcall.Querier) ([]string, error) {
+	return pgcall.Collect(ctx, db, pgx.RowTo[string], `SELECT datname::text FROM pg_catalog.pg_database
+		WHERE datallowconn AND NOT datistemplate AND pg_catalog.has_database_privilege(oid, 'CONNECT') ORDER BY datname`)
+}
+
 // occupant is a row of pgslots._occupants().
 type occupant struct {
 	*Ticket

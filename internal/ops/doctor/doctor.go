@@ -100,7 +100,7 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"statement_timeout", e.statementTimeout}, {"visibility", e.visibility}, {"old_waiters", e.oldWaiters},
 		{"bypassers", e.bypassers}, {"idle_holders", e.idleHolders}, {"consumers", e.consumers},
 		{"privileges", e.closedToPublic}, {"publications", e.publications},
-		{"keys", e.keys}, {"absent_waiters", e.absentWaiters},
+		{"keys", e.keys}, {"server_wide", e.serverWide}, {"absent_waiters", e.absentWaiters},
 		{"stranded_messages", e.strandedMessages}, {"batch_space", e.batchSpace}, {"batch_grants", e.lostBatchGrants},
 		{"old_holders", e.oldHolders},
 		{"quick_waiters", e.quickWaiters}, {"conditions", e.conditions},

@@ -95,7 +95,7 @@ func section(items []*item, fields []field) *yaml.Node {
 		node := mapping()
 		for _, f := range fields {
 			switch v, given := it.values[f.key]; {
-			case !given || v.text == none && f.isOptional():
+			case !given || v.text == f.byDefault && f.isOptional():
 			case f.kind == name:
 				add(node, f.key, quoted(v.text))
 			default:

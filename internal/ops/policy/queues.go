@@ -23,7 +23,7 @@ type QueueSetting struct {
 	// Usage is the flag's.
 	Usage string
 	of    func(pgslots.Queue) value
-	// optional settings are made with configure_queue. An export leaves them out while they are none.
+	// optional settings are made with configure_queue. An export leaves them out while they have their default.
 	optional bool
 }
 
@@ -47,6 +47,8 @@ var QueueSettings = []QueueSetting{
 		func(q pgslots.Queue) value { return countValue(q.KeyMaxWaiting) }, true},
 	{field{"slower_than", timeout, none}, "behind the proxy, let only statements that run longer than this `duration` wait; none limits every transaction",
 		func(q pgslots.Queue) value { return timeoutValue(q.SlowerThan) }, true},
+	{field{"server_wide", boolean, "false"}, "count the holders of the queues of this name in all databases; each admission then reads the lock table",
+		func(q pgslots.Queue) value { return value{text: strconv.FormatBool(q.ServerWide)} }, true},
 	{parent, "also take each slot in this `queue`, whose limit is a total for its children; none leaves it",
 		func(q pgslots.Queue) value { return nameValue(q.Parent) }, true},
 }
@@ -75,10 +77,10 @@ func (s QueueSetting) Flag() string { return strings.ReplaceAll(s.key, "_", "-")
 // IsSwitch says that the flag takes no value.
 func (s QueueSetting) IsSwitch() bool { return s.kind == boolean }
 
-// InUse lists the queue's optional settings that are not none, such as "key limit 2".
+// InUse lists the queue's optional settings that differ from their default, such as "key limit 2".
 func InUse(q pgslots.Queue) (settings []string) {
 	for _, s := range QueueSettings {
-		if v := s.of(q); s.optional && v.text != none {
+		if v := s.of(q); s.optional && v.text != s.byDefault {
 			settings = append(settings, strings.ReplaceAll(s.key, "_", " ")+" "+v.text)
 		}
 	}

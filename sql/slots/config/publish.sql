@@ -151,7 +151,7 @@ BEGIN
     IF current_setting('pgslots.more_changes', true) = 'on' THEN
         RETURN;
     END IF;
-    PERFORM pgslots._check_queue_count();
+    PERFORM pgslots._check_queue_count(), pgslots._check_server_wide();
     IF EXISTS (SELECT FROM pgslots._ledger) OR EXISTS (SELECT FROM pgslots._queue) THEN
         config := pgslots._read_entries();
         -- Only the first time in this database, since the switch must not wait for a change.
@@ -165,7 +165,8 @@ BEGIN
         PERFORM pgslots._define(s.shard, 'BEGIN RETURN NULL; END')
         FROM (SELECT p.proname::text AS shard FROM pg_proc p WHERE p.pronamespace = 'pgslots'::regnamespace AND p.proname ~ '^_shard_[0-9]+$'
               EXCEPT SELECT pgslots._shard_of(name) FROM jsonb_object_keys(config) name) s;
-        config := jsonb_strip_nulls(jsonb_build_object('sharded', true, 'version', config -> 'version', 'bound', config -> 'bound'));
+        config := jsonb_strip_nulls(jsonb_build_object('sharded', true, 'version', config -> 'version', 'bound', config -> 'bound',
+                                                       'server_wide', config -> 'server_wide'));
     END IF;
     PERFORM pgslots._define('_published', pgslots._constant_body(config::text, 'jsonb', '_read_entries'));
     PERFORM set_config('pgslots.changing', '', true);

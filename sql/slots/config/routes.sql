@@ -53,7 +53,8 @@ RETURN replace(regexp_replace(pattern, E'[\\\\%_]', E'\\\\\\&', 'g'), '*', '%');
 --   queue ID      its name, its owner, the roles that may name it, and the slower_than that applies to it
 --   name NAME     its id
 --   role OID      the role's bindings, in the order in which they are tried
---   express NAME  what the express path needs to admit the role, if its plain queue has no keys, parent or children
+--   express NAME  what the express path needs to admit the role, if its plain queue has no keys, parent or children, and is not server-wide
+--   server_wide   the ids of the queues that are, if there are any
 --   bound         the roles that have bindings, unless they are too many to test one by one
 CREATE OR REPLACE FUNCTION pgslots._entries() RETURNS TABLE (name text, entry jsonb)
 LANGUAGE sql STABLE
@@ -84,7 +85,10 @@ BEGIN ATOMIC
     FROM pgslots._queue_role m JOIN routes r ON r.queue_id = m.queue_id, unnest(ARRAY[r.lines[1]]) l
     WHERE m.relation IN ('owns', 'bound') AND m.role_oid IS NOT NULL AND r.key_from IS NULL AND r.observed IS NULL AND (r.lines[2]).id IS NULL
       AND NOT EXISTS (SELECT FROM pgslots._queue child WHERE child.parent_id = r.queue_id)
+      AND r.queue_id NOT IN (SELECT q.id FROM pgslots._queue q WHERE q.server_wide)
       AND NOT EXISTS (SELECT FROM pgslots._queue_role c WHERE c.role_oid = m.role_oid AND c.relation = 'when')
+    UNION ALL
+    SELECT 'server_wide', jsonb_agg(q.id::text ORDER BY q.id) FROM pgslots._queue q WHERE q.server_wide HAVING count(*) > 0
     UNION ALL
     SELECT 'bound', to_jsonb(coalesce(array_agg(DISTINCT m.role_oid), '{}')::text) FROM pgslots._queue_role m
     WHERE m.relation <> 'granted' AND m.role_oid IS NOT NULL HAVING count(DISTINCT m.role_oid) <= 250;

@@ -85,14 +85,33 @@ BEGIN
         WHEN 'key_limit' THEN queue.key_limit := pgslots._stored_count(setting, value, '-1 means no limit; 0 holds every key back.');
         WHEN 'key_max_waiting' THEN queue.key_max_waiting := pgslots._stored_count(setting, value, '-1 means no bound; 0 lets nobody wait.');
         WHEN 'slower_than' THEN queue.slower_than_ms := pgslots._stored_timeout(setting, value::interval);
+        WHEN 'server_wide' THEN queue.server_wide := coalesce(value::boolean, false);
         WHEN 'parent' THEN queue.parent_id := pgslots._parent_for(queue, nullif(value, ''));
         ELSE RAISE EXCEPTION 'a queue has no setting "%"', left(setting, 100) USING ERRCODE = '22023', HINT =
-            'The settings are active_limit, queue_timeout, max_waiting, idle_timeout, observe, key_from, key_limit, key_max_waiting, slower_than and parent.';
+            'The settings are active_limit, queue_timeout, max_waiting, idle_timeout, observe, key_from, key_limit, key_max_waiting, slower_than, server_wide and parent.';
     END CASE;
     RETURN queue;
 EXCEPTION WHEN invalid_text_representation OR invalid_datetime_format OR numeric_value_out_of_range OR interval_field_overflow THEN
     RAISE EXCEPTION '% cannot be "%"', setting, left(value, 100) USING ERRCODE = '22023',
-        HINT = 'Give a whole number for a limit, a duration such as "30s" for a timeout, true or false for observe, or null for none.';
+        HINT = 'Give a whole number for a limit, a duration such as "30s" for a timeout, true or false for a switch, or null for none.';
+END
+$$;
+
+-- Shares, parents and observing all go by the locks of one database.
+CREATE OR REPLACE FUNCTION pgslots._check_server_wide() RETURNS void
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    queue pgslots._queue;
+    clash text;
+BEGIN
+    FOR queue IN SELECT * FROM pgslots._queue q WHERE q.server_wide LOOP
+        clash := CASE WHEN pgslots._key_from(queue) IS NOT NULL THEN 'have keys' WHEN queue.parent_id IS NOT NULL THEN 'have a parent'
+                      WHEN queue.observe THEN 'be observed' ELSE 'be the parent of ' || pgslots._children(queue.id) END;
+        IF clash IS NOT NULL THEN
+            RAISE EXCEPTION 'queue "%" cannot both be server-wide and %', queue.name, clash
+                USING ERRCODE = '22023', HINT = 'Keys, parents and observing work within one database. Remove that setting, or server_wide.';
+        END IF;
+    END LOOP;
 END
 $$;
 
@@ -116,9 +135,9 @@ BEGIN
         queue := pgslots._with_setting(queue, given.key, given.value);
     END LOOP;
     UPDATE pgslots._queue q SET
-        (active_limit, queue_timeout_ms, max_waiting, idle_timeout_ms, observe, key_from, key_limit, key_max_waiting, slower_than_ms, parent_id) =
+        (active_limit, queue_timeout_ms, max_waiting, idle_timeout_ms, observe, key_from, key_limit, key_max_waiting, slower_than_ms, server_wide, parent_id) =
             (queue.active_limit, queue.queue_timeout_ms, queue.max_waiting, queue.idle_timeout_ms, queue.observe, queue.key_from,
-             queue.key_limit, queue.key_max_waiting, queue.slower_than_ms, queue.parent_id),
+             queue.key_limit, queue.key_max_waiting, queue.slower_than_ms, queue.server_wide, queue.parent_id),
         former_limits = pgslots._with_former(q.former_limits, q.active_limit, queue.active_limit),
         former_key_limits = pgslots._with_former(q.former_key_limits, q.key_limit, queue.key_limit),
         revision = q.revision + 1,

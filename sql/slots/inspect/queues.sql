@@ -17,7 +17,7 @@ RETURNS TABLE (queue text, active_limit integer, active integer, waiting integer
                queue_timeout interval, max_waiting integer, idle_timeout interval, roles text[], granted_to text[], own_role text,
                observe boolean, would_wait integer, paused boolean, rejecting boolean,
                key_from text, key_limit integer, key_max_waiting integer, parent text, effective_limit integer, governor_pid integer,
-               slower_than interval)
+               slower_than interval, server_wide boolean, active_elsewhere integer)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off SET enable_nestloop = off AS $$
 #variable_conflict use_column
 BEGIN
@@ -45,7 +45,9 @@ BEGIN
            coalesce(m.roles, '{}'), coalesce(m.granted_to, '{}'), m.own_role,
            q.observe, coalesce(t.would_wait, 0), q.paused IS NOT NULL, q.paused IS NOT DISTINCT FROM 'reject',
            pgslots._key_from(q), q.key_limit, q.key_max_waiting, CASE WHEN q.parent_id IS NOT NULL THEN pgslots._queue_name(q.parent_id) END,
-           least(q.active_limit, t.allowed), t.governor_pid, q.slower_than_ms * interval '1 ms'
+           least(q.active_limit, t.allowed), t.governor_pid, q.slower_than_ms * interval '1 ms', q.server_wide,
+           CASE WHEN q.server_wide THEN (SELECT coalesce(sum(s.weight), 0)::integer FROM pgslots._on_the_server(q.id) s
+                                         WHERE s.admitted AND s.database <> pgslots._database_oid()) ELSE 0 END
     FROM pgslots._queue q LEFT JOIN ties m ON m.queue_id = q.id LEFT JOIN totals t ON t.id = q.id;
 END
 $$;

@@ -114,11 +114,14 @@ CREATE OR REPLACE FUNCTION pgslots._unused_key_mark(queue_id integer) RETURNS bi
 LANGUAGE sql IMMUTABLE
 RETURN pgslots._signal(queue_id, 4);
 
--- What every waiter holds, for the views. The mark of weight 1 is all that the express path probes.
-CREATE OR REPLACE FUNCTION pgslots._waiting_marks(route pgslots._route, weight integer, arrived bigint) RETURNS bigint[]
+-- What every waiter holds, for the views. The mark of weight 1 is all that the express path probes. A paused database's
+-- waiters do not hold up those of the others.
+CREATE OR REPLACE FUNCTION pgslots._waiting_marks(config jsonb, route pgslots._route, weight integer, arrived bigint) RETURNS bigint[]
 LANGUAGE sql STABLE
 RETURN CASE WHEN route.key <> '' THEN pgslots._spell(route.key)
             WHEN route.key IS NULL AND current_setting('pgslots.key', true) <> '' THEN ARRAY[pgslots._unused_key_mark(route.queue_id)] END
+    || CASE WHEN pgslots._is_server_wide(config, route.queue_id) AND (route.lines[cardinality(route.lines)]).capacity > 0
+            THEN ARRAY[pgslots._server_mark(route.queue_id, 0)] END
     || CASE WHEN pgslots._gives_way() THEN ARRAY[pgslots._giving_way_mark()] END
     || ARRAY[pgslots._key('weight', route.queue_id, 1), pgslots._key('weight', route.queue_id, weight), pgslots._key('arrived', 0, arrived)];
 
@@ -146,6 +149,6 @@ BEGIN
             keys := keys || pgslots._key('seat', line.id, 0);
         END IF;
     END LOOP;
-    RETURN keys || pgslots._waiting_marks(route, waiter.weight, waiter.arrived);
+    RETURN keys || pgslots._waiting_marks(pgslots._published(), route, waiter.weight, waiter.arrived);
 END
 $$;

@@ -37,7 +37,8 @@ RETURN CASE WHEN route.key IS NOT NULL AND (route.lines[1]).capacity IN ((route.
 CREATE OR REPLACE FUNCTION pgslots._describe_limits(route pgslots._route) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN format('queue "%s" (%s)', pgslots._queue_name(route.queue_id), (
+    RETURN format('queue "%s" (%s%s)', pgslots._queue_name(route.queue_id),
+                  CASE WHEN pgslots._is_server_wide(pgslots._published(), route.queue_id) THEN 'server-wide ' END, (
         SELECT string_agg(CASE l.depth WHEN 0 THEN 'key limit ' WHEN 1 THEN 'limit '
                                        ELSE format('parent "%s" with limit ', pgslots._queue_name(l.id)) END || l.capacity, ', ')
         FROM unnest(pgslots._limits(route)) l WHERE l.capacity >= 0));

@@ -60,7 +60,10 @@ BEGIN
         IF line.depth = 0 THEN
             look := pgslots._look_for_share(look, waiter, route);
         ELSIF pgslots._has_room(line, waiter.weight) THEN
-            RETURN 'room';
+            IF pgslots._is_server_wide(pgslots._published(), line.id) IS NOT true THEN
+                RETURN 'room';
+            END IF;
+            look := pgslots._look_at_the_server(look, line, waiter.weight);
         ELSIF moment IS NULL AND line.depth = 1 AND pgslots._seniority(waiter) IS NOT NULL AND pgslots._taken_slots(route.lines[1], NULL) <> '{}' THEN
             RETURN 'back';
         END IF;
@@ -117,7 +120,7 @@ BEGIN
     BEGIN
         IF waiter.keys IS NULL THEN
             waiter.seats := pgslots._take_seats(route);
-            PERFORM pgslots._lock_shared(pgslots._waiting_marks(route, waiter.weight, waiter.arrived));
+            PERFORM pgslots._lock_shared(pgslots._waiting_marks(pgslots._published(), route, waiter.weight, waiter.arrived));
         ELSE
             -- It takes its locks over from their owner, and becomes present. It gives up a place in a former parent.
             IF pgslots._line_of(waiter.places[3]) <> (route.lines[cardinality(route.lines)]).id THEN
