@@ -52,7 +52,8 @@ CREATE TYPE pgslots._look AS (
     claims   integer,
     -- False for one of a crowd, which looks less often.
     keen     boolean,
-    -- In a server-wide queue: what a read of the lock table takes, and when the next is due.
+    -- In a server-wide queue: how far back it is, what a read of the lock table takes, and when the next is due.
+    distance   integer,
     read_ms    double precision,
     not_before bigint
 );

@@ -128,7 +128,7 @@ func TestStatusAsJSON(t *testing.T) {
 	holder, waiter := db.Hold(role), db.Wait(role)
 	h.Equal(t, "a stranger's status", compact(db.Role("stranger").DSN), fmt.Sprintf(`{"enabled":true,"queues":[{"queue":"%s",`+
 		`"active_limit":1,"active":1,"waiting":1,"queue_timeout_ms":300000,"max_waiting":-1,"idle_timeout_ms":0,"roles":["%[1]s"],"granted_to":[],"own_role":%[1]q,"observe":false,"would_wait":0,"paused":false,"rejecting":false,`+
-		`"key_from":null,"key_limit":-1,"key_max_waiting":-1,"parent":null,"effective_limit":1,"governor_pid":null,"slower_than_ms":0}],`+
+		`"key_from":null,"key_limit":-1,"key_max_waiting":-1,"parent":null,"effective_limit":1,"governor_pid":null,"slower_than_ms":0,"server_wide":false,"active_elsewhere":0}],`+
 		`"tickets":[{"queue":"%[1]s","pid":%d,"role":"%[1]s","state":"active","position":null,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[],"would_wait":false,"key":null},`+
 		`{"queue":"%[1]s","pid":%[3]d,"role":"%[1]s","state":"waiting","position":1,"weight":1,"since":null,"idle_since":null,"application_name":"","query":null,"lanes":[],"would_wait":false,"key":null}],`+
 		`"bypassers":[],"bindings":[{"role":"%[1]s","queue":"%[1]s","setting":null,"pattern":null}]}`,

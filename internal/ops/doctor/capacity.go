@@ -13,8 +13,8 @@ import (
 // safeWaiters is how many waiters' deadlock checks a server takes without a stall.
 const safeWaiters = 256
 
-// claimLocks is the most locks that the first waiter of a key has for its claims to a share.
-const claimLocks = 32
+// claimLocks is what the first waiter of a key piles up in a long wait for its share.
+const claimLocks = 12
 
 // sessions is how many connections can use each queue.
 func (e *exam) sessions() map[string]int {
@@ -89,9 +89,13 @@ func (e *exam) lockEntries() (entries int) {
 		entries += within(max(limit, 0), parentLimit)
 		keySlots += within(within(sessions[q.Name]*keyLimit, limit), parentLimit)
 		callers, highestKeyLimit = callers+sessions[q.Name], max(highestKeyLimit, keyLimit)
+		// A key is spelled out, or marked as unused.
 		route := 1
-		if q.KeyFrom != "" {
-			route, spelling, claims = route+1, 5, claimLocks
+		if spelling = max(spelling, 1); q.KeyFrom != "" {
+			route, spelling = route+1, 5
+		}
+		if q.KeyFrom != "" && max(limit, parentLimit) > 0 {
+			claims = claimLocks
 		}
 		if q.Parent != "" {
 			route++

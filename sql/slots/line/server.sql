@@ -64,15 +64,14 @@ LANGUAGE plpgsql AS $$
 DECLARE
     look     pgslots._look := last;
     began    timestamptz := clock_timestamp();
-    distance integer;
 BEGIN
     IF pgslots._now() < last.not_before THEN
         RETURN last;
     END IF;
-    distance := pgslots._distance_on_the_server(queue, weight);
-    look.outcome := CASE WHEN distance = 0 THEN 'room' END;
+    look.distance := pgslots._distance_on_the_server(queue, weight);
+    look.outcome := CASE WHEN look.distance = 0 THEN 'room' END;
     look.read_ms := least(last.read_ms, date_part('epoch', clock_timestamp() - began) * 1000);
-    look.not_before := pgslots._now() + least(10 * look.read_ms * CASE WHEN last.read_ms IS NULL THEN 1 ELSE distance END, 5000);
+    look.not_before := pgslots._now() + least(10 * look.read_ms * CASE WHEN last.read_ms IS NULL THEN 1 ELSE look.distance END, 5000);
     RETURN look;
 END
 $$;

@@ -69,12 +69,20 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION pgslots._may_keep(route pgslots._route, weight integer, own bigint[], waited bigint) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN waited IS NULL OR pgslots._may_take(
+        route.lines[2], weight, cardinality(pgslots._taken_slots(route.lines[1], NULL)) + pgslots._weight_of(coalesce(own, '{}')), waited);
+END
+$$;
+
 -- Asks the rule for a caller that has taken its slots, so that of two who count on one spare, the later sees both. It counts
 -- the key's slots only where the answer can depend on them. With no time given, the rule does not apply.
 CREATE OR REPLACE FUNCTION pgslots._is_within_share(route pgslots._route, weight integer, own bigint[], waited bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN waited IS NULL OR pgslots._nobody_holds(pgslots._claim(route.queue_id, -1)) AND pgslots._has_room(route.lines[2], weight + 1)
-    OR pgslots._may_take(route.lines[2], weight, cardinality(pgslots._taken_slots(route.lines[1], NULL)) + pgslots._weight_of(coalesce(own, '{}')), waited);
+RETURN pgslots._nobody_holds(pgslots._claim(route.queue_id, -1)) AND pgslots._has_room(route.lines[2], weight + 1)
+    OR pgslots._may_keep(route, weight, own, waited);
 
 -- How long a waiter that has left its key's line counts as having waited: for ever, since the order among equals was settled
 -- there. One that came before the queue had keys keeps its turn, or a later one of its key could pass it.

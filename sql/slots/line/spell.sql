@@ -76,8 +76,8 @@ BEGIN
             ELSIF pgslots._must_stop(until, version, waiter.heard) THEN
                 RETURN 'stop';
             END IF;
-            -- The watch takes a tenth of the time at most, however many locks the server has.
-            earlier := greatest(earlier, moment + 10 * (pgslots._now() - moment));
+            -- The watch takes a tenth of the time at most, however many locks the server has, and less where many databases keep one.
+            earlier := greatest(earlier, moment + 10 * coalesce(look.distance, 1) * (pgslots._now() - moment));
         END IF;
         PERFORM pg_sleep(pgslots._pause(moment - waiter.first_since, until - moment, line.capacity, look.keen IS false AND NOT pgslots._anyone_gives_way()));
     END LOOP;
