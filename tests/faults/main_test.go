@@ -76,7 +76,7 @@ func TestTheHistoryShowsBrokenCode(t *testing.T) {
 		// provoke gives the broken code a chance to show. Chance alone takes long to pass a sitter.
 		provoke func()
 	}{
-		{"a line that newcomers pass", "_take", "IF NOT (", "IF false AND NOT (", (*history).outOfOrder, w.awaitProgress},
+		{"a line that newcomers pass", "_take", "IF NOT pgslots._is_empty(", "IF false AND NOT pgslots._is_empty(", (*history).outOfOrder, w.awaitProgress},
 		{"a limit that is one high", "_routes", "ELSE q_1.active_limit", "ELSE q_1.active_limit + 1", (*history).overLimit, w.awaitProgress},
 		{"a bench that heads pass", "_spell_of_waiting", "WHEN pgslots._nobody_sits(", "WHEN true OR pgslots._nobody_sits(", (*history).outOfOrder, w.stopClient},
 		{"a waiter that gives up early", "_wait", "IF pgslots._now() >=", "IF random() < 0.05 OR pgslots._now() >=", (*history).wrongAnswers, w.awaitProgress},

@@ -2,6 +2,8 @@ package slots_test
 
 import (
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -171,4 +173,31 @@ func TestEveryKeyOfACrowdGetsAFurtherSlot(t *testing.T) {
 	q.AwaitCounts(keys, keys)
 	q.SetLimit(q.role, 2*keys)
 	q.AwaitCounts(2*keys-1, 1)
+}
+
+func TestKeysThatRaceForFurtherSlotsLeaveTheSpare(t *testing.T) {
+	t.Parallel()
+	q := newTenants(h.NewDB(t).Impatient(), 5)
+	var inside atomic.Int32
+	var clients []*h.Session
+	for _, key := range []string{"a", "b", "c"} {
+		q.hold(key, 1)
+		clients = append(clients, q.as(key), q.as(key))
+	}
+	var group sync.WaitGroup
+	for _, s := range clients {
+		group.Go(func() {
+			for range 15 {
+				if err := s.Try(h.Acquire); err != nil || inside.Add(1) > 1 {
+					t.Errorf("the spare slot was taken, or the acquire failed: %v", err)
+				}
+				time.Sleep(time.Millisecond)
+				inside.Add(-1)
+				if err := s.Try("COMMIT"); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	group.Wait()
 }

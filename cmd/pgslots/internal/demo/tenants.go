@@ -65,7 +65,7 @@ func RunTenants(ctx context.Context, dsn string, config Config, results, progres
 	return err
 }
 
-// measureTenants lets the queries under way run out, so that the slowest count too.
+// measureTenants lets the quiet tenants' last queries run out, so that their slowest count too.
 func measureTenants(ctx context.Context, pool *pgxpool.Pool, config Config) (run tenantsRun, err error) {
 	group, ctx := errgroup.WithContext(ctx)
 	until := time.Now().Add(config.Duration)
@@ -82,7 +82,9 @@ func measureTenants(ctx context.Context, pool *pgxpool.Pool, config Config) (run
 					return err
 				}
 				mu.Lock()
-				*latencies = append(*latencies, time.Since(started))
+				if pause > 0 || time.Now().Before(until) {
+					*latencies = append(*latencies, time.Since(started))
+				}
 				mu.Unlock()
 			}
 			return nil
