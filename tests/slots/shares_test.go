@@ -91,7 +91,7 @@ func TestANewcomerDoesNotPassAKeyThatHoldsAsMuch(t *testing.T) {
 }
 
 func TestAWaiterAsHeavyAsTheLimitGetsItsTurn(t *testing.T) {
-	shortAndLong(t, func(t *testing.T, db *h.DB) {
+	shortAndLong(t, func(_ *testing.T, db *h.DB) {
 		q := newTenants(db, 8)
 		own, other := q.hold("heavy", 1), q.hold("other", 2)
 		heavy := db.WaitIn(q.as("heavy"), weighing(8))
