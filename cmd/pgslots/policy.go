@@ -25,13 +25,14 @@ func applyCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.BoolFlag{Name: "dry-run", Usage: "print the difference, and change nothing"},
 			pruneFlag(),
+			allDatabasesFlag(),
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			want, err := readFile(ctx, argument(cmd, 0), readPolicy)
 			if err != nil {
 				return err
 			}
-			return connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+			apply := func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 				changes, err := policy.Apply(ctx, conn, want.Policy, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune"), Check: want.checkQueues})
 				if err != nil {
 					return err
@@ -48,7 +49,8 @@ func applyCommand() *cli.Command {
 					fmt.Println("Applied.")
 				}
 				return nil
-			})(ctx, cmd)
+			}
+			return inDatabases(ctx, cmd, func(configure configurer) error { return connectedBy(configure, apply)(ctx, cmd) })
 		},
 	}
 }

@@ -1,5 +1,7 @@
 -- Behind the proxy, only statements that run for longer than this take a slot. 0 is none.
 ALTER TABLE pgslots._queue ADD slower_than_ms integer NOT NULL DEFAULT 0 CHECK (slower_than_ms >= 0);
+-- Its limit counts the holders of the queues of that name in all databases.
+ALTER TABLE pgslots._queue ADD server_wide boolean NOT NULL DEFAULT false;
 
 -- What a caller has of a queue: a place in line, or an admission. Times are in milliseconds since 1970.
 CREATE TYPE pgslots._ticket AS (
@@ -32,5 +34,26 @@ CREATE TYPE pgslots._ticket AS (
     heard      bigint,
     accused    boolean,
     -- The idle timeout of its queue.
-    idle_timeout_ms integer
+    idle_timeout_ms integer,
+    -- What it claims as the first of its key.
+    rank       integer
+);
+
+-- What the first in a line carries from one look to the next.
+CREATE TYPE pgslots._look AS (
+    -- 'room', 'stop', or NULL to look again.
+    outcome  text,
+    -- The slots that its key holds.
+    held     bigint[],
+    rank     integer,
+    may_take boolean,
+    -- The locks of its latest claim, and how many claims it has made.
+    claim    bigint[],
+    claims   integer,
+    -- False for one of a crowd, which looks less often.
+    keen     boolean,
+    -- In a server-wide queue: how far back it is, what a read of the lock table takes, and when the next is due.
+    distance   integer,
+    read_ms    double precision,
+    not_before bigint
 );

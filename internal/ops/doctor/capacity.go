@@ -13,6 +13,9 @@ import (
 // safeWaiters is how many waiters' deadlock checks a server takes without a stall.
 const safeWaiters = 256
 
+// claimLocks is what the first waiter of a key piles up in a long wait for its share.
+const claimLocks = 12
+
 // sessions is how many connections can use each queue.
 func (e *exam) sessions() map[string]int {
 	sessions := map[string]int{}
@@ -66,17 +69,24 @@ func within(count, bound int) int {
 // lockEntries is the most that the queues' callers can take of the lock table.
 func (e *exam) lockEntries() (entries int) {
 	sessions := e.sessions()
-	var callers, lines, spelling, keySlots, highestKeyLimit int
+	var callers, lines, spelling, keySlots, highestKeyLimit, claims int
 	for _, q := range e.limiting() {
 		parent, keyLimit := e.queues[q.Parent], max(enforced(q, q.KeyLimit), 0)
 		limit, parentLimit := enforced(q, q.ActiveLimit), enforced(parent, parent.ActiveLimit)
-		// A holder has its weight in each line with a limit, and each can have a key of its own.
+		if q.KeyFrom != "" && q.KeyLimit == pgslots.Unlimited {
+			keyLimit = max(within(max(limit, parentLimit), limit), 0)
+		}
+		// A holder has its weight in each line with a limit and in its key's, and each can have a key of its own.
 		entries += within(max(limit, 0), parentLimit)
 		keySlots += within(within(sessions[q.Name]*keyLimit, limit), parentLimit)
 		callers, highestKeyLimit = callers+sessions[q.Name], max(highestKeyLimit, keyLimit)
+		// A key is spelled out, or marked as unused.
 		route := 1
-		if q.KeyFrom != "" {
+		if spelling = max(spelling, 1); q.KeyFrom != "" {
 			route, spelling = route+1, 5
+		}
+		if q.KeyFrom != "" && max(limit, parentLimit) > 0 {
+			claims = claimLocks
 		}
 		if q.Parent != "" {
 			route++
@@ -86,8 +96,8 @@ func (e *exam) lockEntries() (entries int) {
 	holders, waiters := e.worstCase()
 	callers = min(callers, holders+waiters, e.server.maxConnections)
 	// Behind heavy holders nearly all of them wait, which takes more than a holder's marks: a stamp, two marks of weight, and in
-	// each line a seat and the five locks of a place.
-	return entries + min(keySlots, holders*highestKeyLimit) + callers*(3+6*lines+spelling)
+	// each line a seat and the five locks of a place. Only a key that holds something has a waiter with claims.
+	return entries + min(keySlots, holders*highestKeyLimit) + callers*(3+6*lines+spelling) + min(holders, waiters, callers/2)*claims
 }
 
 func (e *exam) lockTable(context.Context) error {
