@@ -25,7 +25,7 @@ func TestAdministrationAndStatus(t *testing.T) {
 	h.Check(t, pgslots.AlterQueue(ctx, pool, "exports", pgslots.Settings{MaxWaiting: new(3), IdleTimeout: new(time.Nanosecond)}))
 	h.Check(t, pgslots.GrantQueue(ctx, pool, "exports", "public"))
 	h.Check(t, pgslots.BindRole(ctx, pool, "exports", role.Name))
-	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms ["+role.Name+"] [public]  false 0 false false  -1 -1  1 0}]")
+	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms ["+role.Name+"] [public]  false 0 false false  -1 -1  1 0 0s false 0}]")
 	h.Check(t, pgslots.RevokeQueue(ctx, pool, "exports", "public"))
 	h.Check(t, pgslots.UnbindRole(ctx, pool, role.Name))
 	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms [] []  false 0 false false  -1 -1  1 0}]")
