@@ -2,6 +2,7 @@ package slots_test
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -182,4 +183,45 @@ func TestAServerWideLimitHoldsUnderKillsAndChanges(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestAClosedOrGovernedDatabaseDoesNotHoldUpTheOthers(t *testing.T) {
+	t.Parallel()
+	const govern = "SELECT pgslots._take_office(id), pgslots._withhold(id, 3, %d, 1000, '{}') FROM pgslots._queue"
+	for name, stop := range map[string]string{
+		"closed":   "SELECT pgslots._hold_all(name, NULL, true) FROM pgslots._queue",
+		"resting":  fmt.Sprintf(govern, 0),
+		"governed": fmt.Sprintf(govern, 2),
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			sites := newSites(t, 2, 3)
+			a, b := sites[0], sites[1]
+			holder := a.Hold(a.role)
+			stopper := h.Connect(t, a.DSN).Exec(stop)
+			heavy := a.WaitIn(a.Connect(a.role), weighing(2))
+			light := a.Wait(a.role)
+			elsewhere := b.Connect(b.role).Exec("BEGIN")
+			h.Equal(t, "a try in another database", tries(elsewhere), true)
+
+			stopper.Exec("SELECT pg_advisory_unlock_all()")
+			h.Equal(t, "a try once they can go on", tries(b.Connect(b.role)), false)
+			holder.Exec("COMMIT")
+			heavy.Admitted()
+			elsewhere.Exec("COMMIT")
+			light.Admitted()
+		})
+	}
+}
+
+func TestAGovernedDatabaseWithRoomKeepsItsTurn(t *testing.T) {
+	t.Parallel()
+	sites := newSites(t, 2, 3)
+	a, b := sites[0], sites[1]
+	h.Connect(t, a.DSN).Exec("SELECT pgslots._take_office(id), pgslots._withhold(id, 3, 2, 1000, '{}') FROM pgslots._queue")
+	holder := b.Connect(b.role).Exec(weighing(2))
+	heavy := a.WaitIn(a.Connect(a.role), weighing(2))
+	h.Equal(t, "a try in another database", tries(b.Connect(b.role)), false)
+	holder.Exec("COMMIT")
+	heavy.Admitted()
 }

@@ -46,7 +46,7 @@ BEGIN
            q.observe, coalesce(t.would_wait, 0), q.paused IS NOT NULL, q.paused IS NOT DISTINCT FROM 'reject',
            pgslots._key_from(q), q.key_limit, q.key_max_waiting, CASE WHEN q.parent_id IS NOT NULL THEN pgslots._queue_name(q.parent_id) END,
            least(q.active_limit, t.allowed), t.governor_pid, q.slower_than_ms * interval '1 ms', q.server_wide,
-           CASE WHEN q.server_wide THEN (SELECT coalesce(sum(s.weight), 0)::integer FROM pgslots._on_the_server(q.id) s
+           CASE WHEN q.server_wide THEN (SELECT coalesce(sum(s.weight), 0)::integer FROM pgslots._on_the_server(q.id, q.active_limit) s
                                          WHERE s.admitted AND s.database <> pgslots._database_oid()) ELSE 0 END
     FROM pgslots._queue q LEFT JOIN ties m ON m.queue_id = q.id LEFT JOIN totals t ON t.id = q.id;
 END
