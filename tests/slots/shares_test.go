@@ -136,6 +136,20 @@ func TestAGovernorsLimitDecidesWhetherASlotIsSpared(t *testing.T) {
 	}
 }
 
+func TestNoSlotIsLeftToAKeyThatAGovernorHasNoRoomFor(t *testing.T) {
+	t.Parallel()
+	q := newTenants(h.NewDB(t).Impatient(), 8)
+	h.Connect(t, q.DSN).Exec(`SELECT pgslots._take_office(id), pgslots._announce(id, 5, NULL), pgslots._withhold(id, 8, 5, 1000, '{}')
+		FROM pgslots._queue`)
+	first, other := q.hold("heavy", 1), q.hold("other", 2)
+	heavy := q.WaitIn(q.as("heavy"), weighing(4))
+	q.AwaitSeated(heavy.PID)
+	h.Expect(other, 3, "SELECT pgslots.slot_widen(9)")
+	first.Exec("COMMIT")
+	other.Exec("COMMIT")
+	heavy.Admitted()
+}
+
 func TestNoisyKeysLeaveSeatsToQuietOnes(t *testing.T) {
 	t.Parallel()
 	q := newTenants(h.NewDB(t), 0)

@@ -16,20 +16,25 @@ BEGIN
 END
 $$;
 
--- How many slots a queue keeps for keys that hold nothing: one, from a limit of 4 up. A governor's limit counts. Another's
--- probe can look like a governor's mark, but not like its office.
-CREATE OR REPLACE FUNCTION pgslots._spare(queue pgslots._line) RETURNS integer
+-- Whether the queue's limit is less than that. A governor's limit counts. Another's probe can look like a governor's mark, but
+-- not like its office.
+CREATE OR REPLACE FUNCTION pgslots._allows_less_than(queue pgslots._line, slots integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    FOR low IN 1 .. 3 LOOP
-        IF queue.capacity <= low OR NOT pgslots._nobody_holds(pgslots._allowance_key(queue.id, low))
-                                    AND NOT pgslots._nobody_waits(pgslots._office_key(queue.id)) THEN
-            RETURN 0;
+    FOR low IN 1 .. slots - 1 LOOP
+        IF queue.capacity BETWEEN 0 AND low OR NOT pgslots._nobody_holds(pgslots._allowance_key(queue.id, low))
+                                               AND NOT pgslots._nobody_waits(pgslots._office_key(queue.id)) THEN
+            RETURN true;
         END IF;
     END LOOP;
-    RETURN 1;
+    RETURN false;
 END
 $$;
+
+-- How many slots a queue keeps for keys that hold nothing: one, from a limit of 4 up.
+CREATE OR REPLACE FUNCTION pgslots._spare(queue pgslots._line) RETURNS integer
+LANGUAGE sql VOLATILE
+RETURN (queue.capacity > 0 AND NOT pgslots._allows_less_than(queue, 4))::integer;
 
 -- The lower goes first. Equals are told apart by how many milliseconds they have been first of their key, or -1 for a newcomer.
 -- The steps are coarse, so that a free slot need not wait for one sleeper among many.
@@ -96,7 +101,7 @@ CREATE OR REPLACE FUNCTION pgslots._rank_to_claim(waiter pgslots._ticket, route 
 LANGUAGE plpgsql AS $$
 BEGIN
     IF pgslots._has_room(route.lines[1], waiter.weight)
-            AND (held = 0 OR (route.lines[2]).capacity NOT BETWEEN 0 AND held + waiter.weight + pgslots._spare(route.lines[2]) - 1) THEN
+            AND (held = 0 OR NOT pgslots._allows_less_than(route.lines[2], held + waiter.weight + pgslots._spare(route.lines[2]))) THEN
         RETURN pgslots._rank(held, coalesce(pgslots._now() - waiter.first_since, 0));
     END IF;
     RETURN NULL;
