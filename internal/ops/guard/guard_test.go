@@ -159,6 +159,24 @@ func TestRequestsThatGiveUpSoonerAreStillAPileUp(t *testing.T) {
 	change.Refused(canceled)
 }
 
+func TestAChangeThatKeepsSteppingAsideIsNoPileUp(t *testing.T) {
+	s := newShop(t)
+	report := h.Connect(t, s.DSN).Exec("BEGIN; TABLE orders")
+	change := s.blocked(s.owner, "SET lock_timeout = 50; "+
+		"DO $$ BEGIN LOOP BEGIN TRUNCATE orders; EXIT; EXCEPTION WHEN lock_not_available THEN NULL; END; END LOOP; END $$")
+	reader := h.Connect(t, s.DSN)
+	reader.Start("DO $$ BEGIN WHILE EXISTS (TABLE orders) LOOP COMMIT; END LOOP; END $$")
+	s.guard(s.DSN, time.Second)
+	s.awaitLog("guarding", 1)
+	// Each of these takes the guard's time, for which it has then watched the first change too.
+	for _, table := range []string{"items", "notes"} {
+		_, other, _ := s.pileUp(s.owner, table)
+		other.Refused(canceled)
+	}
+	report.Exec("COMMIT")
+	change.Admitted()
+}
+
 func TestSeveralGuardsCancelOnce(t *testing.T) {
 	s := newShop(t)
 	for range 4 {

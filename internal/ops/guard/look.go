@@ -20,8 +20,8 @@ type pileUp struct {
 	statement
 	table, mode string
 	behind      []int
-	// since and seen are by the server's clock.
-	since, seen time.Time
+	// The times are by the server's clock. oldestWait is when the longest of these waits began, the change's included.
+	since, oldestWait, seen time.Time
 	// denied says that the server has refused to cancel it.
 	denied bool
 }
@@ -50,7 +50,8 @@ WITH locks AS MATERIALIZED (
     WHERE EXISTS (SELECT FROM changes) AND w.ordinary AND blocker IN (SELECT pid FROM changes)
 )
 SELECT c.pid, coalesce((extract(epoch FROM a.query_start) * 1e6)::bigint, 0), c.relation::regclass::text, c.mode, array_agg(DISTINCT s.pid),
-       (extract(epoch FROM greatest(min(s.since), c.since)) * 1e6)::bigint, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint
+       (extract(epoch FROM greatest(min(s.since), c.since)) * 1e6)::bigint, (extract(epoch FROM least(min(s.since), c.since)) * 1e6)::bigint,
+       (extract(epoch FROM clock_timestamp()) * 1e6)::bigint
 FROM changes c JOIN stuck s ON s.blocker = c.pid JOIN pg_stat_get_activity(NULL) a ON a.pid = c.pid AND a.wait_event = 'relation'
 WHERE c.pid NOT IN (SELECT pid FROM stuck)
 GROUP BY c.pid, a.query_start, c.relation, c.mode, c.since
@@ -63,9 +64,9 @@ func readPileUps(ctx context.Context, conn *pgx.Conn) (found []pileUp, err error
 			return err
 		}
 		found, err = pgcall.Collect(ctx, tx, func(row pgx.CollectableRow) (p pileUp, err error) {
-			var since, seen int64
-			err = row.Scan(&p.pid, &p.started, &p.table, &p.mode, &p.behind, &since, &seen)
-			p.since, p.seen = time.UnixMicro(since), time.UnixMicro(seen)
+			var since, oldestWait, seen int64
+			err = row.Scan(&p.pid, &p.started, &p.table, &p.mode, &p.behind, &since, &oldestWait, &seen)
+			p.since, p.oldestWait, p.seen = time.UnixMicro(since), time.UnixMicro(oldestWait), time.UnixMicro(seen)
 			return p, err
 		}, pileUpsSQL)
 		return err
@@ -80,8 +81,9 @@ func (g *guard) look(ctx context.Context, conn *pgx.Conn) (next time.Time, err e
 	earlier := g.known
 	g.known = map[statement]pileUp{}
 	for _, p := range found {
-		// Requests that give up sooner than After are replaced by others, and that is the same pile-up.
-		if was, lasts := earlier[p.statement]; lasts {
+		// Requests that give up sooner than After are replaced by others, and that is the same pile-up. It is a new one if
+		// the change has stepped aside too, as a loop with a lock_timeout does.
+		if was, seen := earlier[p.statement]; seen && p.oldestWait.Before(was.seen) {
 			p.since, p.denied = was.since, was.denied
 		}
 		if left := g.After - p.seen.Sub(p.since); left > 0 {
