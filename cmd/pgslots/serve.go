@@ -145,17 +145,19 @@ func (s *server) follow(ctx context.Context, requests <-chan os.Signal) {
 			continue
 		}
 		s.reconcile(ctx, f.sections)
+		// A certificate is only renewed. A first one would make the proxy refuse its clients, who use no TLS.
+		var certificate *tls.Certificate
+		var renewed []string
+		if s.first.proxy.Certificate != nil && f.proxy.Certificate != nil {
+			certificate, renewed = f.proxy.Certificate, []string{"tls_cert", "tls_key"}
+		}
 		if s.first.sections["proxy"] != nil {
 			select {
-			case s.reloads <- f.proxy.Certificate:
+			case s.reloads <- certificate:
 			case <-ctx.Done():
 			}
 		}
 		for _, name := range []string{"proxy", "monitor"} {
-			var renewed []string
-			if f.proxy.Certificate != nil {
-				renewed = []string{"tls_cert", "tls_key"}
-			}
 			if !f.sections[name].sameAs(s.first.sections[name], renewed...) {
 				s.logger.Warn("a part keeps its former settings until serve is started again", "part", name)
 			}

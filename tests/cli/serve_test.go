@@ -1,8 +1,11 @@
 package cli_test
 
 import (
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"net"
+	"net/http/httptest"
 	"os"
 	"regexp"
 	"runtime"
@@ -130,6 +133,22 @@ func TestSIGHUPAppliesAGoodFileAndNothingOfABadOne(t *testing.T) {
 	h.Contains(t, s.reload(strings.Replace(policy("active_limit: 3", ""), "proxy: {", "proxy: {turn: 1ms, ", 1)), `started again" part=proxy`)
 	h.AwaitValue(db.Admin, 0, governorSQL, role.Name)
 	client.Exec("SELECT random()").Exec("COMMIT")
+}
+
+func TestSIGHUPWithAFirstCertificateRefusesNoClient(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	s := serve(t, db.DSN, anyPorts)
+	site := httptest.NewTLSServer(nil) // For its certificate.
+	site.Close()
+	secret, err := x509.MarshalPKCS8PrivateKey(site.TLS.Certificates[0].PrivateKey)
+	h.Check(t, err)
+	certificate := writeFile(t, "certificate.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: site.Certificate().Raw})))
+	key := writeFile(t, "key.pem", string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: secret})))
+	logged := s.reload(strings.Replace(anyPorts, "proxy: {", fmt.Sprintf("proxy: {tls_cert: %q, tls_key: %q, ", certificate, key), 1))
+	s.AwaitOutput("msg=reloaded")
+	h.Connect(t, h.Via(t, s.proxy, db.DSN)+" sslmode=disable")
+	h.Contains(t, logged, `started again" part=proxy`)
 }
 
 func TestApplyChecksTheServeSectionAndLeavesItAlone(t *testing.T) {
