@@ -28,7 +28,7 @@ func TestAdministrationAndStatus(t *testing.T) {
 	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms ["+role.Name+"] [public]  false 0 false false  -1 -1  1 0 0s false 0}]")
 	h.Check(t, pgslots.RevokeQueue(ctx, pool, "exports", "public"))
 	h.Check(t, pgslots.UnbindRole(ctx, pool, role.Name))
-	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms [] []  false 0 false false  -1 -1  1 0}]")
+	h.Equal(t, "queues", fmt.Sprint(status().Queues), "[{exports 1 0 0 576h0m0s 3 1ms [] []  false 0 false false  -1 -1  1 0 0s false 0}]")
 
 	h.ErrorIs(t, pgslots.CreateQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1)}), pgslots.ErrExists)
 	h.ErrorIs(t, pgslots.AlterQueue(ctx, pool, "exports", pgslots.Settings{QueueTimeout: new(-time.Nanosecond)}), pgslots.ErrInvalid)

@@ -199,6 +199,7 @@ func (s *server) runProxy(ctx context.Context, beside func(func(context.Context)
 	config.Logger, config.Reload, config.QuickTimes = s.logger, s.reloads, &s.quick
 	if m != nil {
 		config.MetricsListen, config.Metrics, config.Site = m.flags.String("listen"), s.metrics, m.site
+		config.SiteName = s.quick.database
 	}
 	if p.Values["upstream"] == nil && upstream.HasSeveral(s.connection) {
 		moves := make(chan string)

@@ -43,6 +43,8 @@ type Config struct {
 	// Metrics, if set, gets the proxy's metrics. Site, if set, answers every request to MetricsListen but /readyz.
 	Metrics *prometheus.Registry
 	Site    http.Handler
+	// SiteName keeps a proxy with another Site from taking over the ports.
+	SiteName string
 	// NotifyPosition sends a notice to a client that has to wait.
 	NotifyPosition bool
 	// MaxConnections bounds the clients. The default leaves a tenth of the server's connections to others, and is at most 2,000.

@@ -11,7 +11,7 @@ func TestAFullLineRefusesNoStatementWhoseTrialProvesQuick(t *testing.T) {
 	s.configure(`{"slower_than": "1min"}`)
 	s.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", s.role.Name)
 	s.Hold(s.role)
-	open := s.shutGate(1)
+	open := s.shutGate()
 	trial, client := s.startRunning("SELECT busy(1)"), s.client()
 	result := client.Start("SELECT busy(0)")
 	h.Await(t, "the server's refusal", true, func() bool {

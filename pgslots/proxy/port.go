@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -139,14 +141,14 @@ func knockKey(upstream string) string {
 }
 
 // knock says whether a proxy has the address, and will share it.
-func knock(ctx context.Context, address, upstream string) bool {
+func knock(ctx context.Context, address, key string) bool {
 	conn, err := (&net.Dialer{Timeout: knockTimeout}).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return false
 	}
 	defer func() { _ = conn.Close() }()
 	_ = conn.SetDeadline(time.Now().Add(knockTimeout))
-	if _, err := conn.Write(cancelPacket(knockKey(upstream))); err != nil {
+	if _, err := conn.Write(cancelPacket(key)); err != nil {
 		return false
 	}
 	answer, _ := io.ReadAll(io.LimitReader(conn, int64(len(welcome))))
@@ -158,7 +160,10 @@ func (p *proxy) answerKnock(conn net.Conn, key string) {
 	from, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
 	to, _, _ := net.SplitHostPort(conn.LocalAddr().String())
 	draining := p.serving.Err() != nil
-	sameServer := key == knockKey(p.Upstream) || key == knockKey(p.upstream.Load().address)
+	sameServer := slices.ContainsFunc([]string{p.Upstream, p.upstream.Load().address}, func(upstream string) bool {
+		site, same := strings.CutPrefix(key, knockKey(upstream))
+		return same && (site == "" || p.SiteName == "" || site == p.SiteName)
+	})
 	if p.port == nil || from != to && !isLocal(conn.RemoteAddr()) || !draining && !sameServer {
 		return
 	}

@@ -132,7 +132,9 @@ func (s *session) parseRoutes(found rows) (parsed routes, rules uint64) {
 			return string(decoded)
 		}
 		next := route{applies: row[0] == "t", key: text(1), setting: text(2), pattern: text(3), keyFrom: text(4), limits: row[6] != ""}
-		next.Name = s.hello.database + "\x00" + text(5)
+		if next.Name = text(5); row[8] != "t" {
+			next.Name += "\x00" + s.hello.database
+		}
 		next.Slots, _ = strconv.Atoi(row[6])
 		next.SlowerThan, _ = time.ParseDuration(row[7] + "s")
 		takesTurns := s.proxy.Turn > 0 && next.limits && !next.sorts()

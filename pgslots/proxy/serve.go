@@ -103,7 +103,7 @@ func ListenAndServe(ctx context.Context, address string, config Config) error {
 	if err != nil {
 		return err
 	}
-	shared := canShare && isTaken(ctx, address) && knock(ctx, address, p.Upstream)
+	shared := canShare && isTaken(ctx, address) && knock(ctx, address, knockKey(p.Upstream)+p.SiteName)
 	// The metrics port comes first, so that a proxy that sees the other one shared finds this one so too.
 	if p.MetricsListen != "" {
 		if p.metricsPort, err = openPort(ctx, p.MetricsListen, "--metrics-listen", shared); err != nil {

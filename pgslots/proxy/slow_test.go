@@ -18,7 +18,7 @@ import (
 // The threshold leaves a busy machine room. A statement that sleeps for longSleep is slow beyond doubt.
 const threshold, longSleep = 300 * time.Millisecond, "0.61"
 
-// newSorting has a queue with slower_than. busy(n) runs, and waits for no lock, for as long as the administrator holds gate n.
+// newSorting has a queue with slower_than. busy(1) runs, and waits for no lock, for as long as the gate is shut. busy(0) is quick.
 func newSorting(t *testing.T, limit int) scene {
 	t.Helper()
 	s := newScene(t, limit, proxy.Config{MetricsListen: "127.0.0.1:0"})
@@ -32,9 +32,9 @@ func (s scene) configure(settings string) {
 	s.Admin.Exec("SELECT pgslots.configure_queue($1, $2)", s.role.Name, settings)
 }
 
-func (s scene) shutGate(gate int) (open func()) {
-	s.Admin.Exec("SELECT pg_advisory_lock(7, $1)", gate)
-	return func() { s.Admin.Exec("SELECT pg_advisory_unlock(7, $1)", gate) }
+func (s scene) shutGate() (open func()) {
+	s.Admin.Exec("SELECT pg_advisory_lock(7, 1)")
+	return func() { s.Admin.Exec("SELECT pg_advisory_unlock(7, 1)") }
 }
 
 // startRunning starts a statement in a new session, and returns once the server runs it.
@@ -174,16 +174,16 @@ func TestAStatementThatNeedNotWaitCostsNoRoundTrip(t *testing.T) {
 		for i := range 100 {
 			client.Exec(fmt.Sprintf("BEGIN; SET LOCAL app.tenant = %d", i)).Exec(fmt.Sprintf("TABLE items /*job='mail%d'*/", i)).Exec("COMMIT")
 		}
-		// A look at the rules takes up to five transactions, twice a second.
+		// A look at the rules takes up to five transactions. One is due every 400 ms.
 		extra := h.Value[int](client, transactions) - first - 101
-		h.Equal(t, fmt.Sprint(extra, " more transactions are those of the looks"), extra <= 5*(1+int(time.Since(started)/(500*time.Millisecond))), true)
+		h.Equal(t, fmt.Sprint(extra, " more transactions are those of the looks"), extra <= 5*(2+int(time.Since(started)/(400*time.Millisecond))), true)
 	}
 }
 
 func TestUnknownShapesAreTriedAsManyAtOnceAsThereAreSlots(t *testing.T) {
 	s := newSorting(t, 2)
 	s.client().Exec("TABLE items")
-	open := s.shutGate(1)
+	open := s.shutGate()
 	var runs []h.Waiter
 	for i := range 4 {
 		runs = append(runs, s.startRunning(fmt.Sprintf("SELECT busy(1) AS c%d", i)))
@@ -211,7 +211,7 @@ func TestUnknownShapesAreTriedAsManyAtOnceAsThereAreSlots(t *testing.T) {
 func TestAQuickShapeIsSlowWhileSeveralAreOverdueAndFindsItsWayBack(t *testing.T) {
 	s := newSorting(t, 1)
 	s.client().Exec("SELECT busy(0)")
-	holder, open := s.Hold(s.role), s.shutGate(1)
+	holder, open := s.Hold(s.role), s.shutGate()
 	runs := []h.Waiter{s.startRunning("SELECT busy(1)"), s.startRunning("SELECT busy(1)")}
 	s.awaitOverdue(runs...)
 	waiter := s.WaitIn(s.client(), "SELECT busy(0)")
@@ -302,28 +302,30 @@ func TestAWaiterThatBlocksAnyoneGoesAhead(t *testing.T) {
 	innocent.Admitted().Exec("COMMIT")
 }
 
+// dawdling is over the threshold of its test, which is one that even a large result meets on a busy machine.
+const dawdling = 2500 * time.Millisecond
+
 // dawdler gives one line of COPY data, late.
 type dawdler struct{}
 
 func (dawdler) Read(p []byte) (int, error) {
-	time.Sleep(3 * threshold)
+	time.Sleep(dawdling)
 	return copy(p, "3\n"), io.EOF
 }
 
 func TestAClientsOwnDelayIsNoPartOfATime(t *testing.T) {
 	s := newSorting(t, 0)
 	s.shut()
-	writer := s.client()
+	s.configure(`{"slower_than": "2s", "active_limit": 2}`)
+	writer, reader := s.client(), connectRaw(t, s.dsn(s.role.DSN))
+	reader.send(simple("SELECT repeat('x', 12000000)"))
 	_, err := writer.Conn.PgConn().CopyFrom(t.Context(), dawdler{}, "COPY items FROM STDIN")
 	h.Check(t, err)
-	_, err = writer.Conn.PgConn().CopyFrom(t.Context(), strings.NewReader("4\n"), "COPY items FROM STDIN")
-	h.Check(t, err)
-
-	reader := connectRaw(t, s.dsn(s.role.DSN))
-	reader.send(simple("SELECT repeat('x', 12000000)"))
-	time.Sleep(3 * threshold)
 	reader.until("Ready")
-	reader.send(simple("SELECT repeat('x', 1)")).expect("RowDescription, [x], SELECT 1, Ready:I")
+	s.SetLimit(s.role, 0)
+	_, err = s.client().Conn.PgConn().CopyFrom(t.Context(), strings.NewReader("4\n"), "COPY items FROM STDIN")
+	h.Check(t, err)
+	s.client().Exec("SELECT repeat('x', 1)")
 	h.Equal(t, "a shape became slow", strings.Contains(s.log.String(), "has become"), false)
 }
 
@@ -352,7 +354,7 @@ func TestQuickStatementsAreNeitherBypassersNorWouldTheyWait(t *testing.T) {
 	h.Expect(s.Admin, 0, "SELECT would_wait FROM pgslots.queues")
 	s.client().Exec("BEGIN").Exec("SELECT pg_sleep(0)")
 	h.Expect(s.Admin, 1, "SELECT would_wait FROM pgslots.queues")
-	open := s.shutGate(1)
+	open := s.shutGate()
 	defer open()
 	direct.Start("SELECT busy(1)")
 	h.AwaitValue(s.Admin, 2, "SELECT would_wait FROM pgslots.queues")
@@ -369,4 +371,16 @@ func TestATaggedStatementTakesASlotWhereverItStands(t *testing.T) {
 	client.Exec("COMMIT")
 	s.AwaitNoLocks()
 	h.Expect(s.Admin, 1, "SELECT count(*) FROM items")
+}
+
+func TestTheDatabasesOfAServerWideQueueShareItsTrials(t *testing.T) {
+	s := newSorting(t, 1)
+	other := h.NewDB(t)
+	other.Admin.Exec(`SELECT pgslots.configure_queue(pgslots.set_role_limit($1, 1), '{"server_wide": true, "slower_than": "300ms"}')`, s.role.Name).
+		Exec("GRANT CONNECT ON DATABASE " + other.Name + " TO PUBLIC")
+	s.configure(`{"server_wide": true}`)
+	defer s.shutGate()()
+	s.startRunning("SELECT busy(1)")
+	h.Connect(t, s.dsn(s.role.DSN)+" dbname="+other.Name).Exec("BEGIN").Exec(work)
+	other.AwaitCounts(1, 0)
 }

@@ -42,7 +42,7 @@ var (
 	warmUpSQL = "SELECT " + inHex("queue") + " FROM pgslots.slot_routes()"
 	// routesSQL gives a row for each route. Only its first two columns differ between sessions that have the same role and rules.
 	routesSQL = "SELECT applies, " + strings.Join([]string{inHex("pg_catalog.left(key, 1000)"), inHex("setting"), inHex("pattern"), inHex("key_from"), inHex("queue"),
-		"slots", "EXTRACT(epoch FROM slower_than)",
+		"slots", "EXTRACT(epoch FROM slower_than)", "server_wide",
 		inHex("pg_catalog.concat_ws(' ', current_user, session_user, pg_catalog.current_setting('pgslots.queue', true))")}, ", ") +
 		", CASE WHEN slower_than IS NOT NULL THEN pgslots.mark_proxied() END FROM pgslots.slot_routes()"
 	// destinationSQL gives the queue and the key in which the session would wait.

@@ -48,8 +48,8 @@ func TestAdviceFitsEachKindOfRoleAndApplies(t *testing.T) {
 	waiter.Exec("SELECT 1")
 	h.Contains(t, comments.ReplaceAllString(advice, ""),
 		mixed.Name+":\n    slower_than: 50ms\n    active_limit: 4\n    max_waiting: 3\n    observe: true\n",
-		slow.Name+":\n    active_limit: 4\n    max_waiting: 1\n    observe: true\n",
-		"serve:\n  proxy:", "  govern:\n", mixed.Name+": {latency: ", slow.Name+": {latency: ")
+		slow.Name+":\n    active_limit: 4\n    max_waiting: 3\n    observe: true\n",
+		"serve:\n  proxy:", "  govern:\n", mixed.Name+": {latency: ", slow.Name+": {latency: ", "floor: 1}")
 	h.Contains(t, advice, "select pg_sleep(?), ? as", "# key_from: pgslots.tag.tenant\n", "# key_from: application_name\n",
 		"# "+quick.Name+" needs no limit", "# "+blocked.Name+" needs no limit", "delete the next line.\n    observe: true")
 	h.Equal(t, "a constant or the idle role in\n"+advice, strings.Contains(advice, "secret") || strings.Contains(advice, idle.Name), false)

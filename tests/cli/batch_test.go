@@ -93,6 +93,9 @@ func TestKilledWorkersAndAServerCrashLoseAndDoubleNothing(t *testing.T) {
 		_ = workers[victim].Wait()
 		workers[victim] = start()
 	}
+	for rows := 4000; rows <= 40000; rows += 4000 {
+		h.AwaitValue(s, true, "SELECT count(*) >= $1 FROM events", rows)
+	}
 	h.AwaitValue(s, "0 0 2", "SELECT concat_ws(' ', backlog + leased, dead_letters, consumers_alive) FROM pgslots.batch_status")
 	h.Expect(s, [2]int{40000, 40000}, "SELECT ARRAY[count(*), count(DISTINCT n)] FROM events")
 	for _, worker := range workers {

@@ -219,7 +219,9 @@ func TestASecondCopyTakesOverThePortsAndTheQueue(t *testing.T) {
 	governor, dsn := awaitGovernor(db.Admin, role.Name), h.Via(t, first.proxy, role.DSN)
 	holder := h.Connect(t, dsn).Exec("BEGIN").Exec("SELECT random()")
 
-	second := serve(t, db.DSN, strings.Replace(strings.Replace(policy, "127.0.0.1:0", first.proxy, 1), "127.0.0.1:0", first.site, 1))
+	samePorts := strings.Replace(strings.Replace(policy, "127.0.0.1:0", first.proxy, 1), "127.0.0.1:0", first.site, 1)
+	h.Contains(t, run(h.NewDB(t), "serve", writeFile(t, "policy.yaml", samePorts)).Stderr, "choose another listen")
+	second := serve(t, db.DSN, samePorts)
 	second.AwaitOutput("another governor has the queue")
 	for range 7 {
 		h.Connect(t, dsn)

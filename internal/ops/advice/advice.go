@@ -104,7 +104,7 @@ func (f *file) role(name string, r *role) {
 		f.sorting(r, slow)
 		f.bounds(r)
 		if setting := r.keySetting(); setting != "" {
-			f.line(2, "# %s had %d values. If those are tenants or users, uncomment the next line, and they take turns.", setting, len(r.keys[setting]))
+			f.line(2, "# %s had %d values. If those are tenants or users, uncomment the next line, and they share the slots fairly.", setting, len(r.keys[setting]))
 			f.line(2, "# key_from: %s", setting)
 		}
 		f.line(2, "# Nobody waits yet, and \"pgslots status\" shows who would. To enforce the limit, delete the next line.")
@@ -130,13 +130,14 @@ func (f *file) sorting(r *role, slow []*shape) {
 }
 
 func (f *file) bounds(r *role) {
-	limit := f.limit(r)
+	limit, shortest := f.limit(r), 1
 	if c, crowded := f.typicalCrowd(r); crowded {
 		f.line(2, "# It had %d transactions at once, and the server ran at %.0f%% of its speed. At full speed, %.1f would get as much done.",
 			c.open, 100*c.speed, c.worth())
 		f.line(2, "# A little less than that leaves room for quick statements.")
 	} else {
 		f.line(2, "# It had at most %s at once, and did not crowd the processors. This leaves it room to grow.", english.Plural(r.peak, "transaction", ""))
+		shortest = max(limit-f.floor(r), 1) // A governor's lowering then refuses nobody.
 	}
 	f.line(2, "active_limit: %d", limit)
 
@@ -146,7 +147,15 @@ func (f *file) bounds(r *role) {
 	} else {
 		f.line(2, "# Its slots alone can take half of those, so the line is short. Those who find it full get the error 55Q02.")
 	}
-	f.line(2, "max_waiting: %d", max(pool/2-limit, 1))
+	f.line(2, "max_waiting: %d", max(pool/2-limit, shortest))
+}
+
+// floor leaves a role that has crowded nobody what it has used.
+func (f *file) floor(r *role) int {
+	if _, crowded := f.typicalCrowd(r); crowded {
+		return 1
+	}
+	return min(max(r.peak, 1), f.limit(r))
 }
 
 func (f *file) serve() {
@@ -165,6 +174,6 @@ func (f *file) serve() {
 	f.line(1, "# Without the floor it may also leave the last slot empty for most of the time, which suits a backfill.")
 	f.line(1, "govern:")
 	for _, name := range f.limited {
-		f.line(2, "%s: {latency: %s, floor: 1}", quoted(name), goal)
+		f.line(2, "%s: {latency: %s, floor: %d}", quoted(name), goal, f.floor(f.roles[name]))
 	}
 }

@@ -86,8 +86,9 @@ func (r *role) begin(b backend, before *statement) *statement {
 		before.IsActive, before.Until = false, b.Started
 	}
 	if !text.Works || text.Acquires || len(text.Parts) == 0 {
-		// Of a quick transaction, a sample mostly shows only the COMMIT.
-		if text.Closes && before != nil && !before.IsOpen && b.Until-before.Sampled <= slowTime {
+		// Of a quick transaction, a sample mostly shows only the COMMIT. On a crowded server the samples are far apart, but to
+		// take a transaction between two for quick does no harm, and to miss the quick ones does.
+		if text.Closes && before != nil && !before.IsOpen {
 			r.quick++
 		}
 		return s

@@ -22,8 +22,7 @@ const (
 			octet_length(query) + 4 >= pg_size_bytes(current_setting('track_activity_query_size')),
 			state = 'active', xact_start IS NOT NULL, coalesce(wait_event_type, ''),
 			(extract(epoch FROM coalesce(query_start, backend_start)) * 1e9)::bigint,
-			(extract(epoch FROM CASE state WHEN 'active' THEN now() ELSE state_change END) * 1e9)::bigint,
-			(extract(epoch FROM now()) * 1e9)::bigint
+			(extract(epoch FROM CASE state WHEN 'active' THEN now() ELSE state_change END) * 1e9)::bigint
 		FROM pg_catalog.pg_stat_activity
 		WHERE datname = current_database() AND backend_type = 'client backend' AND usename IS NOT NULL
 		  AND (state = 'active' OR state LIKE 'idle%') AND pid <> pg_backend_pid() AND application_name NOT LIKE 'pgslots %'`
@@ -43,7 +42,7 @@ type backend struct {
 	IsActive, IsOpen bool
 	WaitsFor         string
 	// Until is when the statement ended, or else the time of the sample.
-	Started, Until, Sampled time.Duration
+	Started, Until time.Duration
 }
 
 // probe is the time of SELECT 1, beside that many running statements.
@@ -102,7 +101,7 @@ func readBackends(ctx context.Context, conn *pgx.Conn) ([]backend, error) {
 	rows, _ := conn.Query(ctx, activitySQL)
 	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (b backend, err error) {
 		err = row.Scan(&b.PID, &b.Role, &b.Application, &b.Query, &b.IsCut, &b.IsActive, &b.IsOpen, &b.WaitsFor,
-			(*int64)(&b.Started), (*int64)(&b.Until), (*int64)(&b.Sampled))
+			(*int64)(&b.Started), (*int64)(&b.Until))
 		return b, err
 	})
 }

@@ -3,7 +3,8 @@
 -- Where a call with no arguments could wait. The first row that applies decides, and the last always does. The rows stay true
 -- for as long as the rules, the role, pgslots.queue, pgslots.key and the settings that they name stay as they are.
 CREATE OR REPLACE FUNCTION pgslots.slot_routes()
-RETURNS TABLE (setting text, pattern text, applies boolean, queue text, key_from text, key text, slots integer, slower_than interval)
+RETURNS TABLE (setting text, pattern text, applies boolean, queue text, key_from text, key text, slots integer, slower_than interval,
+               server_wide boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     named    text := nullif(current_setting('pgslots.queue', true), '');
@@ -27,6 +28,7 @@ BEGIN
         slots := CASE WHEN route.lines IS NOT NULL OR route.observed IS NOT NULL
                       THEN coalesce((SELECT l.capacity FROM unnest(route.lines) l WHERE l.capacity >= 0 ORDER BY l.depth = 0, l.capacity LIMIT 1), -1) END;
         slower_than := pgslots._slower_than(route.queue_id);
+        server_wide := pgslots._is_server_wide(pgslots._published(), route.queue_id) IS TRUE;
         RETURN NEXT;
         EXIT WHEN setting IS NULL;
     END LOOP;

@@ -34,7 +34,7 @@ const (
 
 // Queue is where a statement would wait.
 type Queue struct {
-	// Name tells it from the queues of other databases too.
+	// Name is the same for all that share one limit.
 	Name string
 	// Slots is negative if nobody waits there.
 	Slots      int
