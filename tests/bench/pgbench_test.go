@@ -39,7 +39,8 @@ func pgbench(b *testing.B, dsn string, clients, seconds int, script string) func
 		out := h.Succeed(b, h.Tool(b, "pgbench", "--no-vacuum", "--progress=1", "--client", strconv.Itoa(clients),
 			"--time", strconv.Itoa(seconds), work, dsn))
 		total := number(b, out.Stdout, `actually processed: (\d+)`)
-		if seconds == 1 {
+		// Many logins can outlast the first second, and pgbench's own figure leaves them out.
+		if seconds == 1 || clients > 32 {
 			return number(b, out.Stdout, `tps = ([\d.]+)`)
 		}
 		return (total - number(b, out.Stderr, `progress: 1\.\d s, ([\d.]+) tps`)) / float64(seconds-1)

@@ -175,7 +175,8 @@ func BenchmarkProxyQuick(b *testing.B) {
 	for _, c := range []struct{ name, dsn, script string }{{"Plain", sorted.DSN, ""}, {"Tags", sorted.DSN, tagged}, {"FreeTags", free.DSN, tagged}} {
 		for _, clients := range []int{1, 8, 64} {
 			b.Run(fmt.Sprint(c.name, clients), func(b *testing.B) {
-				compare(b.Name()+", against PgBouncer", "a second", 5, pgbench(b, h.Via(b, address, c.dsn), clients, 2, c.script), pgbench(b, peer, clients, 2, c.script))
+				seconds := 2 + clients/32
+				compare(b.Name()+", against PgBouncer", "a second", 5, pgbench(b, h.Via(b, address, c.dsn), clients, seconds, c.script), pgbench(b, peer, clients, seconds, c.script))
 			})
 		}
 	}
