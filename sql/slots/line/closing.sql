@@ -10,11 +10,18 @@ CREATE OR REPLACE FUNCTION pgslots._is_open(line_id integer) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN pgslots._nobody_waits(pgslots._closing_key(line_id));
 
--- An admission asks this last, so a closer that it misses sees its locks.
+CREATE OR REPLACE FUNCTION pgslots._each_is_open(route pgslots._route) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN route.lines IS NULL OR pgslots._is_open(route.queue_id)
+       AND ((route.lines[cardinality(route.lines)]).depth < 2 OR pgslots._is_open((route.lines[cardinality(route.lines)]).id));
+END
+$$;
+
+-- An admission asks this last, so a closer that it misses sees its locks. Nearly always there is none, which one probe shows.
 CREATE OR REPLACE FUNCTION pgslots._all_are_open(route pgslots._route) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN route.lines IS NULL OR pgslots._is_open(route.queue_id)
-   AND ((route.lines[cardinality(route.lines)]).depth < 2 OR pgslots._is_open((route.lines[cardinality(route.lines)]).id));
+RETURN pgslots._nobody_holds(pgslots._closing_key(0)) OR pgslots._each_is_open(route);
 
 CREATE OR REPLACE FUNCTION pgslots._pass_key(line_id integer, closer_pid integer) RETURNS bigint
 LANGUAGE sql IMMUTABLE

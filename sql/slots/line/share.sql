@@ -84,9 +84,10 @@ $$;
 
 -- Asks the rule for a caller that has taken its slots, so that of two who count on one spare, the later sees both. It counts
 -- the key's slots only where the answer can depend on them. With no time given, the rule does not apply.
-CREATE OR REPLACE FUNCTION pgslots._is_within_share(route pgslots._route, weight integer, own bigint[], waited bigint) RETURNS boolean
-LANGUAGE sql VOLATILE
-RETURN pgslots._nobody_holds(pgslots._claim(route.queue_id, -1)) AND pgslots._has_room(route.lines[2], weight + 1)
+CREATE OR REPLACE FUNCTION pgslots._is_within_share(route pgslots._route, queue pgslots._line, weight integer, own bigint[], waited bigint)
+RETURNS boolean LANGUAGE sql VOLATILE
+RETURN pgslots._nobody_holds(pgslots._claim(route.queue_id, -1))
+       AND queue.higher_limits IS NULL AND pgslots._are_free(queue.first_slot, queue.capacity, weight + 1)
     OR pgslots._may_keep(route, weight, own, waited);
 
 -- How long a waiter that has left its key's line counts as having waited: for ever, since the order among equals was settled

@@ -160,7 +160,7 @@ BEGIN
         IF waiter.keys IS NULL THEN
             -- One that has got this far beyond its key's share would hold up the keys that hold nothing.
             IF route.key IS NOT NULL AND (outcome IN ('room', 'back')) IS TRUE
-                    AND NOT pgslots._is_within_share(route, waiter.weight, NULL, pgslots._seniority(waiter)) THEN
+                    AND NOT pgslots._is_within_share(route, route.lines[2], waiter.weight, NULL, pgslots._seniority(waiter)) THEN
                 line := route.lines[1];
             END IF;
             waiter.rank := CASE WHEN line.depth = 0 AND outcome <> 'behind'

@@ -89,14 +89,15 @@ BEGIN
         END IF;
         keys := array_cat(keys, slots);
     END LOOP;
-    IF route.key IS NOT NULL OR pgslots._is_server_wide(pgslots._published(), route.queue_id) THEN
-        IF pgslots._is_server_wide(pgslots._published(), route.queue_id) THEN
-            keys := array_append(keys, pgslots._server_mark(route.queue_id, weight));
-            PERFORM pg_advisory_xact_lock_shared(keys[cardinality(keys)]);
-            IF pgslots._distance_on_the_server(line, weight) > 0 THEN
-                RETURN NULL;
-            END IF;
-        ELSIF NOT pgslots._is_within_share(route, weight, own, waited) THEN
+    IF pgslots._is_server_wide(pgslots._published(), route.queue_id) THEN
+        keys := array_append(keys, pgslots._server_mark(route.queue_id, weight));
+        PERFORM pg_advisory_xact_lock_shared(keys[cardinality(keys)]);
+        IF pgslots._distance_on_the_server(line, weight) > 0 THEN
+            RETURN NULL;
+        END IF;
+    ELSIF route.key IS NOT NULL THEN
+        line := route.lines[2];
+        IF NOT pgslots._is_within_share(route, line, weight, own, waited) THEN
             RETURN NULL;
         END IF;
     END IF;
