@@ -60,7 +60,7 @@ func NewHold(ctx context.Context, conn *pgx.Conn, attempt func(Asker) *Attempt) 
 			err = a.Begin(ctx, pgx.ReadCommitted)
 		}
 		if err == nil {
-			h.identity, err = h.ask(ctx, nil, identityExpr)
+			h.identity, err = h.identify(ctx)
 		}
 		return err
 	})
@@ -68,6 +68,14 @@ func NewHold(ctx context.Context, conn *pgx.Conn, attempt func(Asker) *Attempt) 
 		return nil, err
 	}
 	return h, nil
+}
+
+// identify takes no snapshot in an open transaction. A concurrent index build that saw one would wait for the whole hold.
+func (h *Hold) identify(ctx context.Context) (string, error) {
+	if h.conn.PgConn().TxStatus() != 'I' {
+		return send(ctx, h.conn, "SHOW pgslots.admission")
+	}
+	return h.ask(ctx, nil, identityExpr)
 }
 
 // Limited reports whether any limit counts this hold.
@@ -78,7 +86,7 @@ func (h *Hold) Limited(ctx context.Context) (bool, error) {
 	weight, err := h.ask(ctx, nil, WidenExpr(1))
 	if err == nil {
 		// The proxy takes that for work, and makes the slot the session's.
-		h.identity, err = h.ask(ctx, nil, identityExpr)
+		h.identity, err = h.identify(ctx)
 	}
 	return weight != "", err
 }
@@ -127,7 +135,7 @@ func (h *Hold) awaitLoss(ctx context.Context) error {
 func (h *Hold) heartbeat(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), heartbeatTimeout)
 	defer cancel()
-	identity, err := h.ask(ctx, nil, identityExpr)
+	identity, err := h.identify(ctx)
 	if err == nil && identity != h.identity {
 		return errors.New("the connection now leads to another session")
 	}

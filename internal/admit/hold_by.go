@@ -18,16 +18,14 @@ func NewHoldBy(ctx context.Context, conn *pgx.Conn, take func(ask Asker, forSess
 	if direct {
 		ask, lease = InOwnTransactions(conn), fmt.Sprintf("SET idle_session_timeout = %d", holdLease.Milliseconds())
 	}
-	if _, err := ask(ctx, []string{lease}, "true"); err != nil {
+	// The heartbeat shows that setting, which must therefore exist.
+	if _, err := ask(ctx, []string{lease}, "pg_catalog.set_config('pgslots.admission', '', true)"); err != nil {
 		return nil, err
 	}
 	if err := take(ask, direct); err != nil {
 		return nil, err
 	}
-	// SHOW takes no snapshot. A concurrent index build that saw one would wait for the whole of an open transaction.
-	h := &Hold{conn: conn, ask: func(ctx context.Context, _ []string, _ string) (string, error) {
-		return send(ctx, conn, "SHOW server_version_num")
-	}}
-	h.identity, err = h.ask(ctx, nil, "")
+	h := &Hold{conn: conn, ask: ask}
+	h.identity, err = h.identify(ctx)
 	return h, err
 }
