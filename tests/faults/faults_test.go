@@ -105,20 +105,30 @@ func (w *world) stopClient() {
 	kind := []string{"wrapper", "Go turns", "load"}[w.random.IntN(3)]
 	i := slices.IndexFunc(w.clients, func(p *process) bool { return p.spec.Kind == kind })
 	stopped := w.clients[i]
-	w.whilePaused(func() {
-		h.Await(w.t, "a stopped waiter", true, func() bool {
-			h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGCONT))
-			h.AwaitValue(w.admin, true, "SELECT count(*) > 0 FROM sitters WHERE application_name = $1", kind)
-			h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGSTOP))
-			h.AwaitValue(w.admin, 0, "SELECT count(*) FROM pg_stat_activity WHERE application_name = $1 AND state = 'active'", kind)
-			return h.Value[bool](w.admin, `SELECT count(*) > 0 AND bool_and(t.state = 'waiting')
-				FROM pgslots.tickets t JOIN pg_stat_activity a USING (pid) WHERE a.application_name = $1`, kind)
+	const latestCall = "SELECT max(query_start) FROM pg_stat_activity WHERE application_name = $1"
+	h.Await(w.t, "a waiter that has stopped between two calls", true, func() bool {
+		var latest time.Time
+		w.whilePaused(func() {
+			h.Await(w.t, "a stopped waiter", true, func() bool {
+				h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGCONT))
+				h.AwaitValue(w.admin, true, "SELECT count(*) > 0 FROM sitters WHERE application_name = $1", kind)
+				h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGSTOP))
+				h.AwaitValue(w.admin, 0, "SELECT count(*) FROM pg_stat_activity WHERE application_name = $1 AND state = 'active'", kind)
+				latest = h.Value[time.Time](w.admin, latestCall, kind)
+				return h.Value[bool](w.admin, `SELECT count(*) > 0 AND bool_and(t.state = 'waiting' AND a.state <> 'active')
+					FROM pgslots.tickets t JOIN pg_stat_activity a USING (pid) WHERE a.application_name = $1`, kind)
+			})
 		})
+		w.awaitProgressOf(slices.Delete(slices.Clone(w.clients), i, i+1))
+		defer func() { h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGCONT)) }()
+		// A signal takes a moment to stop a process, and a call may have been on its way.
+		if h.Value[bool](w.admin, "SELECT coalesce(("+latestCall+") > $2, false)", kind, latest) {
+			return false
+		}
+		// Those who passed it were let through by its absence, and not by the end of its session.
+		h.Expect(w.admin, true, "SELECT count(*) > 0 FROM sitters WHERE application_name = $1", kind)
+		return true
 	})
-	w.awaitProgressOf(slices.Delete(slices.Clone(w.clients), i, i+1))
-	// Those who passed it were let through by its absence, and not by the end of its session.
-	h.Expect(w.admin, true, "SELECT count(*) > 0 FROM sitters WHERE application_name = $1", kind)
-	h.Check(w.t, stopped.cmd.Process.Signal(syscall.SIGCONT))
 }
 
 // cut notes that the parent has a lower limit for as long as the steps take.
