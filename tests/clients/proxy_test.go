@@ -156,7 +156,8 @@ func TestATransactionPoolerIsFoundAndASessionPoolerWorks(t *testing.T) {
 	h.Contains(t, holder.Fails("0A000", "SELECT work()").Message, "transaction pooler")
 	db.AwaitNoLocks()
 	db.Admin.Exec("SELECT pgslots.alter_queue($1, queue_timeout => '1s')", role.Name)
-	h.Contains(t, work(pooler), "transaction pooler")
+	// By chance each client can keep a server connection to itself for a whole round.
+	h.Await(t, "a refusal", true, func() bool { return strings.Contains(work(pooler), "transaction pooler") })
 	h.Equal(t, "calls above the limit", gauge.Excess(), 0)
 
 	h.Equal(t, "failures of a role with no queue", work(h.PgBouncer(t, db.Role("free").DSN, "transaction", 4)), "")
