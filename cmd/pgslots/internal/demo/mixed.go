@@ -10,11 +10,13 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/upstream"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
@@ -64,7 +66,7 @@ func RunMixed(ctx context.Context, dsn string, config Config, results, progress 
 
 // measure starts a new proxy, which knows no statement yet.
 func (r mixedRun) measure(ctx context.Context, dsn string, direct *pgxpool.Pool, duration time.Duration, progress *progress) (m measurement, err error) {
-	config, err := proxyFor(&direct.Config().ConnConfig.Config)
+	config, err := proxyFor(direct.Config().ConnConfig)
 	if err != nil {
 		return m, err
 	}
@@ -97,13 +99,14 @@ func (r mixedRun) measure(ctx context.Context, dsn string, direct *pgxpool.Pool,
 	return load.measure(ctx, progress)
 }
 
-func proxyFor(server *pgconn.Config) (proxy.Config, error) {
-	config := proxy.Config{Logger: slog.New(slog.DiscardHandler), ShutdownTimeout: time.Second}
-	_, config.Upstream = pgconn.NetworkAddress(server.Host, server.Port)
-	if tls := server.TLSConfig; tls != nil && (!tls.InsecureSkipVerify || tls.VerifyPeerCertificate != nil) {
+func proxyFor(server *pgx.ConnConfig) (proxy.Config, error) {
+	address, sslMode, _ := upstream.Of(server)
+	config := proxy.Config{Upstream: address, Logger: slog.New(slog.DiscardHandler), ShutdownTimeout: time.Second}
+	switch sslMode {
+	case "verify-ca", "verify-full":
 		return config, errors.New("the demo's proxy cannot verify the server's certificate; give --dsn with sslmode=require, or no --dsn")
-	} else if tls != nil && len(server.Fallbacks) == 0 {
-		config.UpstreamSSLMode = "require"
+	case "require":
+		config.UpstreamSSLMode = sslMode
 	}
 	return config, nil
 }
