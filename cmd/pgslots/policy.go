@@ -33,7 +33,7 @@ func applyCommand() *cli.Command {
 				return err
 			}
 			apply := func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-				changes, err := policy.Apply(ctx, conn, want.Policy, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune"), Check: want.checkQueues})
+				changes, err := want.apply(ctx, conn, policy.Options{DryRun: cmd.Bool("dry-run"), Prune: cmd.Bool("prune")})
 				if err != nil {
 					return err
 				}

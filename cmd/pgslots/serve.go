@@ -107,7 +107,7 @@ func (s *server) load(ctx context.Context) (*policyFile, error) {
 		}
 	}
 	apply := connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-		changes, err := policy.Apply(ctx, conn, f.Policy, policy.Options{Prune: cmd.Bool("prune"), Check: f.checkQueues})
+		changes, err := f.apply(ctx, conn, policy.Options{Prune: cmd.Bool("prune")})
 		if err != nil {
 			return err
 		}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/ops/policy"
@@ -140,6 +142,16 @@ func (s *section) sameAs(other *section, except ...string) bool {
 		a[key], b[key] = nil, nil
 	}
 	return maps.EqualFunc(a, b, slices.Equal)
+}
+
+// apply checks the queues only for a file with a governor, since that takes another read of the lock table.
+func (f *policyFile) apply(ctx context.Context, conn *pgx.Conn, opts policy.Options) ([]string, error) {
+	for _, s := range f.sections {
+		if s.Command == "govern" {
+			opts.Check = f.checkQueues
+		}
+	}
+	return policy.Apply(ctx, conn, f.Policy, opts)
 }
 
 // checkQueues finds a governor that would have nothing to govern.
