@@ -57,13 +57,18 @@ func (s *session) describe(r *request, in *route) triage.Statement {
 	return triage.Statement{Shape: r.shape, Account: s.account, Key: s.keyOf(r.text, in), IsTenant: in.keyFrom != "", Wary: s.wary, Backend: s.backend.pid}
 }
 
+// keyless is describe for what goes by the shape alone.
+func (s *session) keyless(r *request) triage.Statement {
+	return triage.Statement{Shape: r.shape, Account: s.account}
+}
+
 func (r *request) mayBeSlow() bool {
 	return r.shape.Hash != 0 && slices.ContainsFunc(r.text.Lead, func(s sqlscan.Statement) bool { return s.MayBeSlow })
 }
 
 // hasProvedSlow is for a message that looks like no work. The caller holds mu.
 func (s *session) hasProvedSlow(r *request) bool {
-	return r.mayBeSlow() && s.proxy.triage.IsSlow(triage.Statement{Shape: r.shape, Account: s.account}, harmless.SlowerThan)
+	return r.mayBeSlow() && s.proxy.triage.IsSlow(s.keyless(r), harmless.SlowerThan)
 }
 
 // passes says that a message that counts as work needs no slot on that route, and no wait. The caller holds mu.
@@ -95,7 +100,7 @@ func (s *session) startRun(r *request) (*triage.Run, *triage.Queue) {
 	case run != nil:
 		return run, &in.Queue
 	case !r.text.Works && r.mayBeSlow():
-		return s.proxy.triage.Start(triage.Statement{Shape: r.shape, Account: s.account}, harmless), harmless
+		return s.proxy.triage.Start(s.keyless(r), harmless), harmless
 	case !r.text.Works && !r.isWork || !in.limits && (s.proxy.QuickTimes == nil || !s.proxy.QuickTimes.Wanted()):
 		return nil, nil
 	case in.sorts():
@@ -200,8 +205,7 @@ func (a *admission) provesQuickSoon() bool {
 
 // note is what a wait says to the doctor.
 func (a *admission) note() string {
-	if a.route.sorts() || a.request.shape.Hash == 0 ||
-		!a.proxy.triage.MayBeQuick(triage.Statement{Shape: a.request.shape, Account: a.account}, unsorted.SlowerThan) {
+	if a.route.sorts() || a.request.shape.Hash == 0 || !a.proxy.triage.MayBeQuick(a.keyless(a.request), unsorted.SlowerThan) {
 		return ""
 	}
 	return sqlscan.QuickNote + "\n"
