@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/pgslots/pgslots/internal/admit"
@@ -57,7 +58,7 @@ func BeginFunc[D DB](ctx context.Context, db D, opts Options, fn func(pgx.Tx) er
 // from before the wait, and a concurrent index build waits for the transaction. Options.Line and Options.TxOptions must be
 // unset. After an error, roll the transaction back.
 func Acquire(ctx context.Context, tx pgx.Tx, opts Options) error {
-	return acquire(ctx, opts, tx.Conn().PgConn().CancelRequest, func(ctx context.Context, statements []string, expr string) (value string, err error) {
+	return acquire(ctx, opts, tx.Conn().PgConn(), func(ctx context.Context, statements []string, expr string) (value string, err error) {
 		if statements != nil {
 			if _, err := tx.Exec(ctx, strings.Join(statements, "; ")); err != nil {
 				return "", err
@@ -68,12 +69,12 @@ func Acquire(ctx context.Context, tx pgx.Tx, opts Options) error {
 	})
 }
 
-func acquire(ctx context.Context, opts Options, cancel func(context.Context) error, ask admit.Asker) error {
+func acquire(ctx context.Context, opts Options, conn *pgconn.PgConn, ask admit.Asker) error {
 	if opts.Line != nil || opts.TxOptions != (pgx.TxOptions{}) {
 		return fmt.Errorf("%w: Options.Line and Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
 	return attempt(ctx, &request{Options: opts, mayWait: true, keepalives: true}, func(ctx context.Context, r *request) error {
-		return interrupt.Gently(ctx, cancel, r.newAttempt(ask).Acquire)
+		return interrupt.Gently(ctx, conn, r.newAttempt(ask).Acquire)
 	})
 }
 

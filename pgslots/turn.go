@@ -64,7 +64,7 @@ func (r *request) startTurn(ctx context.Context, conn *pgx.Conn, release func())
 
 // beginIn begins a transaction under the turn, which goes on to the next goroutine when that ends.
 func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
-	err := interrupt.Gently(ctx, t.conn.PgConn().CancelRequest, func(ctx context.Context) error {
+	err := interrupt.Gently(ctx, t.conn.PgConn(), func(ctx context.Context) error {
 		_, err := t.conn.Exec(ctx, "BEGIN "+modesSQL(r.TxOptions))
 		return err
 	})

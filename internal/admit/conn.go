@@ -91,7 +91,7 @@ func Naming(ask Asker, queue *string) Asker {
 
 // Run runs take, and after an error leaves the connection idle and holding nothing, or else closed.
 func (a *Attempt) Run(ctx context.Context, conn *pgconn.PgConn, take func(context.Context) error) error {
-	err := interrupt.Gently(ctx, conn.CancelRequest, take)
+	err := interrupt.Gently(ctx, conn, take)
 	if err == nil {
 		return nil
 	}

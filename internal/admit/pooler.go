@@ -139,7 +139,7 @@ func valueOf(ctx context.Context, conn *pgconn.PgConn, expr string) (string, err
 func OwnsSession(ctx context.Context, conn *pgx.Conn) (bool, error) {
 	notes := notesOn(conn)
 	if notes.ownsSession == nil {
-		err := interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error {
+		err := interrupt.Gently(ctx, conn.PgConn(), func(ctx context.Context) error {
 			return CheckSession(ctx, conn.PgConn(), &conn.Config().Config)
 		})
 		if err != nil && (!IsShared(err) || ctx.Err() != nil) {

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 const (
@@ -15,11 +17,11 @@ const (
 )
 
 // Gently runs work under a context that outlives ctx by up to answerGrace, because a driver closes its connection
-// when a statement's context ends. Meanwhile it asks the server to stop, through cancel. With no cancel function, a
+// when a statement's context ends. Meanwhile it asks the server to stop what conn is running. With a nil conn, a
 // cancelled ctx ends work at once, and a passed deadline is left to the server's own timeout.
 //
 // If ctx ends before work returns, the result is an error even when work succeeded.
-func Gently(ctx context.Context, cancel func(context.Context) error, work func(context.Context) error) error {
+func Gently(ctx context.Context, conn *pgconn.PgConn, work func(context.Context) error) error {
 	if ctx.Done() == nil {
 		return work(ctx)
 	}
@@ -29,14 +31,14 @@ func Gently(ctx context.Context, cancel func(context.Context) error, work func(c
 	stop := context.AfterFunc(ctx, func() {
 		defer close(quiet)
 		canceled := errors.Is(ctx.Err(), context.Canceled)
-		if canceled && cancel == nil {
+		if canceled && conn == nil {
 			giveUp()
 			return
 		}
 		defer time.AfterFunc(answerGrace, giveUp).Stop()
 		for ; ; canceled = true {
-			if canceled && cancel != nil {
-				_ = cancel(lenient) // The next turn, or the end of the grace, covers a failure.
+			if canceled && conn != nil {
+				_ = conn.CancelRequest(lenient) // The next turn, or the end of the grace, covers a failure.
 			}
 			select {
 			case <-finished:
@@ -51,6 +53,9 @@ func Gently(ctx context.Context, cancel func(context.Context) error, work func(c
 	}
 	close(finished)
 	<-quiet // No cancel request may still be on its way when the connection is used again.
+	if conn != nil && lenient.Err() != nil {
+		_ = conn.Close(lenient) // One that the server has not acknowledged could yet hit its next user.
+	}
 	if err == nil || errors.Is(err, context.Canceled) {
 		return ctx.Err()
 	}

@@ -155,7 +155,7 @@ func (g *Group) runOn(ctx context.Context, width int, level []*query) error {
 // each is eachOn for the load's own jobs, which use every lane and keep its connection when they are cancelled.
 func (g *Group) each(ctx context.Context, jobs int, job func(context.Context, *pgx.Conn, int) error) error {
 	return g.eachOn(ctx, len(g.lanes), jobs, func(ctx context.Context, conn *pgx.Conn, i int) error {
-		return interrupt.Gently(ctx, conn.PgConn().CancelRequest, func(ctx context.Context) error { return job(ctx, conn, i) })
+		return interrupt.Gently(ctx, conn.PgConn(), func(ctx context.Context) error { return job(ctx, conn, i) })
 	})
 }
 

@@ -74,7 +74,7 @@ func (l *lane) ask(ctx context.Context, statements []string, query string) (valu
 		}
 		return rows.Err()
 	})
-	err = interrupt.Gently(ctx, l.conn.PgConn().CancelRequest, func(ctx context.Context) error {
+	err = interrupt.Gently(ctx, l.conn.PgConn(), func(ctx context.Context) error {
 		return l.conn.SendBatch(ctx, &batch).Close()
 	})
 	l.lastUsed = time.Now()

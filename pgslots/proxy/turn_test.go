@@ -16,7 +16,8 @@ func TestATurnKeepsTheSlotUntilTheQueueOrTheKeyChanges(t *testing.T) {
 		Exec("SELECT pgslots.create_queue('jobs', 1), pgslots.bind_role_when('jobs', $1, 'pgslots.tag.job', '*')", s.role.Name).
 		Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant"}')`, s.role.Name)
 	client := s.client().Exec("TABLE items")
-	waiter := s.Wait(s.role)
+	// One of the client's own key would wait in that key's line, which another key may pass.
+	waiter := s.WaitIn(s.Connect(s.role).Exec("SET app.tenant = a"), h.Acquire)
 	client.Exec("TABLE items /*controller:a*/").Exec("BEGIN").Exec("TABLE items").Exec("COMMIT").Exec("SELECT move_to('b')")
 	s.AwaitCounts(1, 1)
 	behind := s.WaitIn(client, "TABLE items")

@@ -65,7 +65,7 @@ func attempt(ctx context.Context, call func(context.Context) error) *failure {
 	}
 	its.mu.Lock()
 	defer its.mu.Unlock()
-	f := &failure{span{began, time.Now()}, classify(err), slices.Collect(maps.Keys(its.used))}
+	f := &failure{span{began, time.Now()}, classify(err), err.Error(), slices.Collect(maps.Keys(its.used))}
 	if refused, is := errors.AsType[*pgconn.ConnectError](err); is {
 		f.Connections = []connection{{Port: int(refused.Config.Port), Opened: began}}
 	}

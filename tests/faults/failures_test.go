@@ -18,7 +18,7 @@ import (
 // failure is a client's call that failed. Its Kind is one that a fault can cause, or else the error's text.
 type failure struct {
 	span
-	Kind        string
+	Kind, Text  string
 	Connections []connection
 }
 
@@ -115,7 +115,7 @@ func TestOnlyAFaultThatHitItsConnectionExplainsAFailure(t *testing.T) {
 	} {
 		y := newHistory()
 		y.excuses = excuses
-		y.failures = []failure{{at(c.failed), classify(c.err), []connection{{c.port, c.pid, time.Unix(c.opened, 0)}}}}
+		y.failures = []failure{{at(c.failed), classify(c.err), c.err.Error(), []connection{{c.port, c.pid, time.Unix(c.opened, 0)}}}}
 		h.Equal(t, name, len(y.wrongAnswers()), c.wrong)
 	}
 }

@@ -150,6 +150,7 @@ func (p *process) record(events *json.Decoder, y *history) {
 			case e.Resting:
 				p.resting.Store(true)
 			default:
+				e.Failure.Text = p.spec.Kind + ": " + e.Failure.Text
 				y.failures = append(y.failures, *e.Failure)
 			}
 		})
