@@ -81,6 +81,10 @@ var kinds = map[string]struct {
 	"released":    {"early", "early", 3, client.callSQL},
 	"bulk":        {"rush", "rush", 1, client.sendInBulk},
 	"rush":        {"rush", "rush", 2, client.rush},
+
+	"mixed":          {"mixed", "mixed", 4, client.callQuickAndSlow},
+	"wide":           {"wide", "wide", 2, client.callServerWide},
+	"wide elsewhere": {"wide", "wide elsewhere", 2, client.callServerWide},
 }
 
 func runClient(encoded string) {
@@ -145,7 +149,11 @@ var errOwnTimeout = errors.New("the caller's own timeout")
 
 // stay reads a table and spends a few milliseconds in the server, and reports when by the server's clock.
 func stay(ctx context.Context, db pgslots.Querier, random *mathrand.Rand, asked time.Time, weight int) error {
-	rows, _ := db.Query(context.WithoutCancel(ctx), "SELECT * FROM stay($1)", random.IntN(5))
+	return stayFor(ctx, db, random.IntN(5), asked, weight)
+}
+
+func stayFor(ctx context.Context, db pgslots.Querier, milliseconds int, asked time.Time, weight int) error {
+	rows, _ := db.Query(context.WithoutCancel(ctx), "SELECT * FROM stay($1)", milliseconds)
 	stayed, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[span])
 	if err == nil {
 		report(event{Visits: []visit{{span: stayed, Asked: asked, Weight: weight}}})

@@ -14,7 +14,9 @@ func (w *world) cutOverToClone() {
 	w.atEase(func() { green = h.LogicalClone(w.t, blue) })
 	w.awaitProgress()
 	w.blows = append(w.blows, blow{causes: append([]string{loginRefused}, disconnections...)})
-	w.admin.Exec("ALTER ROLE app NOLOGIN; ALTER ROLE early NOLOGIN; ALTER ROLE rush NOLOGIN")
+	for _, role := range roles {
+		w.admin.Exec("ALTER ROLE " + role + " NOLOGIN")
+	}
 	h.AwaitValue(w.admin, 0, "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename <> 'postgres'")
 	w.atEase(func() {
 		h.EndSubscription(w.admin, h.Connect(w.t, green.DSN()))

@@ -31,6 +31,7 @@ var faults = []fault{
 	{"crowds", 1, func(w *world) { w.atEase(w.crowd) }},
 	{"governors started or killed", 2, (*world).switchGovernor},
 	{"migrations", 2, (*world).migrate},
+	{"pile-ups ended by the guard", 1, (*world).pileUp},
 	{"crashes", 1, (*world).crash},
 	{"promotions", 1, (*world).promote},
 	{"clones", 1, (*world).cutOverToClone},

@@ -23,7 +23,8 @@ type visit struct {
 // walks reports whether the visit had to go through that line.
 func (v visit) walks(line string) bool {
 	queue := kinds[v.kind].queue
-	return line == queue || line == "total" && (queue == "app" || queue == "jobs") || line == "key "+v.Key && queue == "app"
+	return line == queue || line == "total" && (queue == "app" || queue == "jobs") || line == "key "+v.Key && queue == "app" ||
+		line == "server" && kinds[v.kind].role == "wide"
 }
 
 // reign is when a limit may have been in force. The last has no end.
@@ -80,7 +81,7 @@ func (y *history) overLimit() []string {
 		within := slices.DeleteFunc(slices.Clone(total), func(v visit) bool { return v.Asked.Before(cut.From) || v.From.After(cut.To) })
 		violations = append(violations, overLimit("total, while cut", within, []reign{{limit: cut.limit}})...)
 	}
-	for _, line := range []string{"jobs", "early", "rush", "key a", "key b", "key "} {
+	for _, line := range []string{"jobs", "early", "rush", "mixed", "server", "key a", "key b", "key "} {
 		violations = append(violations, overLimit(line, walking(line), []reign{{limit: fixedLimit}})...)
 	}
 	return violations

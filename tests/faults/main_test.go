@@ -39,10 +39,12 @@ func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 }
 
 func liveThroughFaults(w *world, checked totals) {
+	w.volumes = volumes(checked)
 	w.startOnTheRelease()
 	w.awaitProgress()
 	w.inject(fault{name: "upgrades", strike: (*world).upgrade})
 	w.startToday()
+	w.startMixedAndWide()
 	outbox := w.startOutbox()
 	w.awaitProgress()
 	for range *rounds {

@@ -5,25 +5,29 @@ import h "github.com/pgslots/pgslots/internal/harness"
 // fixedLimit is that of each key, and of each queue but app and its parent.
 const fixedLimit = 2
 
-// Waiters sit down so soon that many cancels and kills land on a bench.
-const setUpTables = `
-	ALTER ROLE app SET pgslots._patience = 15;
-	CREATE TABLE received (message text);
-	CREATE TABLE health (strain integer PRIMARY KEY);
-	INSERT INTO health VALUES (0);
-	GRANT INSERT ON received TO PUBLIC;
-	GRANT SELECT ON health TO app;
+var roles = []string{"app", "early", "rush", "mixed", "wide"}
+
+const setUpWork = `
 	CREATE TABLE orders AS SELECT n AS id, n % 97 AS amount FROM generate_series(1, 500) n;
 	GRANT SELECT ON orders TO PUBLIC;
-	CREATE VIEW sitters AS SELECT DISTINCT pid, application_name FROM pg_locks JOIN pg_stat_activity USING (pid)
-		WHERE locktype = 'advisory' AND mode = 'ShareLock' AND granted AND classid::bigint >> 12 = x'7073e'::bigint;
 	CREATE FUNCTION stay(ms integer, OUT "from" timestamptz, OUT "to" timestamptz) LANGUAGE plpgsql AS $$
 	BEGIN
 		"from" := clock_timestamp();
 		PERFORM sum(amount) FROM orders;
 		PERFORM pg_sleep(ms / 1000.0);
 		"to" := clock_timestamp();
-	END $$;
+	END $$;`
+
+// Waiters sit down so soon that many cancels and kills land on a bench.
+const setUpTables = setUpWork + `
+	ALTER ROLE app SET pgslots._patience = 15;
+	CREATE TABLE received (message text);
+	CREATE TABLE health (strain integer PRIMARY KEY);
+	INSERT INTO health VALUES (0);
+	GRANT INSERT ON received TO PUBLIC;
+	GRANT SELECT ON health TO app;
+	CREATE VIEW sitters AS SELECT DISTINCT pid, application_name FROM pg_locks JOIN pg_stat_activity USING (pid)
+		WHERE locktype = 'advisory' AND mode = 'ShareLock' AND granted AND classid::bigint >> 12 = x'7073e'::bigint;
 	CREATE FUNCTION lines() RETURNS TABLE (id integer, name text) LANGUAGE plpgsql AS $$
 	BEGIN
 		RETURN QUERY SELECT q.id, q.name::text FROM pgslots._queue q;

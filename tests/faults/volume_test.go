@@ -18,12 +18,17 @@ import (
 
 func soaking() bool { return *admissions > 1 || *messages > 1 }
 
-// volume multiplies the messages that are sent in bulk. A short run spends its processors on the faults instead.
-func volume() int {
-	if soaking() {
-		return 20
+// volumes multiply the messages that are sent in bulk and the visits in a rush, for as long as a soak lacks some. A short run
+// spends its processors on the faults instead.
+func volumes(checked totals) map[string]int {
+	volumes := map[string]int{}
+	if soaking() && checked.sum("messages") < *messages {
+		volumes["bulk"] = 20
 	}
-	return 1
+	if soaking() && checked.sum("admissions") < *admissions {
+		volumes["rush"] = 200
+	}
+	return volumes
 }
 
 // Each visit is a transaction of its own. The last is heavy, so that the others must sometimes wait.
@@ -37,14 +42,14 @@ const setUpRush = `
 			ELSE
 				PERFORM slot_acquire(weight => 2);
 			END IF;
-			times := times || (SELECT ARRAY[s."from", s."to"] FROM stay(n % 2) s);
+			times := times || (SELECT ARRAY[s."from", s."to"] FROM stay((n % 100 = 1)::integer) s);
 			COMMIT;
 		END LOOP;
 	END $$`
 
 func (c client) rush(ctx context.Context, random *mathrand.Rand) error {
 	var times []time.Time
-	if err := c.pool.QueryRow(context.WithoutCancel(ctx), "CALL rush(5)").Scan(&times); err != nil {
+	if err := c.pool.QueryRow(context.WithoutCancel(ctx), "CALL rush($1)", 5*c.spec.Volume).Scan(&times); err != nil {
 		return err
 	}
 	var visits []visit
@@ -53,7 +58,7 @@ func (c client) rush(ctx context.Context, random *mathrand.Rand) error {
 	}
 	visits[len(visits)-1].Weight = 2
 	report(event{Visits: visits})
-	time.Sleep(time.Duration(random.IntN(150)) * time.Millisecond) // Leaves the others a processor.
+	time.Sleep(time.Duration(random.IntN(150)/c.spec.Volume) * time.Millisecond) // Leaves the others a processor.
 	return nil
 }
 

@@ -54,7 +54,8 @@ func (s *standing) note(seen sighting, during span) {
 // A sitter also locks the place ahead of its own for an instant.
 const inLine = `
 	WITH locks AS MATERIALIZED (
-		SELECT pid, mode, granted, (classid::bigint << 32) + objid::bigint - x'7073000000000000'::bigint AS key FROM pg_locks WHERE locktype = 'advisory'
+		SELECT pid, mode, granted, (classid::bigint << 32) + objid::bigint - x'7073000000000000'::bigint AS key FROM pg_locks
+		WHERE locktype = 'advisory' AND database = pgslots._database_oid()
 	), standing AS (
 		SELECT pid, (key >> 16) & x'fffffff'::bigint AS id, coalesce(max(key & 65535) FILTER (WHERE key >> 44 = 14 AND mode = 'ShareLock'), 0) AS place,
 		       bool_or(key >> 44 IN (1, 14) AND mode = 'ExclusiveLock' AND (granted OR key >> 44 = 1)) AS present,

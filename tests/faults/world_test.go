@@ -38,6 +38,8 @@ type world struct {
 	blows []blow
 	// pace is that of the outbox, which runs in this process.
 	pace pace
+	// volumes are by kind of client.
+	volumes map[string]int
 	// governor comes and goes.
 	governor *process
 	// serverDSN follows a promotion.
@@ -60,7 +62,7 @@ func newWorld(t *testing.T, number uint64) *world {
 	w.moveTo(h.Cluster(t))
 	password, err := localpg.StoredPassword("app")
 	h.Check(t, err)
-	for _, role := range []string{"app", "early", "rush"} {
+	for _, role := range roles {
 		w.admin.Exec("CREATE ROLE " + role + " LOGIN PASSWORD '" + password + "'")
 	}
 	w.admin.Exec(setUpTables)
@@ -118,7 +120,7 @@ func (w *world) spec(kind, route, key string) clientSpec {
 }
 
 func (w *world) start(spec clientSpec) *process {
-	spec.Seed, spec.Volume = w.random.Uint64(), volume()
+	spec.Seed, spec.Volume = w.random.Uint64(), max(w.volumes[spec.Kind], 1)
 	encoded, err := json.Marshal(spec)
 	h.Check(w.t, err)
 	self, err := os.Executable()
@@ -197,7 +199,9 @@ func (w *world) windDown() {
 		return h.Value[int](w.admin, "SELECT sum(backlog + leased + dead_letters) FROM pgslots.batch_status WHERE destination IN ('events', 'bulk')")
 	})
 	w.rest(w.clients[worker])
-	(&h.DB{T: w.t, Admin: w.admin}).AwaitNoLocks()
+	// A connection through the proxy is marked as such for as long as it lives.
+	h.AwaitValue(w.admin, 0, `SELECT count(*) AS locks_left FROM pg_locks
+		WHERE locktype = 'advisory' AND (classid::bigint << 32) + objid::bigint <> pgslots._proxied_mark()`)
 	var sent []string
 	w.history.update(func() { sent = slices.Concat(slices.Collect(maps.Values(w.history.sent))...) })
 	h.Expect(w.admin, 0, "SELECT count(*) FROM (SELECT unnest($1::text[]) EXCEPT TABLE received) lost", sent)
