@@ -86,18 +86,37 @@ var (
 	choices   = regexp.MustCompile(`(slower_than|active_limit|max_waiting|key_from|latency): [\w.]+`)
 )
 
+const watched = 6 * time.Second
+
+func lookUp() string {
+	return fmt.Sprint("SELECT abalance FROM pgbench_accounts WHERE aid = ", 1+rand.N(100_000))
+}
+
+func sumUp(rows int) string {
+	return fmt.Sprint("SELECT max(md5(aid::text || filler)), sum(abalance) FROM pgbench_accounts WHERE aid <= ", rows)
+}
+
+func sumAll() string { return sumUp(100_000) }
+
+// followAdvice gives what the callers saw while advise watched, what they saw through serve with its advice enforced, and that advice.
+func followAdvice(b *testing.B, db *h.DB, via func(string) string, all ...callers) (before, after []*outcome, chosen string) {
+	var advice string
+	before = drive(b, via, time.Second, func() {
+		advice = h.Succeed(b, h.CLI(b, nil, "advise", "--duration", watched.String(), "--dsn", db.DSN)).Stdout
+	}, all...)
+
+	file := filepath.Join(b.TempDir(), "policy.yaml")
+	enforced := listenKey.ReplaceAllString(strings.ReplaceAll(advice, "    observe: true\n", ""), "listen: '127.0.0.1:0'")
+	h.Check(b, os.WriteFile(file, []byte(enforced), 0o600))
+	address := h.Start(b, h.CLI(b, nil, "serve", file, "--prune", "--dsn", db.DSN)).AwaitOutput(`Point the application at (\S+)\n`)
+	after = drive(b, func(dsn string) string { return h.Via(b, address, dsn) }, 2*time.Second, func() { time.Sleep(watched) }, all...)
+	return before, after, strings.Join(choices.FindAllString(advice, -1), ", ")
+}
+
 // BenchmarkAdvice runs each workload on the server itself while advise watches, and then through serve with the advice enforced.
 func BenchmarkAdvice(b *testing.B) {
-	const seconds = 6
 	h.CLI(b, nil)
 	db := accountsDB(b, "max_connections=100", "max_parallel_workers_per_gather=0", "jit=off")
-	lookUp := func() string {
-		return fmt.Sprint("SELECT abalance FROM pgbench_accounts WHERE aid = ", 1+rand.N(100_000))
-	}
-	sumUp := func(rows int) string {
-		return fmt.Sprint("SELECT max(md5(aid::text || filler)), sum(abalance) FROM pgbench_accounts WHERE aid <= ", rows)
-	}
-	report := func() string { return sumUp(100_000) }
 	ofTenant := func(tenant, rows int) string { return fmt.Sprintf("/*tenant='%d'*/ %s", tenant, sumUp(rows)) }
 	for _, c := range []struct {
 		name string
@@ -105,11 +124,11 @@ func BenchmarkAdvice(b *testing.B) {
 		twoRoles, proxied bool
 		quick, slow       callers
 	}{
-		{"Mixed", false, false, callers{sql: lookUp}, callers{clients: 32, sql: report}},
-		{"BI", true, false, callers{sql: lookUp}, callers{clients: 32, sql: report}},
+		{"Mixed", false, false, callers{sql: lookUp}, callers{clients: 32, sql: sumAll}},
+		{"BI", true, false, callers{sql: lookUp}, callers{clients: 32, sql: sumAll}},
 		{"Tenants", false, false, callers{sql: func() string { return ofTenant(1+rand.N(20), 20) }}, callers{clients: 32, sql: func() string { return ofTenant(0, 100_000) }}},
-		{"HealthyBehindAProxy", false, true, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: report}},
-		{"Healthy", false, false, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: report}},
+		{"HealthyBehindAProxy", false, true, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: sumAll}},
+		{"Healthy", false, false, callers{sql: lookUp}, callers{clients: 1, pause: 200 * time.Millisecond, sql: sumAll}},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			c.quick.dsn, c.quick.clients, c.quick.pause = db.Role("web").DSN, 4, 5*time.Millisecond
@@ -117,28 +136,44 @@ func BenchmarkAdvice(b *testing.B) {
 				c.slow.dsn = db.Role("bi").DSN
 			}
 			db.Admin.Exec("SELECT 1")
-			var advice string
 			via := func(dsn string) string { return dsn }
 			if c.proxied {
 				bare := h.StartProxy(b, db.DSN).Address
 				via = func(dsn string) string { return h.Via(b, bare, dsn) }
 			}
-			before := drive(b, via, time.Second, func() {
-				advice = h.Succeed(b, h.CLI(b, nil, "advise", "--duration", fmt.Sprint(seconds, "s"), "--dsn", db.DSN)).Stdout
-			}, c.quick, c.slow)
-			b.Log(advice)
-
-			file := filepath.Join(b.TempDir(), "policy.yaml")
-			enforced := listenKey.ReplaceAllString(strings.ReplaceAll(advice, "    observe: true\n", ""), "listen: '127.0.0.1:0'")
-			h.Check(b, os.WriteFile(file, []byte(enforced), 0o600))
-			address := h.Start(b, h.CLI(b, nil, "serve", file, "--prune", "--dsn", db.DSN)).AwaitOutput(`Point the application at (\S+)\n`)
-			after := drive(b, func(dsn string) string { return h.Via(b, address, dsn) }, 2*time.Second, func() { time.Sleep(seconds * time.Second) }, c.quick, c.slow)
-
+			before, after, chosen := followAdvice(b, db, via, c.quick, c.slow)
 			fmt.Printf("| advice, %s: %s | quick p50 %s to %s ms, p99 %s to %s ms, %d refused; slow p50 %s to %s ms, %d to %d done, %d refused | p99 %s times lower |\n",
-				c.name, strings.Join(choices.FindAllString(advice, -1), ", "),
+				c.name, chosen,
 				figure(before[0].percentile(50)), figure(after[0].percentile(50)), figure(before[0].percentile(99)), figure(after[0].percentile(99)), after[0].refused,
 				figure(before[1].percentile(50)), figure(after[1].percentile(50)), len(before[1].times), len(after[1].times), after[1].refused,
 				figure(before[0].percentile(99)/after[0].percentile(99)))
+		})
+	}
+}
+
+// BenchmarkChoice is the choice that someone with one mixed role faces: a pooler at each size, or serve with the advice enforced.
+func BenchmarkChoice(b *testing.B) {
+	h.CLI(b, nil)
+	db := accountsDB(b, "max_connections=100", "max_parallel_workers_per_gather=0", "jit=off")
+	role := db.Role("web")
+	for _, reporters := range []int{12, 32} {
+		quick := callers{dsn: role.DSN, clients: 4, pause: 5 * time.Millisecond, sql: lookUp}
+		slow := callers{dsn: role.DSN, clients: reporters, sql: sumAll}
+		show := func(name string, seen []*outcome) {
+			fmt.Printf("| choice, %d reporters, %s | quick p50 %s ms, p99 %s ms, %d done, %d refused | slow %d done, %d refused |\n", reporters, name,
+				figure(seen[0].percentile(50)), figure(seen[0].percentile(99)), len(seen[0].times), seen[0].refused, len(seen[1].times), seen[1].refused)
+		}
+		for _, size := range []int{2, reporters / 2, reporters, reporters + 1, reporters + quick.clients} {
+			pooled := h.PgBouncer(b, role.DSN, "transaction", size)
+			b.Run(fmt.Sprint("PgBouncer", size), func(b *testing.B) {
+				show(fmt.Sprint("a pool of ", size), drive(b, func(string) string { return pooled }, time.Second, func() { time.Sleep(watched) }, quick, slow))
+			})
+			db.Admin.Exec("SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename = $1", role.Name)
+		}
+		b.Run("Advised", func(b *testing.B) {
+			db.Admin.Exec("SELECT count(pgslots.drop_queue(queue)) FROM pgslots.queues")
+			_, after, chosen := followAdvice(b, db, func(dsn string) string { return dsn }, quick, slow)
+			show(chosen, after)
 		})
 	}
 }
