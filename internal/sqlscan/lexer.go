@@ -2,6 +2,7 @@ package sqlscan
 
 import (
 	"bytes"
+	"iter"
 	"strings"
 )
 
@@ -38,6 +39,8 @@ type lexer struct {
 	backslashes bool
 	at          int
 	previous    tokenKind
+	// escaping says that the last token was a string in which they do, which the next may continue.
+	escaping bool
 }
 
 func newLexer(source []byte, backslashes bool) lexer {
@@ -65,9 +68,21 @@ func (l *lexer) next() (t token, found bool) {
 		t.text = string(bytes.ReplaceAll(l.source[t.start+1:t.end-1], []byte(`""`), []byte(`"`)))
 	}
 	if l.at = t.end; kind != comment {
-		l.previous = kind
+		l.previous, l.escaping = kind, strings.HasPrefix(l.lower[t.start:], "e'") || l.escaping && l.lower[t.start] == '\''
 	}
 	return t, true
+}
+
+// Tokens gives where each token but a comment starts and ends.
+func Tokens(sql string) iter.Seq2[int, int] {
+	return func(yield func(start, end int) bool) {
+		l := newLexer([]byte(sql), false)
+		for t, found := l.next(); found; t, found = l.next() {
+			if t.kind != comment && !yield(t.start, t.end) {
+				return
+			}
+		}
+	}
 }
 
 func (l *lexer) measure(rest string) (tokenKind, int) {
@@ -81,7 +96,7 @@ func (l *lexer) measure(rest string) (tokenKind, int) {
 	case strings.HasPrefix(rest, "e'"):
 		return measureQuoted(rest, 1, literal, true)
 	case c == '\'':
-		kind, length := measureQuoted(rest, 0, literal, l.backslashes)
+		kind, length := measureQuoted(rest, 0, literal, l.backslashes || l.escaping)
 		if l.previous == literal && strings.Contains(rest[:length], `\`) {
 			return doubtful, length // It may continue a string in which backslashes escape.
 		}

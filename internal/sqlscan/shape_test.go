@@ -1,4 +1,4 @@
-package sqlscan
+package sqlscan_test
 
 import (
 	"fmt"
@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 func TestAShapeLeavesOutConstantsCommentsAndTheLengthsOfLists(t *testing.T) {
@@ -16,7 +17,7 @@ func TestAShapeLeavesOutConstantsCommentsAndTheLengthsOfLists(t *testing.T) {
 		{"SELECT a FROM u WHERE b = 1"},
 		{"SELECT a FROM t WHERE b < 1"},
 		{"SELECT a, b FROM t WHERE b = 1"},
-		{"SELECT a FROM t WHERE b IN (1)", "SELECT a FROM t WHERE b IN ($1, $2)", "SELECT a FROM t WHERE b IN (1" + strings.Repeat(", 2", 3*maxTokens) + ")"},
+		{"SELECT a FROM t WHERE b IN (1)", "SELECT a FROM t WHERE b IN ($1, $2)", "SELECT a FROM t WHERE b IN (1" + strings.Repeat(", 2", 3*sqlscan.MaxTokens) + ")"},
 		{"SELECT f(ARRAY[1::int])", "SELECT f(ARRAY[$1::int, $2::int, $3::int])"},
 		{"INSERT INTO t VALUES (1, now()) RETURNING a", "INSERT INTO t VALUES (1, now()), ('b', now()), (NULL, now()) RETURNING a"},
 		{"INSERT INTO t VALUES (1, now())"},
@@ -39,7 +40,9 @@ func TestAShapeLeavesOutConstantsCommentsAndTheLengthsOfLists(t *testing.T) {
 
 func TestACutStatementHasOneShapeWhereverTheCutFalls(t *testing.T) {
 	whole := "INSERT INTO t VALUES " + strings.Repeat("(1, 'two', 3), ", 10)
-	shape := func(length int) Shape { return Read([]byte(whole[:length]), Options{Cut: true}).Parts[0].Shape }
+	shape := func(length int) sqlscan.Shape {
+		return sqlscan.Read([]byte(whole[:length]), sqlscan.Options{Cut: true}).Parts[0].Shape
+	}
 	for length := 60; length < len(whole); length++ {
 		h.Equal(t, whole[:length], shape(length), shape(len(whole)))
 	}
@@ -84,7 +87,7 @@ func TestPatternsMatchAsTheServersDo(t *testing.T) {
 	} {
 		for i, want := range []bool{true, false} {
 			for _, value := range values[i] {
-				h.Equal(t, pattern+" on "+value, Matches(pattern, value), want)
+				h.Equal(t, pattern+" on "+value, sqlscan.Matches(pattern, value), want)
 			}
 		}
 	}

@@ -1,4 +1,4 @@
-package sqlscan
+package sqlscan_test
 
 import (
 	"fmt"
@@ -10,6 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/internal/sqlscan"
 )
 
 func TestMain(m *testing.M) {
@@ -17,10 +18,10 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func read(sql string) *Text { return Read([]byte(sql), Options{}) }
+func read(sql string) *sqlscan.Text { return sqlscan.Read([]byte(sql), sqlscan.Options{}) }
 
-var examples = map[Effect][]string{
-	Works: {
+var examples = map[sqlscan.Effect][]string{
+	sqlscan.Works: {
 		"beginning", "TABLE t", "SELECT f()", "SELECT pg_sleep(1)", "SELECT pg_catalog.nextval('s')", "SELECT public.version()", `SELECT "Version"()`,
 		"SELECT * FROM pg_search_documents", "SELECT * FROM public.pg_class", "TABLE pg_largeobject", "TABLE pgslots._queue", "SELECT 1 INTO t",
 		"SELECT FROM pg_class FOR UPDATE", "SELECT FROM pg_class FOR KEY SHARE", "SELECT count(*) FROM pg_class, generate_series(1, 1e9)",
@@ -32,11 +33,11 @@ var examples = map[Effect][]string{
 		"CREATE INDEX ON t (concurrently)", "REFRESH MATERIALIZED VIEW CONCURRENTLY v", "REINDEX (CONCURRENTLY false) TABLE t", `REINDEX TABLE "concurrently"`,
 		"REINDEX TABLE CONCURRENTLY t; SELECT 1", "$", "'", `"`, "SELECT 1 /* /* */", "SELECT )", "SELECT E'\x95\\'; TABLE t; --'", "SELECT E'a'\n'\\' --'; TABLE t",
 	},
-	Nothing: {
+	sqlscan.Nothing: {
 		"SHOW all", "discard  all;", "CLOSE ALL", "DEALLOCATE p", "COMMIT PREPARED 'x'",
 		"Create\tUnique/**/Index\nConcurrently i ON t (a) WHERE b = 'x'", "REINDEX (CONCURRENTLY) INDEX i", `ALTER TABLE s."a b" DETACH PARTITION p CONCURRENTLY;`,
 	},
-	Pins: {
+	sqlscan.Pins: {
 		"PREPARE p AS TABLE t", "PREPARE transaction AS TABLE t", "SET TRANSACTION SNAPSHOT 'a'", "SELECT now(), CURRENT_TIMESTAMP",
 		"SELECT set_config('a', $1, true), pg_catalog.set_config('b', current_setting('c'), false)",
 		"SELECT 1", "select pg_catalog.version()", "SELECT CAST('x' AS VARCHAR(60)) AS anon_1", "VALUES (1), (2)", "(SELECT $1::numeric(3))", `TABLE "pg_class"`,
@@ -45,28 +46,28 @@ var examples = map[Effect][]string{
 		"WITH RECURSIVE r(a) AS (SELECT oid FROM pg_type UNION TABLE r), b AS NOT MATERIALIZED (TABLE r) SELECT FROM b, r",
 		"SELECT FROM information_schema.tables JOIN (pgslots.tickets JOIN pg_am ON a = ANY (ARRAY[b, c])) USING (x) ORDER BY a, b", "SELECT pg_advisory_unlock(hashtext('a'))",
 	},
-	Begins:        {"BEGIN", "; BEGIN READ ONLY", "/* a */START TRANSACTION", "--\r\nbegin"},
-	Ends:          {"ROLLBACK", "commit work;", "END; -- done", "ABORT AND NO CHAIN", "PREPARE TRANSACTION 'x'"},
-	Chains:        {"ROLLBACK AND CHAIN", "COMMIT TRANSACTION AND CHAIN"},
-	Characterizes: {"SET TRANSACTION READ ONLY", "SET LOCAL transaction_isolation = serializable"},
-	Sets:          {"SET a = 1", "RESET ALL", "SET LOCAL ROLE r"},
-	Marks:         {"SAVEPOINT a", "RELEASE a", "LISTEN a", "UNLISTEN *"},
-	Returns:       {"ROLLBACK TO a", "ROLLBACK WORK TO SAVEPOINT a"},
+	sqlscan.Begins:        {"BEGIN", "; BEGIN READ ONLY", "/* a */START TRANSACTION", "--\r\nbegin"},
+	sqlscan.Ends:          {"ROLLBACK", "commit work;", "END; -- done", "ABORT AND NO CHAIN", "PREPARE TRANSACTION 'x'"},
+	sqlscan.Chains:        {"ROLLBACK AND CHAIN", "COMMIT TRANSACTION AND CHAIN"},
+	sqlscan.Characterizes: {"SET TRANSACTION READ ONLY", "SET LOCAL transaction_isolation = serializable"},
+	sqlscan.Sets:          {"SET a = 1", "RESET ALL", "SET LOCAL ROLE r"},
+	sqlscan.Marks:         {"SAVEPOINT a", "RELEASE a", "LISTEN a", "UNLISTEN *"},
+	sqlscan.Returns:       {"ROLLBACK TO a", "ROLLBACK WORK TO SAVEPOINT a"},
 }
 
 func TestWhatStatementsDo(t *testing.T) {
 	for want, texts := range examples {
 		for _, sql := range texts {
-			if text := read(sql); text.Works != (want == Works) || want != Works && (len(text.Lead) != 1 || text.Lead[0].Effect != want) {
+			if text := read(sql); text.Works != (want == sqlscan.Works) || want != sqlscan.Works && (len(text.Lead) != 1 || text.Lead[0].Effect != want) {
 				t.Errorf("%q: got %+v, want effect %d", sql, text, want)
 			}
 		}
 	}
 	const ambiguous = `SELECT '\' --'; TABLE t`
 	h.Equal(t, "with standard strings", read(ambiguous).Works, false)
-	h.Equal(t, "with backslashes", Read([]byte(ambiguous), Options{Backslashes: true}).Works, true)
-	h.Equal(t, "when that is not known", Read([]byte(ambiguous), Options{Unsure: true}).Works, true)
-	h.Equal(t, "the start of a long text", Read([]byte("SELECT 1"), Options{Cut: true}).Works, true)
+	h.Equal(t, "with backslashes", sqlscan.Read([]byte(ambiguous), sqlscan.Options{Backslashes: true}).Works, true)
+	h.Equal(t, "when that is not known", sqlscan.Read([]byte(ambiguous), sqlscan.Options{Unsure: true}).Works, true)
+	h.Equal(t, "the start of a long text", sqlscan.Read([]byte("SELECT 1"), sqlscan.Options{Cut: true}).Works, true)
 	for sql, want := range map[string]bool{
 		"SET a = 1": true, "SET local.a = 1": true, "SET LOCAL a = 1": false, "SELECT set_config('a', 'b', true)": false,
 		"SELECT set_config('a', 'b', true), set_config('c', 'd', $1)": true, "SELECT set_config('a', 'b', NOT true)": true,
@@ -139,23 +140,23 @@ func FuzzRead(f *testing.F) {
 	}
 	name := regexp.MustCompile(`^[a-z_][a-z0-9_]{0,62}$`)
 	f.Fuzz(func(t *testing.T, sql string, backslashes bool) {
-		options := Options{Backslashes: backslashes}
-		text := Read([]byte(sql), options)
+		options := sqlscan.Options{Backslashes: backslashes}
+		text := sqlscan.Read([]byte(sql), options)
 		// In an open bracket the server fails the whole text.
-		if more := Read([]byte(sql+"\n;TABLE t"), options); !more.Works && strings.Count(sql, "(") == 0 {
+		if more := sqlscan.Read([]byte(sql+"\n;TABLE t"), options); !more.Works && strings.Count(sql, "(") == 0 {
 			t.Errorf("work after it is not seen: %+v", more)
 		}
 		for _, statement := range text.Lead {
-			if again := Read([]byte(statement.SQL), options); statement.Effect.Replayed() && !reflect.DeepEqual(again.Lead, []Statement{statement}) {
+			if again := sqlscan.Read([]byte(statement.SQL), options); statement.Effect.Replayed() && !reflect.DeepEqual(again.Lead, []sqlscan.Statement{statement}) {
 				t.Errorf("%+v reads again as %+v", statement, again)
 			}
 		}
 		for _, tag := range text.Tags {
-			if !name.MatchString(tag.Name) || len(tag.Value) > maxTagValue || len(text.Tags) > maxTags {
+			if !name.MatchString(tag.Name) || len(tag.Value) > sqlscan.MaxTagValue || len(text.Tags) > sqlscan.MaxTags {
 				t.Errorf("among %d tags is %q", len(text.Tags), tag)
 			}
 		}
-		if quoted := Read([]byte("SELECT f($q$hidden"+strings.ReplaceAll(sql, "$", "")+"$q$); "+sql), options); !strings.Contains(strings.ToLower(sql), "hidden") &&
+		if quoted := sqlscan.Read([]byte("SELECT f($q$hidden"+strings.ReplaceAll(sql, "$", "")+"$q$); "+sql), options); !strings.Contains(strings.ToLower(sql), "hidden") &&
 			strings.Contains(quoted.Outline(), "hidden") {
 			t.Errorf("the outline %q shows a constant", quoted.Outline())
 		}

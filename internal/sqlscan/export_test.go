@@ -1,0 +1,3 @@
+package sqlscan
+
+const MaxTokens, MaxTags, MaxTagValue = maxTokens, maxTags, maxTagValue
