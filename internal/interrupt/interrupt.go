@@ -67,6 +67,13 @@ func CleanupContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), answerGrace)
 }
 
+// Close ends a session in good order, also after its context has ended.
+func Close(ctx context.Context, conn *pgconn.PgConn) {
+	ctx, cancel := CleanupContext(ctx)
+	defer cancel()
+	_ = conn.Close(ctx)
+}
+
 // Sleep returns after d, or when the context ends. It says whether the context is still alive.
 func Sleep(ctx context.Context, d time.Duration) bool {
 	select {

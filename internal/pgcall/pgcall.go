@@ -24,6 +24,14 @@ func Collect[T any](ctx context.Context, db Querier, scan pgx.RowToFunc[T], sql 
 	return pgx.CollectRows(rows, scan)
 }
 
+// Watcher is a copy of config for a session that only watches. The views know its name, and count it as no part of the workload.
+func Watcher(config *pgx.ConnConfig, name string) *pgx.ConnConfig {
+	config = config.Copy()
+	config.RuntimeParams["application_name"], config.RuntimeParams["client_encoding"] = name, "UTF8"
+	config.DefaultQueryExecMode = pgx.QueryExecModeExec
+	return config
+}
+
 // Interval writes a duration for the server. It rounds away from zero, which as a timeout would mean for ever.
 func Interval(d *time.Duration) *string {
 	if d == nil {

@@ -14,6 +14,7 @@ import (
 
 // Waits is a histogram of waits and a counter of their outcomes.
 type Waits struct {
+	Group
 	seconds  *prometheus.HistogramVec
 	outcomes *prometheus.CounterVec
 }
@@ -21,13 +22,15 @@ type Waits struct {
 // New names the metrics after the prefix, and gives them the labels and then "outcome".
 func New(prefix string, labels ...string) *Waits {
 	labels = append(slices.Clone(labels), "outcome")
-	return &Waits{
+	w := &Waits{
 		seconds: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: prefix + "_wait_seconds", Help: "How long attempts to take a slot took.",
 			Buckets: []float64{.001, .005, .025, .1, .25, 1, 2.5, 10, 30, 60, 300, 1800},
 		}, labels),
 		outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{Name: prefix + "_waits_total", Help: "Attempts to take a slot."}, labels),
 	}
+	w.Group = Group{w.seconds, w.outcomes}
+	return w
 }
 
 // Record counts a wait under a value for each label.
@@ -50,14 +53,19 @@ func Labels(values ...string) []string {
 	return values
 }
 
+// Group is several collectors that are registered as one.
+type Group []prometheus.Collector
+
 // Describe is part of prometheus.Collector.
-func (w *Waits) Describe(descriptions chan<- *prometheus.Desc) {
-	w.seconds.Describe(descriptions)
-	w.outcomes.Describe(descriptions)
+func (g Group) Describe(descriptions chan<- *prometheus.Desc) {
+	for _, c := range g {
+		c.Describe(descriptions)
+	}
 }
 
 // Collect is part of prometheus.Collector.
-func (w *Waits) Collect(metrics chan<- prometheus.Metric) {
-	w.seconds.Collect(metrics)
-	w.outcomes.Collect(metrics)
+func (g Group) Collect(metrics chan<- prometheus.Metric) {
+	for _, c := range g {
+		c.Collect(metrics)
+	}
 }

@@ -20,6 +20,7 @@ import (
 
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/rule"
+	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -142,7 +143,7 @@ func (c Config) logger() *slog.Logger { return cmp.Or(c.Logger, slog.Default()).
 
 func newGovernor(connection *pgx.ConnConfig, config Config) *governor {
 	g := &governor{
-		Config: config, connection: connection.Copy(), rule: rule.Rule{Floor: rule.LeastShare},
+		Config: config, connection: pgcall.Watcher(connection, "pgslots govern"), rule: rule.Rule{Floor: rule.LeastShare},
 		log: config.logger(), sensors: config.sensors(),
 	}
 	if config.Floor != nil {
@@ -152,9 +153,5 @@ func newGovernor(connection *pgx.ConnConfig, config Config) *governor {
 		g.rule.Signals = append(g.rule.Signals, s.signal)
 	}
 	g.metrics = newMetrics(cmp.Or(connection.Database, connection.User), config.Queue)
-	// The views know the name, and count no such session as part of the workload.
-	g.connection.RuntimeParams["application_name"] = "pgslots govern"
-	g.connection.RuntimeParams["client_encoding"] = "UTF8"
-	g.connection.DefaultQueryExecMode = pgx.QueryExecModeExec
 	return g
 }

@@ -47,7 +47,7 @@ func (g *governor) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer disconnect(ctx, conn)
+	defer interrupt.Close(ctx, conn.PgConn())
 	for pause := time.Duration(0); interrupt.Sleep(ctx, pause); pause = 2 * tick {
 		o, err := g.takeOffice(ctx, conn)
 		if err == nil && o != nil {

@@ -13,6 +13,7 @@ import (
 
 // metrics has the limit and the signals only while the governor acts.
 type metrics struct {
+	waitmetrics.Group
 	acting                      prometheus.Gauge
 	limit, value, goal, healthy *prometheus.GaugeVec
 	changes, evictions          *prometheus.CounterVec
@@ -33,7 +34,7 @@ func newMetrics(database, queue string) *metrics {
 		}
 		return vector
 	}
-	return &metrics{
+	m := &metrics{
 		acting:    prometheus.NewGauge(prometheus.GaugeOpts(options("acting", "Whether this governor has the queue, and does not stand by."))),
 		limit:     gauges("effective_limit", "The limit that the governor allows. Below 1, it is one slot for that share of the time."),
 		value:     gauges("signal", "A signal's value: seconds for latency and replica_lag, and +Inf while it fails.", "signal"),
@@ -42,22 +43,8 @@ func newMetrics(database, queue string) *metrics {
 		changes:   counters("changes_total", "Changes of the limit.", "direction", "up", "down"),
 		evictions: counters("evictions_total", "Holders that were too old.", "action", "cancel", "disconnect"),
 	}
-}
-
-func (m *metrics) all() []prometheus.Collector {
-	return []prometheus.Collector{m.acting, m.limit, m.value, m.goal, m.healthy, m.changes, m.evictions}
-}
-
-func (m *metrics) Describe(descriptions chan<- *prometheus.Desc) {
-	for _, c := range m.all() {
-		c.Describe(descriptions)
-	}
-}
-
-func (m *metrics) Collect(samples chan<- prometheus.Metric) {
-	for _, c := range m.all() {
-		c.Collect(samples)
-	}
+	m.Group = waitmetrics.Group{m.acting, m.limit, m.value, m.goal, m.healthy, m.changes, m.evictions}
+	return m
 }
 
 func (m *metrics) standBy() {

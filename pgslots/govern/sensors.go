@@ -64,7 +64,7 @@ func (g *governor) watch(ctx context.Context, s *sensor) {
 	var conn *pgx.Conn
 	defer func() {
 		if conn != nil {
-			disconnect(ctx, conn)
+			interrupt.Close(ctx, conn.PgConn())
 		}
 	}()
 	if s.outside != nil {

@@ -46,16 +46,10 @@ func (g *governor) connect(ctx context.Context, settings string) (*pgx.Conn, err
 		_, err = conn.Exec(ctx, "SET default_transaction_isolation = 'read committed'; "+settings)
 	}
 	if err != nil {
-		disconnect(ctx, conn)
+		interrupt.Close(ctx, conn.PgConn())
 		return nil, err
 	}
 	return conn, nil
-}
-
-func disconnect(ctx context.Context, conn *pgx.Conn) {
-	ctx, cancel := interrupt.CleanupContext(ctx)
-	defer cancel()
-	_ = conn.Close(ctx)
 }
 
 // awaitServer checks the server once it is there, since a service may start before its database.
@@ -78,7 +72,7 @@ func (g *governor) checkServer(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer disconnect(ctx, conn)
+	defer interrupt.Close(ctx, conn.PgConn())
 	if err := g.checkQueue(ctx, conn); err != nil {
 		return err
 	}
@@ -124,7 +118,7 @@ func (g *governor) checkSensor(ctx context.Context, s *sensor) error {
 	if err != nil {
 		return err
 	}
-	defer disconnect(ctx, conn)
+	defer interrupt.Close(ctx, conn.PgConn())
 	ctx, cancel := context.WithTimeout(ctx, s.timeout+answerTimeout)
 	defer cancel()
 	// In a transaction, an admission is still there to be seen afterwards.

@@ -17,6 +17,7 @@ import (
 	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/blocking"
+	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -77,11 +78,7 @@ func Run(ctx context.Context, config *pgx.ConnConfig, options Options) error {
 		return fmt.Errorf("%w: the guard's time must not be negative", pgslots.ErrInvalid)
 	}
 	options.After, options.Logger = cmp.Or(options.After, DefaultAfter), cmp.Or(options.Logger, slog.Default())
-	g := &guard{Options: options, connection: config.Copy(), metrics: newMetrics(cmp.Or(config.Database, config.User))}
-	// The views know the name, and count no such session as part of the workload.
-	g.connection.RuntimeParams["application_name"] = "pgslots guard"
-	g.connection.RuntimeParams["client_encoding"] = "UTF8"
-	g.connection.DefaultQueryExecMode = pgx.QueryExecModeExec
+	g := &guard{Options: options, connection: pgcall.Watcher(config, "pgslots guard"), metrics: newMetrics(cmp.Or(config.Database, config.User))}
 	if g.Metrics != nil {
 		if err := g.Metrics.Register(g.metrics); err != nil {
 			return fmt.Errorf("cannot register the guard's metrics: %w", err)
@@ -108,11 +105,7 @@ func (g *guard) watch(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer func() {
-		ctx, cancel := interrupt.CleanupContext(ctx)
-		defer cancel()
-		_ = conn.Close(ctx)
-	}()
+	defer interrupt.Close(ctx, conn.PgConn())
 	if err := g.start(connecting, conn); err != nil {
 		return err
 	}
@@ -129,18 +122,17 @@ func (g *guard) watch(ctx context.Context) error {
 
 // start only warns of missing rights, since a role needs none to guard against its own migrations.
 func (g *guard) start(ctx context.Context, conn *pgx.Conn) error {
-	var hasRights, tookSlot bool
-	// The sleep makes this work to the proxy, which then takes a slot for it.
-	err := conn.QueryRow(ctx, `SELECT pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE') AND pg_catalog.pg_has_role('pg_signal_backend', 'USAGE'),
-		coalesce(pg_catalog.current_setting('pgslots.admission', true), '') OPERATOR(pg_catalog.<>) '' FROM pg_catalog.pg_sleep(0)`).Scan(&hasRights, &tookSlot)
+	// This comes first, since the proxy may make any statement wait.
+	if admit.IsProxied(conn.PgConn()) {
+		g.Logger.Warn("the guard is behind the proxy, where it may wait for a slot just when it is needed; connect it to the server itself")
+	}
+	var hasRights bool
+	err := conn.QueryRow(ctx, "SELECT pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE') AND pg_catalog.pg_has_role('pg_signal_backend', 'USAGE')").Scan(&hasRights)
 	if err != nil {
 		return err
 	}
 	if !hasRights {
 		g.Logger.Warn("the guard can cancel only its own role's statements; have a superuser grant it pg_read_all_stats and pg_signal_backend")
-	}
-	if tookSlot {
-		g.Logger.Warn("the guard is behind the proxy, where it may wait for a slot just when it is needed; connect it to the server itself")
 	}
 	g.known, g.trouble = nil, ""
 	g.metrics.up.Set(1)

@@ -7,6 +7,7 @@ import (
 )
 
 type metrics struct {
+	waitmetrics.Group
 	up      prometheus.Gauge
 	cancels *prometheus.CounterVec
 }
@@ -21,14 +22,6 @@ func newMetrics(database string) *metrics {
 	}
 	m.cancels.WithLabelValues("canceled")
 	m.cancels.WithLabelValues("denied")
+	m.Group = waitmetrics.Group{m.up, m.cancels}
 	return m
-}
-
-func (m *metrics) Describe(descriptions chan<- *prometheus.Desc) {
-	prometheus.DescribeByCollect(m, descriptions)
-}
-
-func (m *metrics) Collect(samples chan<- prometheus.Metric) {
-	m.up.Collect(samples)
-	m.cancels.Collect(samples)
 }
