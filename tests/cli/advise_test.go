@@ -65,7 +65,11 @@ func TestAdviceFitsEachKindOfRoleAndApplies(t *testing.T) {
 
 	enforced := strings.NewReplacer("    observe: true\n", "", "# key_from:", "key_from:").Replace(advice)
 	h.Contains(t, apply(t, db, enforced).Stdout, "observe true -> false", "key_from none -> pgslots.tag.tenant")
-	h.Equal(t, "advice for roles with a limit", apply(t, db, succeed(db, "advise", "--duration", "1ms").Stdout).Stdout, "No changes.\n")
+	h.Start(t, h.CLI(t, nil, "govern", mixed.Name, "--latency", "1min", "--dsn", db.DSN))
+	awaitGovernor(db.Admin, mixed.Name)
+	again := succeed(db, "advise", "--duration", "1ms").Stdout
+	h.Contains(t, again, "slower_than: 50ms", "key_from: pgslots.tag.tenant", mixed.Name+": {latency: ")
+	h.Equal(t, "advice for roles with a limit", apply(t, db, again).Stdout, "No changes.\n")
 }
 
 func TestAdviceSeesQuickTransactionsByTheirCommits(t *testing.T) {

@@ -23,7 +23,7 @@ func TestALimitForAllDatabasesFromTheCommandLine(t *testing.T) {
 	role := db.Role("app")
 	db.Admin.Exec("CREATE DATABASE other").Exec("ALTER DATABASE postgres IS_TEMPLATE true")
 	other := func(dsn string) *h.Session { return h.Connect(t, dsn+"&dbname=other") }
-	policy := "roles: {" + role.Name + ": {active_limit: 2, server_wide: true}}"
+	policy := "roles: {" + role.Name + ": {active_limit: 2, server_wide: True}}"
 	partly := apply(t, db, policy, "--all-databases")
 	h.Contains(t, partly.Stdout+partly.Stderr, "server_wide true", "Applied.", `in database "other"`, "failed in 1 of 2 databases")
 	h.Contains(t, succeed(db, "migrate", "--all-databases").Stdout, "Database other:\nInstalled", "up to date")

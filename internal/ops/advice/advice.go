@@ -16,6 +16,7 @@ import (
 
 	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/policy"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -65,6 +66,15 @@ func Advise(ctx context.Context, conn *pgx.Conn, length time.Duration) (string, 
 	for _, name := range slices.Sorted(maps.Keys(f.roles)) {
 		f.role(name, f.roles[name])
 	}
+	if len(f.queues) > 0 {
+		var inForce strings.Builder
+		if err := policy.ExportQueues(context.WithoutCancel(ctx), conn, &inForce, f.limited); err != nil {
+			return "", err
+		}
+		_, rest, _ := strings.Cut(inForce.String(), "\n")
+		f.line(1, "# What is in force already.")
+		f.text.WriteString(strings.Replace(rest, "\ndestinations: {}\n", "\n", 1))
+	}
 	f.serve()
 	return f.text.String(), nil
 }
@@ -90,8 +100,7 @@ func (f *file) role(name string, r *role) {
 	isTrial := bound >= 0 && f.queues[bound].Observe && f.queues[bound].OwnRole == name && f.queues[bound].Name == name && f.queues[bound].Parent == ""
 	switch slow := r.slowShapes(); {
 	case bound >= 0 && !isTrial:
-		f.line(1, "# It has a queue already, which stays as it is.")
-		f.line(1, "%s: {queue: %s}", quoted(name), quoted(f.queues[bound].Name))
+		f.line(1, "# %s has queue %q already, which stays as it is.", quoted(name), f.queues[bound].Name)
 	case bound < 0 && f.ofGroups[name] != "":
 		f.line(1, "# %s uses queue %q through a group.", quoted(name), f.ofGroups[name])
 	case bound < 0 && slices.ContainsFunc(f.queues, func(q pgslots.Queue) bool { return q.Name == name }):
@@ -166,7 +175,8 @@ func (f *file) serve() {
 	f.line(1, "monitor: {listen: 127.0.0.1:9774}")
 	f.line(1, "# Cancels a schema change that waits for its lock, once others have stood behind it for this long.")
 	f.line(1, "guard: {after: 1s}")
-	if len(f.limited) == 0 {
+	governed := slices.DeleteFunc(slices.Clone(f.queues), func(q pgslots.Queue) bool { return q.GovernorPID == 0 || slices.Contains(f.limited, q.Name) })
+	if len(f.limited)+len(governed) == 0 {
 		return
 	}
 	calm, goal := f.goal()
@@ -175,5 +185,8 @@ func (f *file) serve() {
 	f.line(1, "govern:")
 	for _, name := range f.limited {
 		f.line(2, "%s: {latency: %s, floor: %d}", quoted(name), goal, f.floor(f.roles[name]))
+	}
+	for _, q := range governed {
+		f.line(2, "%s: {latency: %s, floor: %d} # It has a governor, whose own goals are not in the database.", quoted(q.Name), goal, min(q.ActiveLimit, 1))
 	}
 }

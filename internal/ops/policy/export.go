@@ -3,6 +3,7 @@ package policy
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -18,6 +19,26 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	if err != nil {
 		return err
 	}
+	return s.policy().write(w)
+}
+
+// ExportQueues writes only the queues and their roles, apart from those roles. Its first line is the heading of the roles.
+func ExportQueues(ctx context.Context, conn *pgx.Conn, w io.Writer, except []string) error {
+	s, err := readQueues(ctx, conn)
+	if err != nil {
+		return err
+	}
+	for _, role := range s.roles {
+		clear(role.values)
+		clear(role.settings)
+	}
+	p := s.policy()
+	p.roles = slices.DeleteFunc(p.roles, func(role *item) bool { return slices.Contains(except, role.name) })
+	return p.write(w)
+}
+
+// policy gives each role its own queue's settings.
+func (s *state) policy() *Policy {
 	for _, q := range s.queues {
 		// Written out, it would become a setting of its own, which outlasts the bounds.
 		bounded := slices.ContainsFunc(keyBounds, func(key string) bool { return q.values[key].text != none })
@@ -43,33 +64,25 @@ func Export(ctx context.Context, conn *pgx.Conn, w io.Writer) error {
 	}
 	p.queues = slices.DeleteFunc(s.queues, func(q *item) bool { return shared[q.name] == nil })
 	p.destinations = s.destinations
+	return &p
+}
 
+func (p *Policy) write(w io.Writer) error {
+	root := mapping()
+	add(root, "roles", section(p.roles, roleFields))
+	add(root, "queues", section(p.queues, queueFields))
+	add(root, "destinations", section(p.destinations, destinationFields))
 	var file bytes.Buffer
-	if err := write(&file, p.document()); err != nil {
+	encoder := yaml.NewEncoder(&file)
+	encoder.SetIndent(2)
+	if err := errors.Join(encoder.Encode(root), encoder.Close()); err != nil {
 		return err
 	}
 	if file.Len() > maxMebibytes<<20 {
 		return fmt.Errorf("the policy would be over %d MiB, which apply cannot read; grant queues to groups instead of to each role", maxMebibytes)
 	}
-	_, err = file.WriteTo(w)
+	_, err := file.WriteTo(w)
 	return err
-}
-
-func (p *Policy) document() *yaml.Node {
-	root := mapping()
-	add(root, "roles", section(p.roles, roleFields))
-	add(root, "queues", section(p.queues, queueFields))
-	add(root, "destinations", section(p.destinations, destinationFields))
-	return root
-}
-
-func write(w io.Writer, root *yaml.Node) error {
-	encoder := yaml.NewEncoder(w)
-	encoder.SetIndent(2)
-	if err := encoder.Encode(root); err != nil {
-		return err
-	}
-	return encoder.Close()
 }
 
 func mapping() *yaml.Node { return &yaml.Node{Kind: yaml.MappingNode} }

@@ -171,7 +171,8 @@ func (r *reader) set(it *item, key string, e *yamlfile.Entry) (err error) {
 			it.grantedTo = append(it.grantedTo, value{text: name, line: e.Line})
 		}
 		return err
-	case "observe", "ordered":
+	}
+	if slices.ContainsFunc(allFields, func(f field) bool { return f.key == key && f.kind == boolean }) {
 		var on bool
 		if yamlfile.IsNull(&e.Value) || !yamlfile.Decode(&e.Value, &on) {
 			return atLine(e.Line, "%s must be true or false, without quotes", key)

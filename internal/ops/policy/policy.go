@@ -97,6 +97,7 @@ var (
 		{"ordered", boolean, "false"}, {"max_in_flight", count, none}, {"rate", rate, none}, {"dedup_window", duration, "1h"},
 	}
 	destinationFields = slices.Concat(releaseFields, deliveryFields)
+	allFields         = slices.Concat(roleFields, destinationFields)
 )
 
 // Equal quantities have equal text, whichever way they were typed.

@@ -21,7 +21,8 @@ type state struct {
 	strangers map[string]bool
 }
 
-func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
+// readQueues leaves out the destinations.
+func readQueues(ctx context.Context, conn *pgx.Conn) (*state, error) {
 	status, err := pgslots.ReadStatus(ctx, conn)
 	if err != nil {
 		return nil, err
@@ -58,7 +59,14 @@ func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
 			roles[b.Role].when[Condition{b.Setting, b.Pattern}] = value{text: b.Queue}
 		}
 	}
+	return s, nil
+}
 
+func readState(ctx context.Context, conn *pgx.Conn) (*state, error) {
+	s, err := readQueues(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
 	destinations, err := batch.Destinations(ctx, conn)
 	for _, d := range destinations {
 		s.destinations = append(s.destinations, withValues(d.Name, destinationFields, countValue(d.MaxCount), sizeValue(d.MaxBytes),
