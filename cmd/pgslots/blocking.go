@@ -1,23 +1,21 @@
 package main
 
 import (
-	"io"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/ops/blocking"
 )
 
-func printBlocking(w io.Writer, sessions []blocking.Session, now time.Time) error {
+func blockingText(sessions []blocking.Session, now time.Time) string {
 	if len(sessions) == 0 {
-		return nil
+		return ""
 	}
 	table := display.NewTable("PID", "BLOCKED BY", "QUEUE", "ROLE", "APPLICATION", "FOR", "QUERY")
 	for _, s := range sessions {
 		table.Add(s.Name(), blocking.Names(s.BlockedBy), s.Queue, s.Role, s.Application, display.Age(s.Since, now), display.Excerpt(s.Activity(), 50))
 	}
-	_, err := io.WriteString(w, "\nHolders that wait for a lock, and who is in their way:\n"+table.String())
-	return err
+	return "\nHolders that wait for a lock, and who is in their way:\n" + table.String()
 }
 
 // blockingJSON is part of the format of "status --json".

@@ -12,20 +12,6 @@ import (
 	"github.com/pgslots/pgslots/internal/ops/doctor"
 )
 
-// These types are the format of "doctor --json". Fields may be added, and never renamed or removed.
-
-type checkJSON struct {
-	Check    string        `json:"check"`
-	Level    string        `json:"level"`
-	Findings []findingJSON `json:"findings"`
-}
-
-type findingJSON struct {
-	Level   string `json:"level"`
-	Problem string `json:"problem"`
-	Cure    string `json:"cure"`
-}
-
 func olderThanFlag() cli.Flag {
 	return &cli.StringFlag{Name: "older-than", Value: "1min", Usage: "the `duration` after which a waiter counts as old, and a holder as idle"}
 }
@@ -40,23 +26,18 @@ func doctorCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
-			results, err := doctor.Examine(ctx, conn, tooLong)
+			checks, err := doctor.Examine(ctx, conn, tooLong)
 			if err != nil {
 				return err
 			}
-			var checks []checkJSON
 			faults := 0
-			for _, r := range results {
-				check := checkJSON{Check: r.Check, Level: r.Level().String(), Findings: []findingJSON{}}
-				for _, f := range r.Findings {
-					check.Findings = append(check.Findings, findingJSON{f.Level.String(), f.Problem, f.Cure})
-				}
-				if checks = append(checks, check); r.Level() == doctor.Fault {
+			for _, check := range checks {
+				if check.Level == doctor.Fault {
 					faults++
 				}
 			}
 			if cmd.Bool("json") {
-				err = printJSON(os.Stdout, map[string][]checkJSON{"checks": checks})
+				err = printJSON(os.Stdout, map[string][]doctor.Result{"checks": checks})
 			} else {
 				printChecks(checks)
 			}
@@ -68,7 +49,7 @@ func doctorCommand() *cli.Command {
 	}
 }
 
-func printChecks(checks []checkJSON) {
+func printChecks(checks []doctor.Result) {
 	for _, check := range checks {
 		fmt.Printf("%-8s %s\n", check.Level, check.Check)
 		for i, f := range check.Findings {

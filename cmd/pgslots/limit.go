@@ -1,9 +1,6 @@
 package main
 
 import (
-	"context"
-
-	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 )
 
@@ -15,9 +12,7 @@ func limitCommand() *cli.Command {
 		Description: "ROLE is the exact name. N is 0 to 10000, where 0 holds everyone back; none or -1 lifts the limit.\n" +
 			"Settings that are left out stay as they are.\n\n" +
 			"Example:\n  pgslots limit reports 4 --queue-timeout 5min --max-waiting 50\n  pgslots limit app 8 --key-from app.tenant --key-limit 3",
-		Flags: settingsFlags(false),
-		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-			return configure(ctx, cmd, conn, "set_role_limit")
-		}),
+		Flags:  settingsFlags(false),
+		Action: configure("set_role_limit"),
 	}
 }

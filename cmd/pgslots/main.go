@@ -51,9 +51,6 @@ func main() {
 	if hasCode {
 		os.Exit(exit.code)
 	}
-	if _, ok := errors.AsType[usageError](err); ok {
-		os.Exit(exitUsage)
-	}
 	os.Exit(exitFailure)
 }
 

@@ -87,7 +87,7 @@ func drain(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-timedOut:
-			_ = printTickets(os.Stdout, holders, status.Time)
+			fmt.Print(ticketsText(holders, status.Time))
 			return fmt.Errorf(`queue %q still has holders; "pgslots evict PID" ends one`, q.Name)
 		}
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"os"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -23,17 +22,13 @@ func queueCommand() *cli.Command {
 				Name: "create", ArgsUsage: "QUEUE N", Usage: "create a queue with N slots",
 				Description: "Example:\n  pgslots queue create exports 2 --max-waiting 20",
 				Flags:       settingsFlags(false),
-				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-					return configure(ctx, cmd, conn, "create_queue")
-				}),
+				Action:      configure("create_queue"),
 			},
 			{
 				Name: "alter", ArgsUsage: "QUEUE", Usage: "change a queue, also for those already waiting",
 				Description: "Example:\n  pgslots queue alter exports --active-limit 4 --queue-timeout 30s",
 				Flags:       settingsFlags(true),
-				Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-					return configure(ctx, cmd, conn, "alter_queue")
-				}),
+				Action:      configure("alter_queue"),
 			},
 			change("queue drop", "QUEUE", "exports", "remove a queue and let its waiters through", "Dropped queue %s.", ofOne(pgslots.DropQueue)),
 			bindCommand(), unbindCommand(),
@@ -45,10 +40,10 @@ func queueCommand() *cli.Command {
 				Description: "Example:\n  pgslots queue list",
 				Action: connected(func(ctx context.Context, _ *cli.Command, conn *pgx.Conn) error {
 					status, err := pgslots.ReadStatus(ctx, conn)
-					if err != nil {
-						return err
+					if err == nil {
+						_, err = fmt.Print(queuesText(status))
 					}
-					return printQueues(os.Stdout, status)
+					return err
 				}),
 			},
 		},

@@ -40,8 +40,7 @@ func runCommand() *cli.Command {
 		},
 		Action: func(ctx context.Context, cmd *cli.Command) error {
 			err := connectedBy(plainConfig, runHoldingSlot)(ctx, cmd)
-			_, hasCode := errors.AsType[exitError](err)
-			if _, isUsage := errors.AsType[usageError](err); err == nil || hasCode || isUsage {
+			if _, hasCode := errors.AsType[exitError](err); err == nil || hasCode {
 				return err
 			}
 			return exitError{err, exitNoSlot}

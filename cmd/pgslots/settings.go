@@ -31,7 +31,13 @@ func settingsFlags(withLimit bool) (flags []cli.Flag) {
 }
 
 // configure calls an SQL function with the flags, for the role or queue that is the first argument. A second is its limit.
-func configure(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, function string) error {
+func configure(function string) cli.ActionFunc {
+	return connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
+		return applyFlags(ctx, cmd, conn, function)
+	})
+}
+
+func applyFlags(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, function string) error {
 	name := argument(cmd, 0)
 	change := policy.NewChange(name)
 	var errs []error

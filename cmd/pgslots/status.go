@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"strconv"
@@ -39,13 +37,13 @@ func statusCommand() *cli.Command {
 			if cmd.Bool("json") {
 				return printStatusJSON(os.Stdout, status, blocked)
 			}
-			return errors.Join(printQueues(os.Stdout, status), printTickets(os.Stdout, status.Tickets, status.Time), printBypassers(os.Stdout, status),
-				printBlocking(os.Stdout, blocked, status.Time))
+			_, err = fmt.Print(queuesText(status), ticketsText(status.Tickets, status.Time), bypassersText(status), blockingText(blocked, status.Time))
+			return err
 		}),
 	}
 }
 
-func printQueues(w io.Writer, status pgslots.Status) error {
+func queuesText(status pgslots.Status) string {
 	conditional := map[string][]string{}
 	for _, b := range status.Bindings {
 		if b.Setting != "" {
@@ -76,13 +74,12 @@ func printQueues(w io.Writer, status pgslots.Status) error {
 	if !status.Enabled {
 		text = "Queuing is off: nobody waits. \"pgslots enable\" turns it on.\n\n" + text
 	}
-	_, err := io.WriteString(w, text)
-	return err
+	return text
 }
 
-func printTickets(w io.Writer, tickets []pgslots.Ticket, now time.Time) error {
+func ticketsText(tickets []pgslots.Ticket, now time.Time) string {
 	if len(tickets) == 0 {
-		return nil
+		return ""
 	}
 	table := display.NewTable("QUEUE", "KEY", "STATE", "PID", "ROLE", "WEIGHT", "FOR", "IDLE FOR", "QUERY")
 	footer := ""
@@ -104,18 +101,16 @@ func printTickets(w io.Writer, tickets []pgslots.Ticket, now time.Time) error {
 			display.Excerpt(t.Query, 50))
 	}
 	table.HideIfEmpty("KEY")
-	_, err := io.WriteString(w, "\n"+table.String()+footer)
-	return err
+	return "\n" + table.String() + footer
 }
 
-func printBypassers(w io.Writer, status pgslots.Status) error {
+func bypassersText(status pgslots.Status) string {
 	if len(status.Bypassers) == 0 {
-		return nil
+		return ""
 	}
 	table := display.NewTable("QUEUE", "PID", "ROLE", "APPLICATION", "FOR", "QUERY")
 	for _, b := range status.Bypassers {
 		table.Add(b.Queue, strconv.Itoa(b.PID), b.Role, b.ApplicationName, display.Age(b.Since, status.Time), display.Excerpt(b.Query, 50))
 	}
-	_, err := io.WriteString(w, "\nBypassers, which run with no slot:\n"+table.String())
-	return err
+	return "\nBypassers, which run with no slot:\n" + table.String()
 }

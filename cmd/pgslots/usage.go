@@ -12,11 +12,9 @@ import (
 	"github.com/urfave/cli/v3"
 )
 
-// usageError is a mistake in the command line.
-type usageError struct{ error }
-
+// usagef reports a mistake in the command line.
 func usagef(cmd *cli.Command, format string, args ...any) error {
-	return usageError{fmt.Errorf(format+"\nsee \"%s --help\"", append(args, cmd.FullName())...)}
+	return exitError{fmt.Errorf(format+"\nsee \"%s --help\"", append(args, cmd.FullName())...), exitUsage}
 }
 
 // applyUsageRules gives every command the same answers to a wrong command line. None repeats a stray argument, which

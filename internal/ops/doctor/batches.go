@@ -8,32 +8,22 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/pgcall"
 )
 
 func (e *exam) strandedMessages(ctx context.Context) error {
-	var destination string
-	var messages int64
-	rows, _ := e.conn.Query(ctx, "SELECT destination, messages FROM pgslots._batch_count_stranded()")
-	_, err := pgx.ForEachRow(rows, []any{&destination, &messages}, func() error {
-		e.report(Fault, "Keep a worker running, whose sweep sends them. Enqueue and consume on one server only.",
-			"claims have passed over %d messages of destination %q, which were copied in from another server", messages, destination)
-		return nil
-	})
-	return err
+	return e.reportRows(ctx, "SELECT messages, destination FROM pgslots._batch_count_stranded()",
+		Fault, "Keep a worker running, whose sweep sends them. Enqueue and consume on one server only.",
+		"claims have passed over %d messages of destination %q, which were copied in from another server")
 }
 
 func (e *exam) lostBatchGrants(ctx context.Context) error {
-	var role, action string
-	rows, _ := e.conn.Query(ctx, `
+	return e.reportRows(ctx, `
 		SELECT pg_get_userbyid(a.grantee)::text COLLATE "C", action FROM unnest('{produce,consume,manage}'::text[]) action, pg_type t, aclexplode(t.typacl) a
 		WHERE t.oid = pgslots._batch_mark(action) AND a.grantee NOT IN (0, t.typowner)
-		EXCEPT SELECT role, action FROM pgslots.batch_grants ORDER BY 1, 2`)
-	_, err := pgx.ForEachRow(rows, []any{&role, &action}, func() error {
-		e.report(Fault, `Repeat its "pgslots batch grant", with '*' for all destinations.`,
-			"role %q may %s for no destination, because its grants for some were lost, as in a restore without data", role, action)
-		return nil
-	})
-	return err
+		EXCEPT SELECT role, action FROM pgslots.batch_grants ORDER BY 1, 2`,
+		Fault, `Repeat its "pgslots batch grant", with '*' for all destinations.`,
+		"role %q may %s for no destination, because its grants for some were lost, as in a restore without data")
 }
 
 // batchSpace looks twice, because a role without pg_read_all_stats cannot see how old a transaction is.
@@ -45,13 +35,12 @@ func (e *exam) batchSpace(ctx context.Context) error {
 	}
 	type holder struct{ Name, Transaction string }
 	look := func() ([]holder, error) {
-		rows, _ := e.conn.Query(ctx, `
+		return pgcall.Collect(ctx, e.conn, pgx.RowToStructByPos[holder], `
 			SELECT DISTINCT coalesce('pid ' || l.pid, 'a prepared transaction'), l.virtualtransaction
 			FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
 			WHERE l.relation IN `+segments+` AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
 			  AND l.mode <> 'ShareUpdateExclusiveLock' AND (a.xact_start > now() - make_interval(secs => $1)) IS NOT TRUE
 			ORDER BY 1`, e.tooLong.Seconds())
-		return pgx.CollectRows(rows, pgx.RowToStructByPos[holder])
 	}
 	first, err := look()
 	if err != nil || len(first) == 0 {

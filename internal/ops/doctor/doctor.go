@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/schema"
 )
@@ -23,26 +24,24 @@ const (
 	Fault
 )
 
+// MarshalText gives its name.
+func (l Level) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
+
 func (l Level) String() string { return [...]string{"ok", "warning", "fault"}[l] }
 
 // Finding is one thing that is wrong.
 type Finding struct {
-	Level         Level
-	Problem, Cure string
+	Level   Level  `json:"level"`
+	Problem string `json:"problem"`
+	Cure    string `json:"cure"`
 }
 
-// Result is what one check found. Its name is part of the JSON output and of a metric.
+// Result is what one check found, in the format of "doctor --json": fields may be added, and never renamed or removed.
 type Result struct {
-	Check    string
-	Findings []Finding
-}
-
-// Level is that of the worst finding.
-func (r Result) Level() (worst Level) {
-	for _, f := range r.Findings {
-		worst = max(worst, f.Level)
-	}
-	return worst
+	Check string `json:"check"`
+	// Level is that of the worst finding.
+	Level    Level     `json:"level"`
+	Findings []Finding `json:"findings"`
 }
 
 // exam is one run of the checks.
@@ -54,11 +53,29 @@ type exam struct {
 	server  server
 	queues  map[string]pgslots.Queue
 	logins  []login
-	found   []Finding
+	// visits are by database.
+	visits map[string]visit
+	result Result
 }
 
 func (e *exam) report(level Level, cure, format string, args ...any) {
-	e.found = append(e.found, Finding{Level: level, Problem: fmt.Sprintf(format, args...), Cure: cure})
+	e.result.Level = max(e.result.Level, level)
+	e.result.Findings = append(e.result.Findings, Finding{Level: level, Problem: fmt.Sprintf(format, args...), Cure: cure})
+}
+
+// reportRows makes a finding of each row, whose columns are the format's arguments.
+func (e *exam) reportRows(ctx context.Context, query string, level Level, cure, format string) error {
+	rows, err := pgcall.Collect(ctx, e.conn, pgx.CollectableRow.Values, query)
+	for _, row := range rows {
+		e.report(level, cure, format, row...)
+	}
+	return err
+}
+
+func (e *exam) run(ctx context.Context, name string, check func(context.Context) error) (Result, error) {
+	e.result = Result{Check: name, Findings: []Finding{}}
+	err := check(ctx)
+	return e.result, err
 }
 
 func faultIf(harmful bool) Level {
@@ -70,18 +87,15 @@ func faultIf(harmful bool) Level {
 
 // Examine runs every check, or only one if the schema has lost its privileges or is not this release's.
 func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Result, error) {
-	e := &exam{conn: conn, tooLong: tooLong, queues: map[string]pgslots.Queue{}}
-	if err := e.lostPrivileges(ctx); err != nil || e.found != nil {
-		return []Result{{"privileges", e.found}}, err
+	e := &exam{conn: conn, tooLong: tooLong, queues: map[string]pgslots.Queue{}, visits: map[string]visit{}}
+	first, err := e.run(ctx, "privileges", e.lostPrivileges)
+	if err == nil && first.Level == OK {
+		first, err = e.run(ctx, "schema_version", e.schemaVersion)
 	}
-	if err := e.schemaVersion(ctx); err != nil {
-		return nil, err
+	results := []Result{first}
+	if err != nil || first.Level != OK {
+		return results, err
 	}
-	results := []Result{{"schema_version", e.found}}
-	if e.found != nil {
-		return results, nil
-	}
-	var err error
 	if e.status, err = pgslots.ReadStatus(ctx, conn); err != nil {
 		return nil, err
 	}
@@ -105,11 +119,11 @@ func Examine(ctx context.Context, conn *pgx.Conn, tooLong time.Duration) ([]Resu
 		{"old_holders", e.oldHolders}, {"blocked_holders", e.blockedHolders},
 		{"quick_waiters", e.quickWaiters}, {"conditions", e.conditions},
 	} {
-		e.found = nil
-		if err := check.run(ctx); err != nil {
+		result, err := e.run(ctx, check.name, check.run)
+		if err != nil {
 			return nil, fmt.Errorf("check %s: %w", check.name, err)
 		}
-		results = append(results, Result{check.name, e.found})
+		results = append(results, result)
 	}
 	return results, nil
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/admit"
-	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -33,12 +32,9 @@ func (e *exam) keys(ctx context.Context) error {
 				"none of the callers of queue %q has set %s, so they all share one key", q.Name, q.KeyFrom)
 		}
 	}
-	ignoring, err := pgcall.Collect(ctx, e.conn, pgx.RowTo[string], "SELECT * FROM pgslots._queues_ignoring_keys() ORDER BY 1")
-	if err != nil {
+	if err := e.reportRows(ctx, "SELECT * FROM pgslots._queues_ignoring_keys() ORDER BY 1", Warning, "Give the queue --key-from pgslots.key.",
+		"callers of queue %q give keys, but the queue has none, so they are served as they come"); err != nil {
 		return err
-	}
-	for _, queue := range ignoring {
-		e.report(Warning, "Give the queue --key-from pgslots.key.", "callers of queue %q give keys, but the queue has none, so they are served as they come", queue)
 	}
 	// Poolers keep track of the server's own settings, such as application_name, but not of those with a dot.
 	settings = slices.DeleteFunc(settings, func(setting string) bool { return !strings.Contains(setting, ".") })

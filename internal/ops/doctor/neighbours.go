@@ -41,11 +41,7 @@ func (e *exam) closedToPublic(ctx context.Context) error {
 }
 
 func (e *exam) publications(ctx context.Context) error {
-	rows, _ := e.conn.Query(ctx, "SELECT DISTINCT pubname FROM pg_publication_tables WHERE schemaname = 'pgslots' ORDER BY 1")
-	publications, err := pgx.CollectRows(rows, pgx.RowTo[string])
-	for _, publication := range publications {
-		e.report(Warning, `Run "pgslots migrate" on every subscriber, and before each upgrade here; or publish only your own tables.`,
-			"publication %q carries pgslots' tables, and a subscriber that lacks them stops receiving all rows", publication)
-	}
-	return err
+	return e.reportRows(ctx, "SELECT DISTINCT pubname FROM pg_publication_tables WHERE schemaname = 'pgslots' ORDER BY 1",
+		Warning, `Run "pgslots migrate" on every subscriber, and before each upgrade here; or publish only your own tables.`,
+		"publication %q carries pgslots' tables, and a subscriber that lacks them stops receiving all rows")
 }

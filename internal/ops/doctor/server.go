@@ -3,19 +3,49 @@ package doctor
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/ops/census"
-	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
-	"github.com/pgslots/pgslots/pgslots/schema"
 )
+
+// visitsTimeout bounds a check's logins to the server's other databases.
+const visitsTimeout = 10 * time.Second
+
+// visit is what another database has. limits are those of its server-wide queues, and are read only if this one has any.
+type visit struct {
+	installed bool
+	limits    map[string]int
+	err       error
+}
+
+func isServerWide(q pgslots.Queue) bool { return q.ServerWide }
+
+// visit logs in to each database once, whichever checks ask.
+func (e *exam) visit(ctx context.Context, database string) (v visit) {
+	if earlier, made := e.visits[database]; made {
+		return earlier
+	}
+	defer func() { e.visits[database] = v }()
+	config := e.conn.Config()
+	config.Database, config.DefaultQueryExecMode = database, pgx.QueryExecModeExec
+	conn, err := pgx.ConnectConfig(ctx, config)
+	if err != nil {
+		return visit{err: err}
+	}
+	defer func() { _ = conn.Close(ctx) }()
+	v.err = conn.QueryRow(ctx, "SELECT EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = 'pgslots' AND tablename = 'schema_version')").Scan(&v.installed)
+	if v.installed && slices.ContainsFunc(e.status.Queues, isServerWide) {
+		v.err = conn.QueryRow(ctx, "SELECT coalesce(pg_catalog.jsonb_object_agg(queue, active_limit), '{}') FROM pgslots.queues WHERE server_wide").Scan(&v.limits)
+	}
+	return v
+}
 
 // serverWide compares each server-wide queue with its copies, since every database has its own settings.
 func (e *exam) serverWide(ctx context.Context) error {
-	queues := slices.DeleteFunc(slices.Clone(e.status.Queues), func(q pgslots.Queue) bool { return !q.ServerWide })
-	if len(queues) == 0 {
+	if !slices.ContainsFunc(e.status.Queues, isServerWide) {
 		return nil
 	}
 	databases, err := census.Databases(ctx, e.conn)
@@ -23,37 +53,19 @@ func (e *exam) serverWide(ctx context.Context) error {
 	defer cancel()
 	const cure = `Use "pgslots migrate --all-databases" and "pgslots apply --all-databases".`
 	for _, database := range databases {
-		config := e.conn.Config()
-		config.Database = database
-		limits, err := serverWideLimits(visits, config)
-		if err != nil {
-			e.report(Warning, cure, "the server-wide queues cannot be compared with those of database %q: %v", database, err)
+		v := e.visit(visits, database)
+		if v.err != nil {
+			e.report(Warning, cure, "the server-wide queues cannot be compared with those of database %q: %v", database, v.err)
 		}
-		for _, q := range queues {
-			if limit, counts := limits[q.Name]; limits != nil && !counts {
+		for _, q := range e.status.Queues {
+			switch limit, counts := v.limits[q.Name]; {
+			case !q.ServerWide || v.limits == nil: // otherDatabases reports a database without pgslots, if that matters.
+			case !counts:
 				e.report(Warning, cure, "queue %q is not server-wide in database %q, so work there does not count", q.Name, database)
-			} else if counts && limit != q.ActiveLimit {
+			case limit != q.ActiveLimit:
 				e.report(Fault, cure, "server-wide queue %q has limit %d here, and %d in database %q", q.Name, q.ActiveLimit, limit, database)
 			}
 		}
 	}
 	return err
-}
-
-// serverWideLimits is nil for a database without pgslots, which otherDatabases reports if it matters.
-func serverWideLimits(ctx context.Context, config *pgx.ConnConfig) (map[string]int, error) {
-	if version, err := schema.Version(ctx, config); err != nil || version == 0 {
-		return nil, err
-	}
-	conn, err := pgx.ConnectConfig(ctx, config)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = conn.Close(ctx) }()
-	limits, err := pgcall.Collect(ctx, conn, pgx.RowTo[map[string]int],
-		"SELECT coalesce(pg_catalog.jsonb_object_agg(queue, active_limit), '{}') FROM pgslots.queues WHERE server_wide")
-	if err != nil {
-		return nil, err
-	}
-	return limits[0], nil
 }

@@ -8,11 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/pgslots/pgslots/internal/display"
-	"github.com/pgslots/pgslots/pgslots/schema"
 )
-
-// visitsTimeout bounds the logins to the server's other databases.
-const visitsTimeout = 10 * time.Second
 
 func (e *exam) inForce(context.Context) error {
 	if !e.status.Enabled {
@@ -34,13 +30,9 @@ func (e *exam) visibility(context.Context) error {
 }
 
 func (e *exam) droppedRoles(ctx context.Context) error {
-	rows, _ := e.conn.Query(ctx, "SELECT * FROM pgslots._deserted_queues() ORDER BY 1")
-	queues, err := pgx.CollectRows(rows, pgx.RowTo[string])
-	for _, queue := range queues {
-		e.report(Warning, `Run "pgslots queue drop" on it. A role that was created again has no limit until "pgslots limit".`,
-			"queue %q limits nobody: its role was dropped or unbound", queue)
-	}
-	return err
+	return e.reportRows(ctx, "SELECT * FROM pgslots._deserted_queues() ORDER BY 1",
+		Warning, `Run "pgslots queue drop" on it. A role that was created again has no limit until "pgslots limit".`,
+		"queue %q limits nobody: its role was dropped or unbound")
 }
 
 func (e *exam) missingRoles(ctx context.Context) error {
@@ -85,13 +77,11 @@ func (e *exam) otherDatabases(ctx context.Context) error {
 	visits, cancel := context.WithTimeout(ctx, visitsTimeout)
 	defer cancel()
 	for _, d := range databases {
-		config := e.conn.Config()
-		config.Database = d.Database
 		cure := fmt.Sprintf("Install pgslots there too, or REVOKE CONNECT ON DATABASE %s FROM PUBLIC and from those roles, or close it in pg_hba.conf.",
 			pgx.Identifier{d.Database}.Sanitize())
-		if version, err := schema.Version(visits, config); err != nil {
+		if v := e.visit(visits, d.Database); v.err != nil {
 			e.report(Warning, cure, "limited roles %s may connect to database %q, where this role cannot look for pgslots", some(d.Roles), d.Database)
-		} else if version == 0 {
+		} else if !v.installed {
 			e.report(Warning, cure, "limited roles %s may connect to database %q, which has no pgslots", some(d.Roles), d.Database)
 		}
 	}

@@ -106,7 +106,7 @@ func (c *Collector) examine(ctx context.Context, s scrape, conn *pgxpool.Conn) e
 		c.checks, c.examined = checks, time.Now()
 	}
 	for _, result := range c.checks {
-		gauge(s.with("check", result.Check), "doctor_level", "A check of pgslots doctor, up to a minute old: 0 ok, 1 warning, 2 fault.", int(result.Level()))
+		gauge(s.with("check", result.Check), "doctor_level", "A check of pgslots doctor, up to a minute old: 0 ok, 1 warning, 2 fault.", int(result.Level))
 	}
 	return nil
 }
