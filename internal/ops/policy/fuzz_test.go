@@ -57,7 +57,7 @@ func FuzzPolicy(f *testing.F) {
 			}
 		}
 		var exported strings.Builder
-		if err := write(&exported, p.document()); err != nil {
+		if err := p.write(&exported); err != nil {
 			t.Fatal(err)
 		}
 		again, err := Read(strings.NewReader(exported.String()))
