@@ -19,11 +19,11 @@ test:
 # What depends on the server's version. PGSLOTS_PG_BIN picks the version.
 test-sql:
 	$(GOTEST) ./tests/slots ./tests/batches
-	$(GOTEST) -run 'WhoIsNoSuperuser|BusyService|EitherProtocol|Snapshot|Awkward' ./tests/upkeep ./pgslots ./pgslots/load ./pgslots/proxy
+	$(GOTEST) -run 'WhoIsNoSuperuser|BusyService|EitherProtocol|Snapshot|Awkward' ./tests/upkeep ./tests/library ./tests/library/load ./pgslots/proxy
 
 # Needs pgbouncer.
 test-pgbouncer:
-	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./pgslots ./pgslots/load ./pgslots/batch
+	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./tests/library ./tests/library/load ./tests/library/batch
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) -run BehindAPooler ./tests/cli
 
 # Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, asyncpg, SQLAlchemy 1.4 and Django; pgbouncer; java with

@@ -12,9 +12,9 @@ import (
 
 // The bounds on tags. A longer value is cut, and the rest are left out.
 const (
-	maxTags     = 32
+	MaxTags     = 32
 	maxTagName  = 63
-	maxTagValue = 1024
+	MaxTagValue = 1024
 	maxComment  = 16 << 10
 	// endComments is how many comments are read at each end of a statement, where tools put theirs.
 	endComments = 4
@@ -46,11 +46,11 @@ func (c comments) addTags(tags []Tag, source []byte) []Tag {
 			body = body[:len(body)-2]
 		}
 		readComment(strings.TrimSpace(body), isBlock, func(name, value string) {
-			if name = settingName(name); name == "" || len(tags) == maxTags || slices.ContainsFunc(tags, func(other Tag) bool { return other.Name == name }) {
+			if name = settingName(name); name == "" || len(tags) == MaxTags || slices.ContainsFunc(tags, func(other Tag) bool { return other.Name == name }) {
 				return
 			}
-			if len(body) > maxTagValue {
-				name, value = strings.Clone(name), strings.Clone(value[:min(len(value), maxTagValue)])
+			if len(body) > MaxTagValue {
+				name, value = strings.Clone(name), strings.Clone(value[:min(len(value), MaxTagValue)])
 			}
 			tags = append(tags, Tag{name, value})
 		})
@@ -62,7 +62,7 @@ func readComment(body string, isBlock bool, add func(name, value string)) {
 	// Whichever sign comes first tells the last two forms apart.
 	switch sign := strings.IndexAny(body, "=:"); {
 	case strings.HasPrefix(body, "Metabase::"):
-		for _, match := range metabasePair.FindAllStringSubmatch(body, maxTags) {
+		for _, match := range metabasePair.FindAllStringSubmatch(body, MaxTags) {
 			add(match[1], match[2])
 		}
 	case strings.HasPrefix(body, "Looker Query Context"):

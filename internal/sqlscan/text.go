@@ -10,7 +10,7 @@ import (
 // Past these bounds, a text counts as work.
 const (
 	maxLead   = 1000
-	maxTokens = 20_000
+	MaxTokens = 20_000
 )
 
 const (
@@ -146,8 +146,8 @@ func (s *scan) take(t token) {
 		s.inRoutine = true
 	}
 	s.shape(t)
-	if len(s.tokens) == maxTokens {
-		s.tokens, s.doubt = s.tokens[:maxTokens-1], true
+	if len(s.tokens) == MaxTokens {
+		s.tokens, s.doubt = s.tokens[:MaxTokens-1], true
 	}
 	s.tokens, s.doubt = append(s.tokens, t), s.doubt || t.kind == doubtful
 }

@@ -1,3 +1,0 @@
-package sqlscan
-
-const MaxTokens, MaxTags, MaxTagValue = maxTokens, maxTags, maxTagValue
