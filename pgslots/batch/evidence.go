@@ -1,6 +1,9 @@
 package batch
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 const (
 	// outageAfter is how many failures in a row, which one bad message cannot explain, look like an outage.
@@ -25,8 +28,9 @@ type evidence struct {
 
 type failure struct {
 	batch int64
-	at    time.Time
-	alone bool
+	// since is the message's first failure in a row, and at its latest.
+	since, at time.Time
+	alone     bool
 }
 
 func newEvidence() evidence {
@@ -41,6 +45,9 @@ func (e *evidence) succeeded(batch int64, began time.Time, ids ...int64) {
 			if e.passed[id] = true; f.alone && e.inARow < outageAfter {
 				e.suspects[id] = true
 			}
+		} else if f.since.Before(began) {
+			// The bad half of a batch often fails again before the good half has ended.
+			e.passed[id] = true
 		}
 	}
 	if len(e.failing) == 0 {
@@ -68,8 +75,9 @@ func (e *evidence) failed(batch int64, ids ...int64) (news bool) {
 		e.inARow++
 	}
 	e.latest = batch
+	now := time.Now()
 	for _, id := range ids {
-		e.failing[id] = failure{batch, time.Now(), len(ids) == 1}
+		e.failing[id] = failure{batch, cmp.Or(e.failing[id].since, now), now, len(ids) == 1}
 	}
 	return news
 }

@@ -32,7 +32,7 @@ $$;
 -- gives up at "most" messages.
 CREATE OR REPLACE FUNCTION pgslots._batch_worth_moving(old integer, most integer) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN (SELECT count(*) BETWEEN 1 AND most - 1 AND 4 * sum(w.bytes) <= pgslots._batch_segment_size(0) + pgslots._batch_segment_size(1)
+    RETURN (SELECT count(*) < most AND 4 * coalesce(sum(w.bytes), 0) <= pgslots._batch_segment_size(0) + pgslots._batch_segment_size(1)
             FROM (SELECT pg_column_size(m.payload) + 70 AS bytes
                   FROM pgslots._batch_tracks_in(old) t, pgslots._batch_unread(t, NULL, old) m LIMIT most) w);
 END
@@ -159,8 +159,9 @@ DECLARE
     moved   bigint := 0;
 BEGIN
     IF sizes[old + 1] = 0 THEN
-        -- What was moved in is no reason to move it again.
+        -- What was moved in is no reason to move it again, unless most of it has gone since.
         IF pgslots._batch_segment_size(1 - old) > 1048576 + 4 * rotation.moved_bytes
+                OR pgslots._batch_segment_size(1 - old) > 1048576 AND pgslots._batch_worth_moving(1 - old, 10000)
                 OR sizes[2 - old] > 0 AND rotation.rotated_at < now() - interval '5 min' THEN
             PERFORM setval('pgslots._batch_segment', old);
             UPDATE pgslots._batch_rotation SET rotated_at = now(), moved_bytes = 0, drained_at = NULL, drained_xid = NULL;

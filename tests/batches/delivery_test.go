@@ -163,12 +163,13 @@ func TestASilentConsumerIsDeadWhenItsLeaseRunsOut(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "max_count => 1")
 	hung := h.Connect(t, db.DSN).Exec("SELECT pgslots.batch_register('hung')")
-	batch := claim(put(hung, "d", 0, "a"), "'hung', '1 s'")
-	var expires time.Time
-	for until := time.Now().Add(1200 * time.Millisecond); time.Now().Before(until); {
-		expires = h.Value[time.Time](hung, "SELECT pgslots.batch_heartbeat($1)", batch.ID)
-		h.Equal(t, "while it beats", claim(s, "'other'").String(), "")
-	}
+	batch := claim(put(hung, "d", 0, "a"), "'hung', '1 h'")
+	const heartbeat = "SELECT pgslots.batch_heartbeat($1)"
+	s.Exec("UPDATE pgslots._batch_lease SET expires_at = expires_at - lease")
+	hung.Exec(heartbeat, batch.ID)
+	h.Equal(t, "while it beats", claim(s, "'other'").String(), "")
+	s.Exec("UPDATE pgslots._batch_lease SET lease = '200 ms'")
+	expires := h.Value[time.Time](hung, heartbeat, batch.ID)
 	h.Equal(t, "afterwards", awaitClaim(t, s, "'other'").String(), "d retry: a")
 	h.Expect(s, true, "SELECT now() > $1", expires)
 	h.Expect(s, "2 1", "SELECT consumers_registered || ' ' || consumers_alive FROM pgslots.batch_status")
@@ -192,7 +193,7 @@ func TestAHundredAndFiftyDeadConsumersAreSweptAndTheirWorkDone(t *testing.T) {
 	s.Exec("SELECT pgslots.batch_enqueue_many('d', ARRAY(SELECT generate_series(1, 300)::text))")
 	doomed := h.Connect(t, db.DSN)
 	for i := range 150 {
-		claim(doomed.Exec("SELECT pgslots.batch_register($1)", fmt.Sprint("c", i)), fmt.Sprintf("'c%d'", i))
+		claim(doomed.Exec("SELECT pgslots.batch_register($1)", fmt.Sprint("c", i)), fmt.Sprintf("'c%d', '1 h'", i))
 	}
 	const consumers = "SELECT consumers_registered || ' ' || consumers_alive FROM pgslots.batch_status"
 	h.Expect(s, "150 150", consumers)
@@ -231,20 +232,20 @@ func TestOneBadMessageAmongFiveHundredIsTheOneDeadLetter(t *testing.T) {
 
 func TestFailedMessagesWaitLongerEachTimeAndMixWithNothing(t *testing.T) {
 	t.Parallel()
-	_, s := queue(t, "max_count => 3, max_attempts => 4, retry_delay => '40 ms'")
+	_, s := queue(t, "max_count => 3, max_attempts => 4, retry_delay => '10 min'")
 	c := claim(put(s, "d", 0, "good1 bad good2"), "'c'")
 	bad := c.MessageIDs[1:2]
 	for attempt := 1; attempt < 4; attempt++ {
-		failed := time.Now()
 		s.Exec("SELECT pgslots.batch_fail($1, 'no', $2)", c.ID, bad)
 		if attempt == 1 {
 			rest := claim(put(s, "d", 0, "new1 new2"), "'c'")
 			h.Equal(t, "the rest", fmt.Sprint(rest, rest.Attempts), "d retry: good1 good2 new1 [1 1 1]")
 			s.Exec("SELECT pgslots.batch_ack($1)", rest.ID)
 		}
-		c = awaitClaim(t, s, "'c'")
+		h.Equal(t, "before its time", claim(s, "'c'").String(), "")
+		h.Expect(s, true, "SELECT extract(epoch FROM due_at - failed_at) / $1::integer BETWEEN 1 AND 1.2 FROM pgslots._batch_retry", 300<<attempt)
+		c = claim(s.Exec("UPDATE pgslots._batch_retry SET due_at = now()"), "'c'")
 		h.Equal(t, "retry", fmt.Sprint(c, c.Attempts), fmt.Sprintf("d retry: bad [%d]", attempt+1))
-		h.Equal(t, "waited", time.Since(failed) >= 20*time.Millisecond<<attempt, true)
 	}
 	for range 5 {
 		s.Exec("SELECT pgslots.batch_release($1)", c.ID)

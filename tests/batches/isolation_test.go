@@ -22,7 +22,7 @@ func TestSpaceReturnsAroundManyStragglersAndALongLease(t *testing.T) {
 	t.Parallel()
 	_, s := queue(t, "")
 	setRules(s, "slow", "max_count => 9000, max_age => '1 day'").Exec("SELECT pgslots.batch_enqueue_many('slow', array_fill('x'::text, '{6000}'))")
-	held := claim(put(s, "d", 100, "leased"), "'holder'")
+	held := claim(put(s, "d", 100, "leased"), "'holder', '1 h'")
 	s.Exec("UPDATE pgslots._batch_history SET claimed_at = claimed_at - interval '1 min'")
 	for range 2 {
 		fillAndDrain(t, s)

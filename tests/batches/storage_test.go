@@ -13,9 +13,10 @@ const megabytesStored = "SELECT (pg_table_size('pgslots._batch_message_0') + pg_
 
 func fillAndDrain(t *testing.T, s *h.Session) {
 	s.Exec("SELECT pgslots.batch_enqueue_many('d', array_fill(repeat('x', 200), '{10000}'))")
+	// No sweep comes between these claims, however long they take.
+	sweeper := h.Connect(t, s.Conn.Config().ConnString()).Exec("BEGIN; SELECT pg_advisory_xact_lock(pgslots._key('destination', 0, 0))")
+	defer func() { sweeper.Exec("COMMIT") }()
 	for range 10 {
-		// A sweep that fell among these claims would move the last messages, and might then keep their space for five minutes.
-		s.Exec("SELECT setval('pgslots._batch_swept_at', (extract(epoch FROM now()) * 1000)::bigint)")
 		h.Contains(t, take(s), "d count")
 	}
 	h.Equal(t, "stored", h.Value[int](s, megabytesStored) >= 2, true)
@@ -39,10 +40,24 @@ func TestClaimsAloneReclaimSpaceAroundASlowDestination(t *testing.T) {
 	expectTakes(t, setRules(s, "slow", "max_age => '0'"), "slow age: straggler late")
 }
 
+func TestSpaceReturnsOnceMessagesThatWereMovedHaveGone(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_count => 4000")
+	s.Exec("SELECT pgslots.batch_enqueue_many('d', array_fill(repeat('x', 400), '{15000}'))")
+	for range 3 {
+		h.Contains(t, take(s), "d count")
+	}
+	h.Await(t, "the first segment's size", 0, func() int {
+		return h.Value[int](s.Exec("SELECT pgslots.batch_sweep()"), "SELECT pg_relation_size('pgslots._batch_message_0')")
+	})
+	h.Contains(t, take(setRules(s, "d", "max_age => '0'")), "d age")
+	awaitSpace(t, s)
+}
+
 func TestReclaimingGivesWayAndKeepsWhatIsNeeded(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "")
-	held := claim(put(s, "d", 100, "leased"), "'holder'")
+	held := claim(put(s, "d", 100, "leased"), "'holder', '1 h'")
 	// A lease keeps its segment only for its first five seconds, and filling can take longer.
 	s.Exec("UPDATE pgslots._batch_history SET claimed_at = now() + interval '1 hour' WHERE batch_id = $1", held.ID)
 	fillAndDrain(t, s)

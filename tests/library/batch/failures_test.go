@@ -162,3 +162,26 @@ func TestEveryFailureThatSpendsNoAttemptEndsAtRetryFor(t *testing.T) {
 		}
 	}
 }
+
+func TestABadMessageIsFoundThoughItsHalfAlwaysEndsFirst(t *testing.T) {
+	f := setUp(t, 2)
+	f.enqueue(2)
+	goodBegan, badFailed := make(chan struct{}), make(chan struct{})
+	f.work(batch.AtLeastOnce(func(_ context.Context, b batch.Batch) error {
+		if !has(b, "1") {
+			close(goodBegan)
+			<-badFailed
+			return nil
+		} else if len(b.Messages) == 1 {
+			<-goodBegan
+		}
+		return errPlain
+	}), batch.Config{Workers: 2})
+	h.AwaitValue(f.Admin, true, "SELECT EXISTS (SELECT FROM pgslots._batch_retry WHERE id = 1 AND attempts > 1)")
+	// It is not tried again until the good one is done.
+	h.AwaitValue(f.Admin.Exec("SELECT pgslots.batch_pause('d')"), 1, "SELECT leased FROM pgslots.batch_status")
+	close(badFailed)
+	f.awaitCounts(1, 0, 0)
+	f.Admin.Exec("SELECT pgslots.batch_resume('d')")
+	f.awaitCounts(0, 0, 1)
+}

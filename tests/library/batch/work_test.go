@@ -110,7 +110,7 @@ func TestABadMessageEndsAsTheOneDeadLetter(t *testing.T) {
 					return fail(b.Messages[i].ID)
 				}
 				return nil
-			}), batch.Config{Workers: 2, Lease: time.Second})
+			}), batch.Config{Workers: 2})
 			f.awaitCounts(0, 0, 1)
 			h.Expect(f.Admin, [2]int{499, 499}, rowsWritten)
 			letters, err := batch.DeadLetters(t.Context(), f.pool, "d", 0, 10)
@@ -201,6 +201,7 @@ func TestHeartbeatsKeepABatchAndAStopFinishesIt(t *testing.T) {
 	b := h.Receive(t, "a batch", g.entered)
 	h.Equal(t, "batch", fmt.Sprint(b.Destination, b.Reason, b.Messages[1].Payload, b.Messages[1].Attempt, time.Since(b.Messages[1].EnqueuedAt) < time.Hour), "dcount21 true")
 	stopped := h.Go(func() bool { stop(); return true })
+	h.Receive(t, "the request to stop", b.Stopping)
 	h.AwaitValue(f.Admin, true, "SELECT alive AND now() > (SELECT claimed_at FROM pgslots.batch_history) + interval '1.5 s' FROM pgslots.batch_consumers")
 	close(g.finish)
 	h.Receive(t, "the stop", stopped)
