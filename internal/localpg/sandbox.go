@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -90,11 +91,16 @@ func (s *Sandbox) Close() error {
 	return errors.Join(s.lifeline.Close(), s.janitor.Wait())
 }
 
-// FreePort returns a loopback port that nothing listens on just now.
+// FreePort returns a loopback port that nothing listens on just now. It is below those that the system hands out, so it
+// stays free while a server starts or restarts.
 func FreePort(ctx context.Context) (int, error) {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
-	if err != nil {
-		return 0, err
+	for attempt := 1; ; attempt++ {
+		port := 10000 + rand.IntN(22000) //nolint:gosec // no secret
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", fmt.Sprint("127.0.0.1:", port))
+		if err == nil {
+			return port, listener.Close()
+		} else if attempt == 20 {
+			return 0, err
+		}
 	}
-	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
 }
