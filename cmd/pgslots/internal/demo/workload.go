@@ -65,7 +65,8 @@ func (w workload) measure(ctx context.Context, progress *progress) (measurement,
 	repeat := func(clients int, step func() error) {
 		for range clients {
 			group.Go(func() error {
-				for running.Err() == nil {
+				// However late a client starts, it is measured once.
+				for first := true; first || running.Err() == nil; first = false {
 					if err := step(); err != nil && running.Err() == nil {
 						return err
 					}
