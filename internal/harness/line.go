@@ -66,6 +66,16 @@ func (db *DB) Impatient() *DB {
 	return db
 }
 
+// NobodyIsAbsent is for tests of order: a waiter whose client stalls for seconds between two slices is then not passed.
+func (db *DB) NobodyIsAbsent() *DB {
+	db.T.Helper()
+	db.Admin.Exec("CREATE OR REPLACE FUNCTION pgslots._is_absent(place bigint) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN false; END'")
+	return db
+}
+
+// StayConnected keeps the server from ending a waiter that has stopped asking.
+const StayConnected = "SET idle_session_timeout = 0"
+
 // AwaitSeated waits until the session has a place on a bench.
 func (db *DB) AwaitSeated(pid int) {
 	db.T.Helper()

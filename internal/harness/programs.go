@@ -70,6 +70,21 @@ func Contains(t T, text string, parts ...string) {
 	}
 }
 
+// AwaitParts polls until a text has every one of the parts.
+func AwaitParts(t T, observe func() string, parts ...string) {
+	t.Helper()
+	want := strings.Join(parts, ", ")
+	Await(t, "a text with these parts", want, func() string {
+		text := observe()
+		for _, part := range parts {
+			if !strings.Contains(text, part) {
+				return text
+			}
+		}
+		return want
+	})
+}
+
 // Binaries is the folder of the installed PostgreSQL.
 func Binaries(t T) string {
 	t.Helper()

@@ -159,6 +159,7 @@ func TestRunawaysAreCancelledAndThenDisconnectedOnceSomeoneWaits(t *testing.T) {
 	role := db.LimitedRole(2)
 	busy, idle := db.Hold(role), db.Hold(role)
 	report := busy.Start("SELECT pg_sleep(600)")
+	h.AwaitValue(db.Admin, 1, "SELECT idle_holders FROM pgslots.queues")
 	g := start(t, db.DSN, govern.Config{Queue: role.Name, MaxHold: time.Millisecond})
 	h.AwaitValue(db.Admin, true, "SELECT governor_pid IS NOT NULL FROM pgslots.queues")
 	time.Sleep(300 * time.Millisecond) // The governor gets a chance to act when it must not.
@@ -200,10 +201,10 @@ func TestWhatCannotWorkIsAnErrorAtTheStart(t *testing.T) {
 		refuse(plain.DSN, signal(sql), says, pgslots.ErrInvalid)
 	}
 	for _, probe := range []string{"BEGIN; SELECT slot_acquire(); COMMIT", "SELECT page_view()"} {
-		refuse(queue.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{probe}}, "takes a slot", pgslots.ErrInvalid)
+		refuse(queue.DSN, govern.Config{Queue: queue.Name, Latency: time.Minute, Probe: []string{probe}}, "takes a slot", pgslots.ErrInvalid)
 	}
-	refuse(db.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{"INSERT INTO secret VALUES (1)"}}, "must change nothing", pgslots.ErrInvalid)
-	refuse(db.DSN, govern.Config{Queue: queue.Name, Latency: time.Second, Probe: []string{"BEGIN", "COMMIT", "INSERT INTO secret VALUES (1)"}}, "must change nothing", pgslots.ErrInvalid)
+	refuse(db.DSN, govern.Config{Queue: queue.Name, Latency: time.Minute, Probe: []string{"INSERT INTO secret VALUES (1)"}}, "must change nothing", pgslots.ErrInvalid)
+	refuse(db.DSN, govern.Config{Queue: queue.Name, Latency: time.Minute, Probe: []string{"BEGIN", "COMMIT", "INSERT INTO secret VALUES (1)"}}, "must change nothing", pgslots.ErrInvalid)
 	h.Expect(db.Admin, 0, "SELECT count(*) FROM secret")
 	refuse(h.Via(t, h.StartProxy(t, db.DSN).Address, queue.DSN), signal("SELECT 0"), "server itself")
 }

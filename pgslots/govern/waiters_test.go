@@ -161,7 +161,7 @@ func TestNoHolderIsEndedForAWaiterThatHasStoppedAsking(t *testing.T) {
 	f := newFamily(t, set("a", `"key_limit": 2`))
 	f.Impatient()
 	f.hold(caller{"a", "", 2})
-	absent := h.Connect(t, f.DSN).Exec("BEGIN; SELECT pgslots.slot_wait('a'); SELECT pgslots.keep_place(); COMMIT")
+	absent := h.Connect(t, f.DSN).Exec("BEGIN; SELECT pgslots.slot_wait('a'); SELECT pgslots.keep_place(); COMMIT").Exec(h.StayConnected)
 	h.AwaitValue(f.Admin, true, "SELECT clock_timestamp() > state_change + '4 s' FROM pg_stat_activity WHERE pid = $1", absent.PID)
 	g := start(t, f.DSN, govern.Config{Queue: "a", MaxHold: time.Millisecond})
 	f.awaitTurns("a")

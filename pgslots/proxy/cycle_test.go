@@ -16,7 +16,7 @@ func (s scene) wantLock(session *h.Session) <-chan error {
 }
 
 func TestAWaiterGoesAheadOnceAHolderWaitsForItButNotForABystander(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{})
+	s := newSleepyScene(t, 1, proxy.Config{})
 	client := s.client().Exec("SELECT pg_advisory_lock(42)")
 	holder := s.Hold(s.role)
 	waiter := s.WaitIn(client, "INSERT INTO items VALUES (1)")

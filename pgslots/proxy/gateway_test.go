@@ -8,7 +8,7 @@ import (
 )
 
 func TestInFrontOfNeonItStillLimitsAndLeavesConnectionsFree(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	db := h.NewDBOn(t, h.OwnServer(t, "max_connections=10", "superuser_reserved_connections=3", "autovacuum=off"))
 	role := db.LimitedRole(1)
 	dsn := serve(t, h.Gateway{HidesPID: true}.Before(t, db.DSN), proxy.Config{}).dsn(role.DSN)

@@ -17,7 +17,7 @@ func (s scene) outlastLease() {
 }
 
 func TestAClientThatIsSlowToReadKeepsItsConnection(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{})
+	s := newSleepyScene(t, 1, proxy.Config{})
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	// The server is done once the rest fits in the sockets, which the client makes so by reading as little as it can.
 	client.send(simple("SELECT repeat('x', 100000) FROM generate_series(1, 300)"))
@@ -33,7 +33,7 @@ func TestAClientThatIsSlowToReadKeepsItsConnection(t *testing.T) {
 }
 
 func TestAClientThatIsSlowToWriteKeepsItsConnection(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{})
+	s := newSleepyScene(t, 1, proxy.Config{})
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	client.send(messages{&pgproto3.Parse{Name: "s", Query: "SELECT length($1), count(*) FROM items"}}, syncPoint).expect("ParseComplete, Ready:I")
 	bind, err := (&pgproto3.Bind{PreparedStatement: "s", Parameters: [][]byte{[]byte(strings.Repeat("x", 100_000))}}).Encode(nil)

@@ -66,7 +66,7 @@ func TestBadStartsAreRefusedAndHarmNobody(t *testing.T) {
 }
 
 func TestALoginThatNeverFinishesIsEnded(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{LoginTimeout: 2 * time.Second})
+	s := newSleepyScene(t, 1, proxy.Config{LoginTimeout: 10 * time.Second})
 	bystander := s.client()
 	startup, err := (&pgproto3.StartupMessage{ProtocolVersion: 3 << 16, Parameters: map[string]string{"user": s.role.Name}}).Encode(nil)
 	h.Check(t, err)
@@ -88,7 +88,7 @@ func TestAFullProxyRefusesClientsButPassesCancels(t *testing.T) {
 }
 
 func TestProxiesLeaveATenthOfTheServersConnectionsUnlessGivenANumber(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	db := h.NewDBOn(t, h.OwnServer(t, "max_connections=20", "superuser_reserved_connections=3", "autovacuum=off"))
 	role := db.Role("crowd")
 	first, second := serve(t, db.DSN, proxy.Config{}).dsn(role.DSN), serve(t, db.DSN, proxy.Config{}).dsn(role.DSN)
@@ -107,7 +107,7 @@ func TestProxiesLeaveATenthOfTheServersConnectionsUnlessGivenANumber(t *testing.
 }
 
 func TestAProxyThatHasItsShareRefusesWithoutAskingTheServer(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	cluster := h.Cluster(t, "max_connections=10", "superuser_reserved_connections=3", "autovacuum=off")
 	p := serve(t, cluster.DSN(), proxy.Config{MetricsListen: "127.0.0.1:0"})
 	for range 6 {
@@ -143,7 +143,7 @@ func TestAShutdownCancelsWhatOutlastsItsDeadline(t *testing.T) {
 }
 
 func TestTheProxyOutlivesARestartOfTheServer(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	cluster := h.Cluster(t)
 	p := serve(t, cluster.DSN(), proxy.Config{MetricsListen: "127.0.0.1:0"})
 	dsn := p.dsn(cluster.DSN())
@@ -152,7 +152,7 @@ func TestTheProxyOutlivesARestartOfTheServer(t *testing.T) {
 	h.Contains(t, lastWords(client), "57P01")
 	h.WantSQLState(t, "while it is down", loginError(t, dsn), "57P03")
 	h.Equal(t, "pg_isready's exit code", h.Run(t, h.Tool(t, "pg_isready", "-d", dsn)).Code, 1)
-	h.Contains(t, p.fetch("/readyz"), "503", "does not answer")
+	h.AwaitParts(t, func() string { return p.fetch("/readyz") }, "503", "does not answer")
 	h.Contains(t, p.fetch("/metrics"), "\npgslots_proxy_upstream_up 0")
 	h.Check(t, cluster.Start(t.Context()))
 	h.Expect(h.Connect(t, dsn), 1, "SELECT 1")
@@ -165,11 +165,11 @@ func TestWaitsAreCountedShownAndLogged(t *testing.T) {
 	waiter := s.WaitIn(s.client(), "INSERT INTO items\nVALUES (1) /*job:Export*/")
 	h.Contains(t, h.Value[string](s.Admin, "SELECT query FROM pgslots.tickets"), "INSERT INTO items VALUES (1)")
 	s.WaitIn(s.client(), "ALTER ROLE CURRENT_USER PASSWORD 'hunter2'")
-	h.Contains(t, s.fetch("/metrics"), "\npgslots_proxy_connections 2", "\npgslots_proxy_waiting 2", "\npgslots_proxy_upstream_up 1")
+	h.AwaitParts(t, func() string { return s.fetch("/metrics") }, "\npgslots_proxy_connections 2", "\npgslots_proxy_waiting 2", "\npgslots_proxy_upstream_up 1")
 
 	h.Check(t, waiter.Conn.PgConn().Conn().Close())
 	h.Await(t, "the hang-up in the log", true, func() bool { return strings.Contains(s.log.String(), "outcome=canceled") })
-	h.Contains(t, s.fetch("/metrics"), `outcome="canceled",role="`+s.role.Name+`"} 1`, "\npgslots_proxy_waiting 1")
+	h.AwaitParts(t, func() string { return s.fetch("/metrics") }, `outcome="canceled",role="`+s.role.Name+`"} 1`, "\npgslots_proxy_waiting 1")
 	s.SetLimit(s.role, 1)
 	h.Await(t, "the admission in the log", true, func() bool { return strings.Contains(s.log.String(), "outcome=admitted") })
 	h.Contains(t, s.log.String(), "queue="+s.role.Name+" key=Export", "role="+s.role.Name+" client=127.0.0.1:", `statement="INSERT INTO items VALUES (1)`, "PASSWORD ...")

@@ -22,6 +22,7 @@ func (s scene) awaitNextSlice(pid int) {
 
 func TestALongWaiterKeepsItsPlaceAndNoOldSnapshot(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
+	s.NobodyIsAbsent()
 	s.Admin.Exec("CREATE TABLE arrivals (turn serial, who text); GRANT ALL ON arrivals, arrivals_turn_seq TO PUBLIC; INSERT INTO items VALUES (1)")
 	s.Admin.Exec("SELECT pgslots.pause_queue($1)", s.role.Name)
 	var line []h.Waiter
@@ -126,7 +127,7 @@ func TestASettingGivesAFreeRoleAQueueAtOnce(t *testing.T) {
 }
 
 func TestAnOlderSchemaPassesUntilItIsMigrated(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	db := h.NewReleasedDB(t, 3)
 	role := db.LimitedRole(0)
 	db.Admin.Exec("SELECT pgslots.alter_queue($1, max_waiting => 0)", role.Name)

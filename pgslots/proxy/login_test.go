@@ -58,7 +58,7 @@ func restartWith(t *testing.T, cluster *localpg.Cluster, rules string) {
 }
 
 func TestTLSOnEitherSide(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	cluster := h.Cluster(t)
 	servers, others := newIdentity(t, cluster, "server", "localhost"), newIdentity(t, cluster, "other", "localhost")
 	// psql reports whether the proxy's connection to the server is encrypted, or its error.
@@ -130,7 +130,7 @@ func TestTLSOnEitherSide(t *testing.T) {
 }
 
 func TestVerifyFullAcceptsTheNamesThatLibpqDoes(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	cluster := h.Cluster(t)
 	admin := h.Connect(t, cluster.DSN())
 	stranger := newIdentity(t, cluster, "stranger", "localhost")
@@ -170,7 +170,7 @@ func (l faraway) Accept() (net.Conn, error) {
 func (farawayConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192, 0, 2, 1)} }
 
 func TestPasswordsPassAndTrustStaysOnThisHost(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	// In the server's own folder.
 	cluster := h.Cluster(t, "unix_socket_directories=.")
 	h.Psql(t, cluster.DSN(), "SET password_encryption = md5; CREATE USER hashed PASSWORD 'secret1'; CREATE USER clear PASSWORD 'secret1'; CREATE USER trusted;")

@@ -2,6 +2,7 @@ package proxy_test
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"log/slog"
@@ -21,7 +22,20 @@ import (
 
 func TestMain(m *testing.M) {
 	h.SeedProperties(60)
+	// inParallel bounds the tests instead, so that those that sleep keep no others waiting.
+	flag.Parse()
+	if err := flag.Set("test.parallel", "1000"); err != nil {
+		panic(err)
+	}
 	h.Main(m, h.NoGoroutineLeft)
+}
+
+var working, settingUp = make(chan struct{}, 4), make(chan struct{}, 1)
+
+func inParallel(t *testing.T) {
+	t.Parallel()
+	working <- struct{}{}
+	t.Cleanup(func() { <-working })
 }
 
 // work takes a slot, and hold leaves its transaction open.
@@ -98,7 +112,21 @@ type scene struct {
 
 func newScene(t *testing.T, limit int, config proxy.Config) scene {
 	t.Helper()
+	inParallel(t)
+	return buildScene(t, limit, config)
+}
+
+// newSleepyScene is for a test that mostly waits for time to pass. All such tests run at once.
+func newSleepyScene(t *testing.T, limit int, config proxy.Config) scene {
+	t.Helper()
 	t.Parallel()
+	settingUp <- struct{}{}
+	defer func() { <-settingUp }()
+	return buildScene(t, limit, config)
+}
+
+func buildScene(t *testing.T, limit int, config proxy.Config) scene {
+	t.Helper()
 	db := h.NewDB(t)
 	role := db.LimitedRole(limit)
 	db.Admin.Exec("CREATE TABLE items (id integer PRIMARY KEY); ALTER TABLE items OWNER TO " + h.Ident(role.Name) +
@@ -148,6 +176,9 @@ func (r *raw) send(groups ...messages) *raw {
 		for _, message := range group {
 			r.frontend.Send(message)
 		}
+	}
+	if r.Conn != nil {
+		h.Check(r.t, r.SetDeadline(time.Now().Add(h.Patience)))
 	}
 	h.Check(r.t, r.frontend.Flush())
 	return r

@@ -21,6 +21,7 @@ const forSimpleProtocol = " standard_conforming_strings=on"
 
 func TestTwoProxiesAndADirectCallerShareOneLine(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
+	s.NobodyIsAbsent()
 	other := serve(t, s.DSN, proxy.Config{})
 	holder := s.client().Exec(hold)
 	var line []h.Waiter
@@ -70,15 +71,15 @@ func TestPgxKeepsToTheLimitInEachQueryMode(t *testing.T) {
 }
 
 func TestTheWaitIsOutsideTheStatementAndItsSnapshot(t *testing.T) {
-	s := newScene(t, 1, proxy.Config{})
-	client := s.client().Exec("SET default_transaction_isolation = 'repeatable read'; SET statement_timeout = '500ms'")
+	s := newSleepyScene(t, 1, proxy.Config{})
+	client := s.client().Exec("SET default_transaction_isolation = 'repeatable read'; SET statement_timeout = '3s'")
 	holder := s.Hold(s.role).Exec("INSERT INTO items VALUES (1)")
 	waiter := s.WaitIn(client, `CREATE TABLE seen AS SELECT count(*), statement_timestamp() AS began, current_setting('statement_timeout') FROM items`)
-	s.StaysAtHead(waiter, 700*time.Millisecond)
+	s.StaysAtHead(waiter, 3200*time.Millisecond)
 	freed := h.Value[time.Time](holder, "SELECT clock_timestamp()")
 	holder.Exec("COMMIT")
 	waiter.Admitted().Fails("57014", "SELECT pg_sleep(60)")
-	h.Expect(s.Admin, true, "SELECT count = 1 AND began > $1 AND current_setting = '500ms' FROM seen", freed)
+	h.Expect(s.Admin, true, "SELECT count = 1 AND began > $1 AND current_setting = '3s' FROM seen", freed)
 	client.Exec("RESET statement_timeout").Exec("VACUUM items")
 }
 

@@ -75,7 +75,7 @@ func TestARefusalFailsOnlyTheWorkAndSparesItsSavepoint(t *testing.T) {
 }
 
 func TestARollbackAfterAWaitInPlaceLeavesNothingInTheServersLog(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	cluster := h.Cluster(t, "logging_collector=on")
 	h.Succeed(t, h.CLI(t, nil, "migrate", "--dsn", cluster.DSN()))
 	admin := h.Connect(t, cluster.DSN()).Exec("SELECT pgslots.set_role_limit(current_user, 1)")

@@ -14,7 +14,7 @@ import (
 )
 
 func TestTheManualsRulesCloseTheDirectRoute(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	manual, err := os.ReadFile("../../docs/proxy.md")
 	h.Check(t, err)
 	rules := strings.Join(regexp.MustCompile(`(?m)^ +(host|local) .*\n`).FindAllString(string(manual), -1), "")

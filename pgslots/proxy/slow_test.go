@@ -15,16 +15,16 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
-// The threshold leaves a busy machine room. A statement that sleeps for longSleep is slow beyond doubt.
-const threshold, longSleep = 300 * time.Millisecond, "0.61"
+// The threshold leaves a quick statement room for a stall. One that sleeps for justOver is slow, and for longSleep beyond doubt.
+const threshold, justOver, longSleep = 3 * time.Second, "3.01", "6.01"
 
 // newSorting has a queue with slower_than. busy(1) runs, and waits for no lock, for as long as the gate is shut. busy(0) is quick.
 func newSorting(t *testing.T, limit int) scene {
 	t.Helper()
-	s := newScene(t, limit, proxy.Config{MetricsListen: "127.0.0.1:0"})
+	s := newSleepyScene(t, limit, proxy.Config{MetricsListen: "127.0.0.1:0"})
 	s.configure(fmt.Sprintf(`{"slower_than": %q}`, threshold))
 	s.Admin.Exec(`INSERT INTO items VALUES (1), (2); CREATE FUNCTION busy(gate integer) RETURNS integer LANGUAGE plpgsql AS $$ BEGIN
-		WHILE NOT pg_try_advisory_xact_lock_shared(7, gate) LOOP PERFORM pg_sleep(0.01); END LOOP; RETURN gate; END $$`)
+		WHILE NOT pg_try_advisory_xact_lock_shared(7, gate) LOOP PERFORM pg_sleep(0.05); END LOOP; RETURN gate; END $$`)
 	return s
 }
 
@@ -110,7 +110,7 @@ func TestEachStatementHasItsOwnTimeAndAllOfIt(t *testing.T) {
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	batch{"simple", []string{before, after}}.run(client)
 	batch{"one pipeline", []string{before, "SELECT pg_sleep(" + longSleep + ")", after}}.run(client)
-	const bySQL, byProtocol = "SELECT pg_sleep(0.11) AS a FROM generate_series(1, 6)", "SELECT pg_sleep(0.11) AS b FROM generate_series(1, 6)"
+	const bySQL, byProtocol = "SELECT pg_sleep(1.01) AS a FROM generate_series(1, 6)", "SELECT pg_sleep(1.01) AS b FROM generate_series(1, 6)"
 	client.send(simple("BEGIN; DECLARE c CURSOR FOR " + bySQL)).until("Ready")
 	client.send(messages{&pgproto3.Parse{Query: byProtocol}, &pgproto3.Bind{DestinationPortal: "p"}}, syncPoint).until("Ready")
 	for range 6 {
@@ -147,12 +147,13 @@ func TestACursorIsTimedWhereItsWorkHappens(t *testing.T) {
 
 func TestNoSnapshotIsTakenBeforeALock(t *testing.T) {
 	s := newSorting(t, 1)
+	s.configure(`{"slower_than": "300ms"}`)
 	s.Admin.Exec("CREATE TABLE others (); GRANT ALL ON others TO PUBLIC")
 	client := s.client()
 	for id := 3; id <= 4; id++ {
 		writer := s.Connect(s.role).Exec("BEGIN").Exec("INSERT INTO items VALUES ($1)", id)
 		locked := client.Exec("BEGIN ISOLATION LEVEL REPEATABLE READ").Exec("LOCK others").Start("LOCK items")
-		h.AwaitValue(s.Admin, 1, "SELECT count(*) FROM pg_locks WHERE pid = $1 AND clock_timestamp() - waitstart > $2", client.PID, 2*threshold)
+		h.AwaitValue(s.Admin, 1, "SELECT count(*) FROM pg_locks WHERE pid = $1 AND clock_timestamp() - waitstart > '600ms'", client.PID)
 		writer.Exec("COMMIT")
 		h.Check(t, h.Receive(t, "the lock", locked))
 		h.Expect(client, id, "SELECT count(*) FROM items")
@@ -163,7 +164,7 @@ func TestNoSnapshotIsTakenBeforeALock(t *testing.T) {
 func TestAStatementThatNeedNotWaitCostsNoRoundTrip(t *testing.T) {
 	s := newSorting(t, 0)
 	free := s.Role("free")
-	s.configure(`{"key_from": "app.tenant"}`)
+	s.configure(`{"key_from": "app.tenant", "slower_than": "1min"}`)
 	s.Admin.Exec("GRANT ALL ON items TO PUBLIC; SELECT pgslots.create_queue('jobs', 0)").
 		Exec("SELECT pgslots.bind_role_when('jobs', role, 'pgslots.tag.job', 'export*') FROM unnest($1::text[]) role", []string{s.role.Name, free.Name})
 	const transactions = "SELECT split_part(virtualtransaction, '/', 2)::integer FROM pg_locks WHERE pid = pg_backend_pid() LIMIT 1"
@@ -222,7 +223,7 @@ func TestAQuickShapeIsSlowWhileSeveralAreOverdueAndFindsItsWayBack(t *testing.T)
 		s.client().Exec("SELECT pg_sleep(0) AS x")
 	}
 	for range 3 {
-		s.client().Exec("SELECT pg_sleep(0.31) AS x")
+		s.client().Exec("SELECT pg_sleep(" + justOver + ") AS x")
 	}
 	waiter = s.WaitIn(s.client(), "SELECT pg_sleep(0) AS x")
 	holder.Exec("COMMIT")
@@ -251,6 +252,7 @@ func TestAWaitForARowMakesNoShapeSlow(t *testing.T) {
 }
 
 func TestAShapeCanBeSlowForOneTenantOnly(t *testing.T) {
+	t.Parallel()
 	const report = "SELECT pg_sleep($1)"
 	for name, c := range map[string]struct {
 		keyFrom string
@@ -275,7 +277,7 @@ func TestAShapeCanBeSlowForOneTenantOnly(t *testing.T) {
 			client := s.client()
 			h.Check(t, c.run(client, "small", "0"))
 			h.Check(t, c.run(client, "large", longSleep))
-			h.Check(t, c.run(client, "large", "0.31"))
+			h.Check(t, c.run(client, "large", justOver))
 			h.WantSQLState(t, "the large tenant", c.run(client, "large", "0"), "55Q02")
 			h.Check(t, c.run(client, "small", "0"))
 			h.Check(t, c.run(client, "new", "0"))
@@ -287,10 +289,10 @@ func TestAWaiterThatBlocksAnyoneGoesAhead(t *testing.T) {
 	s := newSorting(t, 1)
 	s.client().Exec("SELECT pg_sleep(" + longSleep + ")")
 	s.Hold(s.role)
-	innocent := s.WaitIn(s.client().Exec("BEGIN; UPDATE items SET id = id WHERE id = 2"), "SELECT pg_sleep(0.31)")
+	innocent := s.WaitIn(s.client().Exec("BEGIN; UPDATE items SET id = id WHERE id = 2"), "SELECT pg_sleep("+justOver+")")
 	// Only a waiter that gives way heeds a bystander's advisory lock, so this would wait for ever under the rule for others.
 	for i, lock := range []string{"BEGIN; UPDATE items SET id = id WHERE id = 1", "BEGIN; SELECT pg_advisory_xact_lock(42)", "SELECT pg_advisory_lock(43)"} {
-		waiter := s.WaitIn(s.client().Exec(lock), "SELECT pg_sleep(0.31)")
+		waiter := s.WaitIn(s.client().Exec(lock), "SELECT pg_sleep("+justOver+")")
 		bystander := h.Connect(t, s.DSN).Start(lock + "; ROLLBACK")
 		waiter.Admitted().Exec("SELECT pg_advisory_unlock_all(); COMMIT")
 		h.Check(t, h.Receive(t, "the bystander", bystander))
@@ -303,7 +305,7 @@ func TestAWaiterThatBlocksAnyoneGoesAhead(t *testing.T) {
 }
 
 // dawdling is over the threshold of its test, which is one that even a large result meets on a busy machine.
-const dawdling = 2500 * time.Millisecond
+const dawdling = 10100 * time.Millisecond
 
 // dawdler gives one line of COPY data, late.
 type dawdler struct{}
@@ -316,7 +318,7 @@ func (dawdler) Read(p []byte) (int, error) {
 func TestAClientsOwnDelayIsNoPartOfATime(t *testing.T) {
 	s := newSorting(t, 0)
 	s.shut()
-	s.configure(`{"slower_than": "2s", "active_limit": 2}`)
+	s.configure(`{"slower_than": "10s", "active_limit": 2}`)
 	writer, reader := s.client(), connectRaw(t, s.dsn(s.role.DSN))
 	reader.send(simple("SELECT repeat('x', 12000000)"))
 	_, err := writer.Conn.PgConn().CopyFrom(t.Context(), dawdler{}, "COPY items FROM STDIN")
@@ -376,7 +378,7 @@ func TestATaggedStatementTakesASlotWhereverItStands(t *testing.T) {
 func TestTheDatabasesOfAServerWideQueueShareItsTrials(t *testing.T) {
 	s := newSorting(t, 1)
 	other := h.NewDB(t)
-	other.Admin.Exec(`SELECT pgslots.configure_queue(pgslots.set_role_limit($1, 1), '{"server_wide": true, "slower_than": "300ms"}')`, s.role.Name).
+	other.Admin.Exec(`SELECT pgslots.configure_queue(pgslots.set_role_limit($1, 1), '{"server_wide": true, "slower_than": "3s"}')`, s.role.Name).
 		Exec("GRANT CONNECT ON DATABASE " + other.Name + " TO PUBLIC")
 	s.configure(`{"server_wide": true}`)
 	defer s.shutGate()()

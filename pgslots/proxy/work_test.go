@@ -96,10 +96,10 @@ func TestEveryCatalogCanBeReadWithNoSlot(t *testing.T) {
 func TestATransactionWaitsOutsideItselfAndKeepsWhatItHasSet(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
 	s.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant"}')`, s.role.Name)
-	client := s.impatient().Exec("BEGIN ISOLATION LEVEL REPEATABLE READ").Exec("SET work_mem = '3MB'; SET LOCAL statement_timeout = '5s'").
+	client := s.impatient().Exec("BEGIN ISOLATION LEVEL REPEATABLE READ").Exec("SET work_mem = '3MB'; SET LOCAL statement_timeout = '50s'").
 		Exec("SAVEPOINT a; SET LOCAL lock_timeout = '7s'").Exec("ROLLBACK TO a").Exec("SET LOCAL app.tenant = 'acme'")
 	if s.ServerVersion() >= 17 {
-		client.Exec("SET LOCAL transaction_timeout = '5s'")
+		client.Exec("SET LOCAL transaction_timeout = '50s'")
 	}
 	holder := s.Hold(s.role).Exec("INSERT INTO items VALUES (1)")
 	waiter := s.WaitIn(client, "CREATE TEMP TABLE seen AS SELECT count(*), now() AS began FROM items")
@@ -110,7 +110,7 @@ func TestATransactionWaitsOutsideItselfAndKeepsWhatItHasSet(t *testing.T) {
 	const settings = `SELECT concat_ws(' ', current_setting('transaction_isolation'), current_setting('work_mem'),
 		current_setting('statement_timeout'), current_setting('lock_timeout'), current_setting('app.tenant'))`
 	h.Expect(waiter.Admitted(), true, "SELECT count = 1 AND began > $1 FROM seen", freed)
-	h.Expect(client, "repeatable read 3MB 5s 0 acme", settings)
+	h.Expect(client, "repeatable read 3MB 50s 0 acme", settings)
 	client.Exec("ROLLBACK TO a")
 	s.AwaitCounts(1, 0)
 	h.Expect(client.Exec("ROLLBACK"), "read committed 4MB 0 0 ", settings)
@@ -141,7 +141,7 @@ func TestSettingsInTheSameMessageOrPipelineCount(t *testing.T) {
 }
 
 func TestATransactionThatHasReadKeepsItsSnapshotAndWaitsWhereItIs(t *testing.T) {
-	t.Parallel()
+	inParallel(t)
 	db := h.NewDBOn(t, h.OwnServer(t, "max_prepared_transactions=1"))
 	s := scene{DB: db, running: serve(t, db.DSN, proxy.Config{}), role: db.LimitedRole(1)}
 	s.Admin.Exec("CREATE TABLE items (id integer); GRANT ALL ON items TO PUBLIC")

@@ -17,8 +17,16 @@ func TestTheDemoMeasuresBothRunsAndCleansUp(t *testing.T) {
 	t.Parallel()
 	cluster := h.Cluster(t)
 	admin := h.Connect(t, cluster.DSN()).Exec("CREATE ROLE visitor LOGIN CREATEDB PASSWORD 'visitor'")
-	out := h.Succeed(t, h.CLI(t, nil, "demo", "--duration", "1500ms", "--reporters", "4", "--active-limit", "2",
-		"--dsn", cluster.DSN()+"&user=visitor&password=visitor"))
+	// A run can be over before all of its reports have begun. Only then is a longer one needed.
+	tooShort := regexp.MustCompile(`most reports active at once +([0-3] +[0-2]|4 +[01])\n`)
+	var out h.Output
+	for _, duration := range []string{"750ms", "3s", "12s"} {
+		out = h.Succeed(t, h.CLI(t, nil, "demo", "--duration", duration, "--reporters", "4", "--active-limit", "2",
+			"--dsn", cluster.DSN()+"&user=visitor&password=visitor"))
+		if !tooShort.MatchString(out.Stdout) {
+			break
+		}
+	}
 	for _, row := range []string{
 		`web p50 +[0-9.]+ ms +[0-9.]+ ms`, `web p99 +[0-9.]+ ms +[0-9.]+ ms`, `reports finished +\d+ +\d+`, `most reports active at once +4 +2\n`,
 	} {

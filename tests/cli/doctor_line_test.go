@@ -73,7 +73,7 @@ func TestDoctorNamesAWaiterThatHasStoppedAsking(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t).Impatient()
 	role := db.LimitedRole(0)
-	absent := db.Connect(role).Exec("BEGIN; SELECT pgslots.slot_wait(); SELECT pgslots.keep_place(); COMMIT")
+	absent := db.Connect(role).Exec("BEGIN; SELECT pgslots.slot_wait(); SELECT pgslots.keep_place(); COMMIT").Exec(h.StayConnected)
 	db.WaitInSlices(db.Connect(role), "BEGIN; ", h.NextSlice, "slot_wait()")
 	h.AwaitValue(db.Admin, true, "SELECT clock_timestamp() > state_change + '4 s' FROM pg_stat_activity WHERE pid = $1", absent.PID)
 	h.Contains(t, run(db, "doctor").Stdout, "warning  absent_waiters", fmt.Sprint([]int{absent.PID}))

@@ -30,7 +30,7 @@ func TestAKilledGovernorGivesTheLimitBack(t *testing.T) {
 	h.Contains(t, succeed(db, "status").Stdout, "0 of 2 (governed)")
 	h.Contains(t, succeed(db, "status", "--json").Stdout, `"effective_limit": 0`, `"governor_pid"`)
 	labels := fmt.Sprintf("{database=%q,queue=%q", db.Name, role.Name)
-	h.Contains(t, governor.Scrape(), "governor_effective_limit"+labels+"} 0", "governor_signal"+labels+`,signal="signal_1"} 2`, "governor_signal_healthy"+labels+`,signal="latency"} 1`)
+	h.AwaitParts(t, governor.Scrape, "governor_effective_limit"+labels+"} 0", "governor_signal"+labels+`,signal="signal_1"} 2`, "governor_signal_healthy"+labels+`,signal="latency"} 1`)
 
 	h.Check(t, governor.Kill())
 	for _, waiter := range waiters {

@@ -46,7 +46,7 @@ func TestAPileUpIsShownAndThenEnded(t *testing.T) {
 	holder.Admitted()
 	other.Admitted()
 	guard.AwaitOutput("canceled a statement")
-	h.Contains(t, guard.Scrape(), `outcome="canceled"} 1`)
+	h.AwaitParts(t, guard.Scrape, `outcome="canceled"} 1`)
 	h.Check(t, guard.Signal(syscall.SIGTERM))
 	h.Equal(t, "exit code", guard.ExitCode(), 0)
 }

@@ -37,8 +37,10 @@ func TestPgbenchThroughTheProxyKeepsToTheLimit(t *testing.T) {
 	bench(dsn, "prepared", "\\startpipeline\nBEGIN;\nSELECT work();\nCOMMIT;\nSELECT work();\n\\endpipeline")
 	gauge.LimitHeld(4 * 18 * 2)
 
-	bench(role.DSN, "simple", "SELECT work();")
-	h.Equal(t, "the gauge sees a direct connection exceed the limit", gauge.Excess() > 0, true)
+	h.Await(t, "the gauge sees a direct connection exceed the limit", true, func() bool {
+		bench(role.DSN, "simple", "SELECT work();")
+		return gauge.Excess() > 0
+	})
 }
 
 func TestPsqlSeesNoDifference(t *testing.T) {
@@ -73,20 +75,22 @@ func TestDumpAndRestoreThroughTheProxy(t *testing.T) {
 	source, target := h.NewDB(t), h.NewDB(t)
 	address := h.StartProxy(t, source.DSN).Address
 	source.Admin.Exec(`CREATE TABLE a AS SELECT i, md5(i::text) FROM generate_series(1, 20000) i; CREATE TABLE b AS TABLE a; CREATE INDEX ON a (i)`)
-	limit := func(db *h.DB, n int) {
-		db.Admin.Exec("SELECT pgslots.set_role_limit(current_user, $1, queue_timeout => '2s')", n)
+	limit := func(n int, timeout string) {
+		source.AwaitNoLocks()
+		source.Admin.Exec("SELECT pgslots.set_role_limit(current_user, $1, queue_timeout => $2::text::interval)", n, timeout)
 	}
 	dump := func(flags ...string) (string, h.Output) {
 		folder := filepath.Join(t.TempDir(), "dump")
 		return folder, h.Run(t, h.Tool(t, "pg_dump", append(flags, "-Fd", "-t", "a", "-t", "b", "-f", folder, h.Via(t, address, source.DSN))...))
 	}
 
-	limit(source, 1)
+	limit(1, "20s")
 	_, out := dump()
 	h.Equal(t, "a plain dump under a limit of 1", out, h.Output{})
+	limit(1, "100ms")
 	_, out = dump("-j2")
 	h.Contains(t, out.Stderr, "could not obtain lock")
-	limit(source, 3)
+	limit(3, "20s")
 	folder, out := dump("-j2")
 	h.Equal(t, "two jobs under a limit of 3", out, h.Output{})
 

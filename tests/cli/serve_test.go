@@ -86,7 +86,7 @@ func TestServeRunsEveryPartAtOneAddress(t *testing.T) {
 	db.Admin.Exec("TABLE t")
 	h.WantSQLState(t, "the change", h.Receive(t, "the guard", altered), "57014")
 
-	h.Contains(t, s.Scrape(), "pgslots_proxy_waiting 1", "pgslots_queue_active{", "pgslots_governor_acting{", "pgslots_guard_", "pgslots_monitor_recording{")
+	h.AwaitParts(t, s.Scrape, "pgslots_proxy_waiting 1", "pgslots_queue_active{", "pgslots_governor_acting{", "pgslots_guard_", "pgslots_monitor_recording{")
 	s.awaitReadiness("status 200")
 	h.Contains(t, get(t, "http://"+s.site+"/"), "status 401")
 	page, loggedIn := logIn(t, s.AwaitOutput(`Open the page at (\S+)\n`))

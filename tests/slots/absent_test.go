@@ -27,6 +27,7 @@ func TestWaitersThatStopCallingHoldNobodyUpForLong(t *testing.T) {
 			for _, silence := range silences {
 				absent = append(absent, db.Connect(role).Exec(silence))
 			}
+			absent[1].Exec(h.StayConnected)
 			behind := db.Wait(role)
 			db.SetLimit(role, 1)
 			behind.Admitted().Exec("COMMIT")

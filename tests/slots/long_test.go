@@ -11,7 +11,7 @@ const begin = "BEGIN; SELECT pgslots.prepare_wait(); "
 
 func TestALongWaitKeepsItsPlaceAmongAllCallers(t *testing.T) {
 	t.Parallel()
-	db := h.NewDB(t).Impatient()
+	db := h.NewDB(t).Impatient().NobodyIsAbsent()
 	role := db.LimitedRole(1)
 	holder := db.Hold(role)
 	var line []h.Waiter
@@ -155,7 +155,7 @@ func TestTheLockTableIsReadOnlyByTheWatch(t *testing.T) {
 
 func TestPlacesCloseUpSoThatTheBenchNeverRunsOut(t *testing.T) {
 	t.Parallel()
-	db := h.NewDB(t).Impatient()
+	db := h.NewDB(t).Impatient().NobodyIsAbsent()
 	role := db.LimitedRole(0)
 	first := db.Wait(role)
 	db.AwaitSeated(first.PID)
@@ -196,7 +196,7 @@ func TestHeavyWaitersNeedFewEntriesInTheLockTable(t *testing.T) {
 
 func TestSwitchingKeysOnKeepsTheOrderOfThoseWhoWait(t *testing.T) {
 	t.Parallel()
-	db := h.NewDB(t).Impatient()
+	db := h.NewDB(t).Impatient().NobodyIsAbsent()
 	role := db.LimitedRole(1)
 	holder := db.Hold(role)
 	var line []h.Waiter

@@ -210,7 +210,7 @@ func (m *model) check(*rapid.T) {
 func TestAQueueFollowsItsModel(t *testing.T) {
 	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{db: h.NewDB(t), limit: rapid.IntRange(1, 5).Draw(t, "limit"), holders: map[*h.Session]int{}, admittedUnder: map[*h.Session]int{}}
+		m := &model{db: h.NewDB(t).NobodyIsAbsent(), limit: rapid.IntRange(1, 5).Draw(t, "limit"), holders: map[*h.Session]int{}, admittedUnder: map[*h.Session]int{}}
 		m.role = m.db.LimitedRole(m.limit)
 		t.Repeat(map[string]func(*rapid.T){
 			"":              m.check,

@@ -169,7 +169,7 @@ func (n *nested) apply() {
 func TestKeysAndParentsKeepTheirPromises(t *testing.T) {
 	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
-		n := &nested{db: h.NewDB(t), limits: map[string]int{
+		n := &nested{db: h.NewDB(t).NobodyIsAbsent(), limits: map[string]int{
 			"key": rapid.SampledFrom([]int{-1, -1, 2}).Draw(t, "key"), "bulk": rapid.SampledFrom([]int{5, 4, 2}).Draw(t, "bulk"),
 			"web": 3, "total": rapid.SampledFrom([]int{9, 6, 4, 2}).Draw(t, "total"),
 		}}

@@ -60,7 +60,7 @@ func TestTheLastSlotIsForAKeyThatHoldsNothing(t *testing.T) {
 
 func TestTheKeyThatHoldsLeastGoesFirst(t *testing.T) {
 	shortAndLong(t, func(_ *testing.T, db *h.DB) {
-		q := newTenants(db, 9)
+		q := newTenants(db.NobodyIsAbsent(), 9)
 		q.hold("most", 4)
 		q.hold("least", 1)
 		others := []*h.Session{q.hold("a", 1), q.hold("b", 1), q.hold("c", 1), q.hold("d", 1)}

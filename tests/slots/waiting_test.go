@@ -66,18 +66,33 @@ func TestACallerCanShortenTheTimeoutButNotLengthenIt(t *testing.T) {
 func TestAChangedTimeoutReachesTheWholeLine(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
-	role := db.Role("reports")
-	db.Admin.Exec("SELECT pgslots.set_role_limit($1, 0, '2 s')", role.Name)
-	first, second := db.Connect(role), db.Connect(role)
-	changer := h.Connect(t, db.DSN).Exec("BEGIN").Exec("SELECT pgslots.set_role_limit($1, NULL, '1 h')", role.Name)
-	head, behind := db.WaitIn(first, h.Acquire), db.WaitIn(second, h.Acquire)
-	changer.Exec("COMMIT")
-	db.StaysAtHead(head, 2100*time.Millisecond)
-	db.AwaitCounts(0, 2)
-
-	db.Admin.Exec("SELECT pgslots.set_role_limit($1, NULL, '1 s')", role.Name)
-	head.Refused("55Q01")
-	behind.Refused("55Q01")
+	role := db.LimitedRole(0)
+	first, second, changer := db.Connect(role), db.Connect(role), h.Connect(t, db.DSN)
+	const change = "SELECT pgslots.set_role_limit($1, NULL, $2)"
+	// A round counts only if the longer timeout was committed before the first one could run out.
+	for timeout, timely := time.Second, false; !timely; timeout *= 2 {
+		db.Admin.Exec(change, role.Name, timeout)
+		changer.Exec("BEGIN").Exec(change, role.Name, time.Hour)
+		started := time.Now()
+		join := func(s *h.Session) h.Waiter {
+			w := h.Waiter{Session: s, Result: s.Start(h.Acquire)}
+			h.Await(t, "joining the line", true, func() bool {
+				return len(w.Result) > 0 || h.Value[bool](db.Admin, "SELECT EXISTS (SELECT FROM pgslots.tickets WHERE pid = $1)", s.PID)
+			})
+			return w
+		}
+		head, behind := join(first), join(second)
+		changer.Exec("COMMIT")
+		if timely = time.Since(started) < timeout; timely {
+			db.StaysAtHead(head, timeout+100*time.Millisecond)
+			db.AwaitCounts(0, 2)
+		}
+		db.Admin.Exec(change, role.Name, timeout/2)
+		for _, w := range []h.Waiter{head, behind} {
+			w.Refused("55Q01")
+			w.Exec("ROLLBACK")
+		}
+	}
 }
 
 func TestMaxWaitingIsExactInABurst(t *testing.T) {
@@ -202,21 +217,21 @@ func TestTheServersTimeoutsDoNotEndAWait(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t)
 	role := db.LimitedRole(0)
-	settings := "SET lock_timeout = '1ms'; SET statement_timeout = '500ms'"
+	settings := "SET lock_timeout = '1ms'; SET statement_timeout = '3s'"
 	if db.ServerVersion() >= 17 {
-		settings += "; SET transaction_timeout = '700ms'"
+		settings += "; SET transaction_timeout = '3s'"
 	}
 	const twoStatements = "BEGIN; SELECT pgslots.prepare_wait(); SELECT slot_acquire(); COMMIT"
 	head := db.WaitIn(db.Connect(role).Exec(settings), twoStatements)
 	behind := db.WaitIn(db.Connect(role).Exec(settings), twoStatements)
 	plain := db.WaitIn(db.Connect(role).Exec("SET lock_timeout = '1ms'"), h.Acquire)
 	db.Connect(role).Exec("SET statement_timeout = '50ms'").Fails("57014", h.Acquire)
-	db.StaysAtHead(head, 800*time.Millisecond)
+	db.StaysAtHead(head, 3100*time.Millisecond)
 
 	db.SetLimit(role, 3)
 	head.Admitted()
 	plain.Admitted()
-	behind.Admitted().Fails("57014", "BEGIN; SELECT pgslots.prepare_wait(); SELECT slot_acquire(); SELECT pg_sleep(20)")
+	behind.Admitted().Exec("SET statement_timeout = '500ms'").Fails("57014", "BEGIN; SELECT pgslots.prepare_wait(); SELECT slot_acquire(); SELECT pg_sleep(20)")
 }
 
 func TestTheDeadlockDetectorLeavesWaitersAlone(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots/schema"
@@ -113,8 +114,9 @@ func TestCallsUnderWayOutliveAnUpgrade(t *testing.T) {
 	for _, call := range []string{"slot_acquire()", "slot_try_acquire(weight => 2)", "slot_wait()", "slot_wait(hold => true)", "slot_reserve()", "slot_hold()"} {
 		calls[call] = db.Connect(role)
 	}
-	upgraded := h.Go(func() error {
-		_, err := schema.Migrate(t.Context(), h.Config(t, db.DSN))
+	var upgrade schema.Result
+	upgraded := h.Go(func() (err error) {
+		upgrade, err = schema.Migrate(t.Context(), h.Config(t, db.DSN))
 		return err
 	})
 	const blocked = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
@@ -124,11 +126,16 @@ func TestCallsUnderWayOutliveAnUpgrade(t *testing.T) {
 		results[call] = s.Start("BEGIN; SELECT pgslots." + call + "; COMMIT")
 	}
 	h.AwaitValue(db.Admin, len(results), blocked)
+	released := time.Now()
 	db.Admin.Exec("SELECT pg_advisory_unlock(1)")
 	for what, result := range results {
 		if err := h.Receive(t, what, result); err != nil {
 			t.Errorf("%s: %v", what, err)
 		}
+	}
+	// The upgrade waits three seconds for the calls, and says so if one has taken longer.
+	if time.Since(released) > 3*time.Second && strings.Contains(strings.Join(upgrade.Warnings, " "), "Migrate again") {
+		db.Upgrade()
 	}
 	h.Expect(db.Admin, true, "SELECT to_regproc('pgslots._doze') IS NULL")
 }

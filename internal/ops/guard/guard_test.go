@@ -166,7 +166,7 @@ func TestAChangeThatKeepsSteppingAsideIsNoPileUp(t *testing.T) {
 		"DO $$ BEGIN LOOP BEGIN TRUNCATE orders; EXIT; EXCEPTION WHEN lock_not_available THEN NULL; END; END LOOP; END $$")
 	reader := h.Connect(t, s.DSN)
 	reader.Start("DO $$ BEGIN WHILE EXISTS (TABLE orders) LOOP COMMIT; END LOOP; END $$")
-	s.guard(s.DSN, time.Second)
+	s.guard(s.DSN, 3*time.Second)
 	s.awaitLog("guarding", 1)
 	// Each of these takes the guard's time, for which it has then watched the first change too.
 	for _, table := range []string{"items", "notes"} {
