@@ -5,10 +5,15 @@ export GORACE ?= atexit_sleep_ms=0
 # The lint target vets everything once. Most tests wait for the server more than they compute, so four run at once.
 GOTEST = scripts/with-postgres binaries go test -count=1 -vet=off -parallel 4 $(GOTESTFLAGS)
 
-.PHONY: build demo test test-sql test-pgbouncer test-clients lint lint-go lint-sql check-model baseline bench chart soak fuzz
+.PHONY: build dist demo test test-sql test-pgbouncer test-clients lint lint-go lint-sql check-model baseline bench chart soak fuzz
 
 build:
 	go build -o bin/ ./cmd/pgslots
+
+# Needs dpkg-deb for Linux. VERSION is by default from git's tags.
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+dist:
+	packaging/build $(PLATFORMS)
 
 demo: build
 	@scripts/with-postgres any bin/pgslots demo
@@ -26,9 +31,10 @@ test-pgbouncer:
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) ./tests/library ./tests/library/load ./tests/library/batch
 	PGSLOTS_TEST_PGBOUNCER=1 $(GOTEST) -run BehindAPooler ./tests/cli
 
-# Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, asyncpg, SQLAlchemy 1.4 and Django; pgbouncer; java with
-# postgresql.jar, HikariCP.jar and slf4j in /usr/share/java or on $CLASSPATH; node with pg, knex and playwright-core on $NODE_PATH;
-# and chromium.
+# Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, asyncpg, SQLAlchemy 1.4 and Django; python3 or
+# $PYTHON_SQLALCHEMY2 with psycopg and SQLAlchemy 2; pgbouncer; goose; ruby with pg, Active Record and Action Pack; java with
+# postgresql.jar, HikariCP.jar and slf4j in /usr/share/java or on $CLASSPATH; node with pg, knex, Prisma 7 and playwright-core in the
+# folder $NODE_PATH; and chromium.
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 
