@@ -144,10 +144,10 @@ func (t *transaction) couldRepeat(next []step, current spelling) bool {
 	return true
 }
 
-// hasOpenPortal says that the client could still ask for rows. The unnamed portal counts only if it is to stay.
+// hasOpenPortal says that the client could still use one. The unnamed portal counts only if it is to stay, and has rows left.
 func (t *transaction) hasOpenPortal(unnamedStays bool) bool {
 	for name, p := range t.portals {
-		if !p.finished && (name != "" || unnamedStays) {
+		if name != "" || unnamedStays && !p.finished {
 			return true
 		}
 	}
