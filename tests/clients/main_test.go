@@ -27,6 +27,10 @@ func interpreter(t *testing.T, file string) []string {
 		return []string{"sh", file}
 	case ".python", ".py":
 		return []string{cmp.Or(os.Getenv("PYTHON"), "/usr/bin/python3"), file}
+	case ".python-sqlalchemy2":
+		return []string{cmp.Or(os.Getenv("PYTHON_SQLALCHEMY2"), "python3"), file}
+	case ".ruby":
+		return []string{"ruby", file}
 	case ".js":
 		return []string{"node", file}
 	case ".java":

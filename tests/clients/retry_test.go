@@ -22,6 +22,18 @@ type trial struct {
 	role pgtest.Role
 }
 
+func newTrial(tt *testing.T) trial {
+	t := trial{T: tt, db: h.NewDB(tt)}
+	t.role = t.db.LimitedRole(1)
+	t.configure(`{"key_from": "app.tenant"}`)
+	t.db.Admin.Exec("CREATE TABLE orders AS SELECT generate_series(1, 4242) AS id; CREATE TABLE visits (); GRANT ALL ON orders, visits TO PUBLIC")
+	return t
+}
+
+func (t trial) configure(settings string) {
+	t.db.Admin.Exec("SELECT pgslots.configure_queue($1, $2)", t.role.Name, settings)
+}
+
 const refusal = "is paused"
 
 func (t trial) whileRefusing(step func()) {
@@ -45,12 +57,9 @@ func (t trial) evictAt(table string, start func(), flags ...string) {
 	locker.Exec("COMMIT")
 }
 
-func refuseRetryAndEvict(tt *testing.T, client, file, recipe string) {
-	t := trial{T: tt, db: h.NewDB(tt)}
-	t.role = t.db.LimitedRole(1)
-	t.db.Admin.Exec("CREATE TABLE orders AS SELECT generate_series(1, 4242) AS id; CREATE TABLE visits (); GRANT ALL ON orders, visits TO PUBLIC")
+func (t trial) refuseRetryAndEvict(client, file, recipe string) {
 	if client == "psql" {
-		t.runAgainEachTime(interpreter(tt, file))
+		t.runAgainEachTime(interpreter(t.T, file))
 		return
 	}
 	drivers, err := filepath.Glob("testdata/retry/" + strings.ReplaceAll(client, "/", "-") + ".*")
@@ -64,7 +73,7 @@ func refuseRetryAndEvict(tt *testing.T, client, file, recipe string) {
 		recipe += string(driver)
 	}
 	h.Check(t, os.WriteFile(file, []byte(recipe), 0o600))
-	cmd := connecting(tt, t.role.DSN, interpreter(tt, file))
+	cmd := connecting(t.T, t.role.DSN, interpreter(t.T, file))
 	input, err := cmd.StdinPipe()
 	h.Check(t, err)
 	p := &retrier{trial: t, input: input, program: h.Start(t, cmd)}

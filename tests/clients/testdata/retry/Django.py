@@ -7,7 +7,7 @@ def hold():
 
 while sys.stdin.readline():
     try:
-        with slot():
+        with slot("acme"):
             connection.cursor().execute("INSERT INTO visits DEFAULT VALUES")
             hold()
         print("stored", flush=True)

@@ -9,7 +9,7 @@ class Retry {
                 if (conn.isClosed()) {
                     conn = Report.connect();
                 }
-                Report.withSlot(conn, statement -> {
+                Report.withSlot(conn, "acme", statement -> {
                     statement.execute("INSERT INTO visits DEFAULT VALUES");
                     System.out.println("holding");
                     return lines.next();

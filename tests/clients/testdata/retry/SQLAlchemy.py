@@ -1,6 +1,5 @@
 
 import sys
-from sqlalchemy.exc import DBAPIError
 
 # The first attempts are on one Connection, and the same steps follow on one Session.
 user = engine.connect()

@@ -5,7 +5,7 @@ const lines = require("readline").createInterface({ input: process.stdin })[Symb
 
 (async () => {
   while (!(await lines.next()).done) {
-    await withSlot(async (client) => {
+    await withSlot("acme", async (client) => {
       // Work that hides its error must not look stored either.
       const hidden = await client.query("INSERT INTO visits DEFAULT VALUES").then(() => false, () => true);
       if (hidden) return;

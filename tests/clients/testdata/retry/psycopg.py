@@ -9,7 +9,7 @@ while sys.stdin.readline():
     try:
         if conn.closed:
             conn = psycopg.connect(autocommit=True)
-        with slot(conn):
+        with slot(conn, "acme"):
             conn.execute("INSERT INTO visits DEFAULT VALUES")
             hold()
         print("stored", flush=True)
