@@ -21,7 +21,8 @@ import (
 // sharing a port by mistake.
 
 const (
-	knockTimeout = 2 * time.Second
+	// knockTimeout leaves room for a proxy on an overloaded host, which would otherwise be taken for another program.
+	knockTimeout = 5 * time.Second
 	// handshakeTime is for the connections that were on their way when the steering changed.
 	handshakeTime                = 100 * time.Millisecond
 	olderListener, newerListener = 0, 1
