@@ -41,9 +41,11 @@ func TestHowAStatementArrivesDoesNotChangeWhatItNeeds(t *testing.T) {
 	other := serve(t, s.DSN, proxy.Config{})
 	for name, send := range ways {
 		strict, lenient := connectRaw(t, s.dsn(s.role.DSN)), connectRaw(t, other.dsn(s.role.DSN))
+		// A shape of its own, since one that has stalled for a second counts as work from then on.
+		tickets := "SELECT * FROM pgslots.tickets AS " + h.Ident(name)
 		for sql, want := range map[string][2]bool{
 			"SET work_mem = '2MB'": {true, true}, "SELECT pg_advisory_unlock_all()": {true, true}, "ROLLBACK PREPARED 'none'": {true, true},
-			"SELECT 1": {false, true}, "SELECT * FROM pgslots.tickets": {false, true}, "SELECT set_config('a.b', 'c', false)": {false, true},
+			"SELECT 1": {false, true}, tickets: {false, true}, "SELECT set_config('a.b', 'c', false)": {false, true},
 			"TABLE items": {false, false}, "SELECT count(*) FROM pg_class, items": {false, false}, "SELECT pg_sleep(0)": {false, false},
 		} {
 			for i, client := range []*raw{strict, lenient} {
