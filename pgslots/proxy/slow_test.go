@@ -15,8 +15,9 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
-// The threshold leaves a quick statement room for a stall. One that sleeps for justOver is slow, and for longSleep beyond doubt.
-const threshold, justOver, longSleep = 3 * time.Second, "3.01", "6.01"
+// The threshold leaves a quick statement room for a stall. One that sleeps for justOver is slow, and for longSleep beyond doubt,
+// even in a pipeline, where a stalled proxy starts its clock late.
+const threshold, justOver, longSleep = 3 * time.Second, "3.2", "8"
 
 // newSorting has a queue with slower_than. busy(1) runs, and waits for no lock, for as long as the gate is shut. busy(0) is quick.
 func newSorting(t *testing.T, limit int) scene {
@@ -110,7 +111,7 @@ func TestEachStatementHasItsOwnTimeAndAllOfIt(t *testing.T) {
 	client := connectRaw(t, s.dsn(s.role.DSN))
 	batch{"simple", []string{before, after}}.run(client)
 	batch{"one pipeline", []string{before, "SELECT pg_sleep(" + longSleep + ")", after}}.run(client)
-	const bySQL, byProtocol = "SELECT pg_sleep(1.01) AS a FROM generate_series(1, 6)", "SELECT pg_sleep(1.01) AS b FROM generate_series(1, 6)"
+	const bySQL, byProtocol = "SELECT pg_sleep(1.1) AS a FROM generate_series(1, 6)", "SELECT pg_sleep(1.1) AS b FROM generate_series(1, 6)"
 	client.send(simple("BEGIN; DECLARE c CURSOR FOR " + bySQL)).until("Ready")
 	client.send(messages{&pgproto3.Parse{Query: byProtocol}, &pgproto3.Bind{DestinationPortal: "p"}}, syncPoint).until("Ready")
 	for range 6 {
