@@ -14,7 +14,8 @@ import (
 )
 
 // DB is a pgx pool or connection, or a type or interface of yours that wraps one. If the wrapper hides both a pool's
-// Acquire and a pooled connection's Conn, each call takes two more round trips.
+// Acquire and a pooled connection's Conn, each call takes two more round trips. If it hides the pool's Config or Stat,
+// waiters and holds use the pool's connections without bound.
 type DB interface {
 	BeginTx(ctx context.Context, opts pgx.TxOptions) (pgx.Tx, error)
 }
@@ -22,6 +23,8 @@ type DB interface {
 // Begin waits for a slot and returns a transaction that holds it until Commit or Rollback. When there is no wait it
 // takes one round trip. The wait does not count against statement_timeout, and a REPEATABLE READ or SERIALIZABLE
 // snapshot dates from after it.
+//
+// Waiters with no Options.Line use at most half of a pool's connections. The rest wait in the process.
 //
 // The context governs the wait only, and its deadline is sent to the server as the timeout. When it ends the caller
 // leaves the line; if that meets a grant, the context wins and the slot is given back. After an error nothing is
@@ -79,7 +82,7 @@ func acquire(ctx context.Context, opts Options, conn *pgconn.PgConn, ask admit.A
 }
 
 func begin(ctx context.Context, db DB, opts Options, mayWait bool) (tx pgx.Tx, err error) {
-	r := &request{Options: opts, mayWait: mayWait}
+	r := &request{Options: opts, pool: db, mayWait: mayWait}
 	if mayWait {
 		r.accepts = opts.Line.turnKindFor(db, opts)
 	}

@@ -15,8 +15,8 @@
 //
 // # Many goroutines
 //
-// A waiter occupies a connection. Share a [Line] among the goroutines that use one queue, and they wait in the process
-// instead, leaving the pool to other work.
+// Waiters use at most half of a pool, and the rest wait in the process. Share a [Line] among the goroutines that use one
+// queue, and they use one connection and keep their order.
 //
 // # Errors
 //

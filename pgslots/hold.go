@@ -11,7 +11,11 @@ import (
 )
 
 // Hold waits for a slot and keeps it while fn runs, for work that is not one transaction. It waits as Begin does, and
-// Options.TxOptions must be unset. One connection holds the slot, and fn must not use that one.
+// Options.TxOptions must be unset.
+//
+// Given a pool, it holds the slot on a connection outside it, opened with the pool's settings and hooks, so fn has the whole pool.
+// Up to 16 calls have such a connection at once, or as many as the pool's size if that is more. Given one connection, it
+// uses that, and fn must not.
 //
 // If the slot is lost, because the session ends or the server is silent for six seconds, fn's context ends. Its cause and
 // Hold's error then match ErrSlotLost. Others can be admitted from that moment, so fn should stop promptly. When ctx ends,
@@ -23,21 +27,27 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 	if opts.TxOptions != (pgx.TxOptions{}) {
 		return fmt.Errorf("%w: Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
+	source, done, err := holdSource(db)
+	if err != nil {
+		return err
+	}
+	defer done()
 	var hold *admit.Hold
-	release := func() {}
+	var release func()
 	defer func() {
 		if hold != nil {
 			hold.Release(ctx)
+			release()
 		}
-		release()
 	}()
-	err := attempt(ctx, &request{Options: opts, mayWait: true}, func(ctx context.Context, r *request) error {
-		conn, giveBack, err := idleConnection(ctx, db)
-		if err != nil {
+	err = attempt(ctx, &request{Options: opts, pool: source, mayWait: true}, func(ctx context.Context, r *request) (err error) {
+		var conn *pgx.Conn
+		if conn, release, err = idleConnection(ctx, source); err != nil {
 			return err
 		}
-		release = giveBack
-		hold, err = admit.NewHold(ctx, conn, r.newAttempt)
+		if hold, err = admit.NewHold(ctx, conn, admit.TakeSlot(conn, r.newAttempt)); err != nil {
+			release()
+		}
 		return err
 	})
 	if err != nil {

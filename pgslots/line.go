@@ -1,19 +1,20 @@
 package pgslots
 
 import (
+	"cmp"
 	"container/list"
 	"context"
 	"sync"
 	"time"
 )
 
-// Line makes goroutines wait in the process, in order, before they take a connection. Use one Line for each queue.
+// Line makes goroutines wait in the process, in order, before they take a connection. Use one Line for each queue. The zero
+// value is ready to use.
 //
 // Only the goroutines at its front go to the database, and each leaves the Line as soon as it is admitted. The
 // process therefore uses at most the queue's limit plus front connections for that queue, whatever the limit is or
-// becomes. The database's order begins at the front: a busy process competes with others as front callers, and the
-// queue's own timeout and max_waiting do not apply behind them. Bound that part with LineConfig.MaxWaiting, and with
-// Options.Timeout or the context.
+// becomes. The database's order begins at the front: a busy process competes with others as front callers. A front that has to
+// wait brings back the queue's timeout, max_waiting and key_max_waiting, and the Line holds all its goroutines to them.
 //
 // Each value of Options.Key has a front of its own, so that the database can share the slots among the keys. Beyond
 // LineConfig.FrontKeys keys, they take turns at having one.
@@ -24,16 +25,18 @@ type Line struct {
 
 	mu     sync.Mutex
 	length int
-	keys   map[string]*keyInLine
+	queues map[string]*queueInLine
 	// order has the keys whose goroutines wait, the next to go first.
 	order list.List
 	// atFront counts the keys that have a goroutine in the database, apart from the guest.
 	atFront int
 	// guest has the front that is kept for a key that has just come, and so probably holds nothing.
 	guest *keyInLine
+	// seats, in the Line of a pool, choose the front instead.
+	seats *seats
 }
 
-// LineConfig describes a Line. The zero value has a front of one and no bounds.
+// LineConfig describes a Line. The zero value has a front of one, and the queue's bounds.
 type LineConfig struct {
 	// Front is how many goroutines go to the database at once; less than 1 counts as 1. With 1 they are admitted in exactly
 	// their order, at most one per round trip. With more, those at the front together may pass each other.
@@ -43,7 +46,7 @@ type LineConfig struct {
 	FrontKeys int
 	// MaxWaiting is how many goroutines may be in the Line, those at its front included, before newcomers get ErrQueueFull.
 	// A key that has nobody there is still let in, and the last of the longest key gets that error instead.
-	// KeyMaxWaiting is the same bound for each key. Zero sets no bound.
+	// KeyMaxWaiting is the same bound for each key. They can lower the queue's bounds but not raise them. Zero leaves those.
 	MaxWaiting, KeyMaxWaiting int
 	// Turn, if set, saves short transactions the cost of a slot each. For that long after an admission, a transaction that
 	// ends hands its connection and its slot to the next goroutine with the same key. The limit holds exactly, but a waiter
@@ -53,33 +56,40 @@ type LineConfig struct {
 }
 
 type keyInLine struct {
+	name      string
+	queue     *queueInLine
 	atFront   int
 	hasHadAGo bool
-	// waiting has a *goroutine for each that is behind the front.
+	// waiting has a *waiter for each that is behind the front.
 	waiting list.List
 	inOrder *list.Element
 }
 
-type goroutine struct {
+func (k *keyInLine) length() int { return k.atFront + k.waiting.Len() }
+
+func (k *keyInLine) first() *waiter { return k.waiting.Front().Value.(*waiter) }
+
+// waiter is a request in a Line. While it is behind the front, the Line's lock guards it.
+type waiter struct {
 	*request
+	line *Line
+	// key is set while it is in the Line, and behind while it is not at the front.
+	key    *keyInLine
+	behind *list.Element
 	// ready gives it a turn, or nil to go to the front, unless it is refused.
 	ready   chan *turn
 	refusal error
+	expiry  *time.Timer
+	// wasBehind says that the database has not seen the whole wait, and foundBusy that it had no slot free.
+	wasBehind, foundBusy bool
+	seat
 }
-
-func (k *keyInLine) length() int { return k.atFront + k.waiting.Len() }
 
 // NewLine returns a Line with that LineConfig.Front.
 func NewLine(front int) *Line { return NewLineWith(LineConfig{Front: front}) }
 
 // NewLineWith returns a Line that is empty.
-func NewLineWith(config LineConfig) *Line {
-	config.Front = max(config.Front, 1)
-	if config.FrontKeys < 1 {
-		config.FrontKeys = 8
-	}
-	return &Line{config: config, keys: map[string]*keyInLine{}}
-}
+func NewLineWith(config LineConfig) *Line { return &Line{config: config} }
 
 // Len returns how many goroutines are in the Line, those at its front included.
 func (l *Line) Len() int {
@@ -88,138 +98,179 @@ func (l *Line) Len() int {
 	return l.length
 }
 
-// enter returns a turn, or else nil at the front, which the caller must then leave.
-func (l *Line) enter(ctx context.Context, r *request) (*turn, error) {
-	me := &goroutine{request: r, ready: make(chan *turn, 1)}
+// takeAtFront runs take at the front or with a turn.
+func (l *Line) takeAtFront(ctx context.Context, w *waiter, take taker) (err error) {
+	defer l.leave(w)
+	if w.inherited, err = l.enter(ctx, w); err != nil {
+		return err
+	}
+	return take(ctx, w.request)
+}
+
+// enter returns a turn, or else nil at the front.
+func (l *Line) enter(ctx context.Context, w *waiter) (*turn, error) {
 	l.mu.Lock()
-	if err := l.checkRoom(r); err != nil {
-		l.mu.Unlock()
-		return nil, err
+	k, returning := l.keyOf(w), w.timesUnseated > 0
+	k.queue.busy = k.queue.busy || w.foundBusy
+	if w.mayWait && !returning {
+		if err := l.checkRoom(w, k); err != nil {
+			l.forgetIfEmpty(k)
+			l.mu.Unlock()
+			return nil, err
+		}
 	}
-	k := l.keys[r.Key]
-	if k == nil {
-		k = new(keyInLine)
-		l.keys[r.Key] = k
+	l.join(w, k)
+	if w.behind = k.waiting.PushBack(w); returning {
+		k.waiting.MoveToFront(w.behind)
 	}
-	l.length++
-	place := k.waiting.PushBack(me)
 	if k.inOrder == nil {
 		k.inOrder = l.order.PushBack(k)
 	}
 	l.advance()
-	if r.mayWait {
+	if w.behind != nil && w.mayWait {
+		w.wasBehind = true
+		l.setExpiry(w)
 		l.mu.Unlock()
 		select {
-		case inherited := <-me.ready:
-			return inherited, me.refusal
+		case inherited := <-w.ready:
+			return inherited, w.refusal
 		case <-ctx.Done():
 		}
 		l.mu.Lock()
 	}
 	defer l.mu.Unlock()
-	select {
-	case inherited := <-me.ready:
-		return inherited, me.refusal // If the context has ended, the next step finds that out and gives this back.
-	default:
+	if w.behind == nil {
+		return <-w.ready, w.refusal // If the context has ended, the next step finds that out and gives this back.
 	}
-	r.aheadInLine = k.atFront
-	for other := place.Prev(); other != nil; other = other.Prev() {
-		r.aheadInLine++
-	}
-	k.waiting.Remove(place)
-	l.depart(r.Key, k)
-	if r.mayWait {
+	w.aheadInLine = w.ahead()
+	l.stepOut(w)
+	l.depart(w)
+	if w.mayWait {
 		return nil, ctx.Err()
 	}
 	return nil, ErrBusy
 }
 
-func (l *Line) checkRoom(r *request) error {
-	ofKey := 0
-	if k := l.keys[r.Key]; k != nil {
-		ofKey = k.length()
+func (w *waiter) ahead() int {
+	ahead := w.key.atFront
+	for other := w.behind.Prev(); other != nil; other = other.Prev() {
+		ahead++
 	}
+	return ahead
+}
+
+func (l *Line) keyOf(w *waiter) *keyInLine {
+	q := l.queueNamed(w.Queue)
+	if q.keys[w.Key] == nil {
+		q.keys[w.Key] = &keyInLine{name: w.Key, queue: q}
+	}
+	return q.keys[w.Key]
+}
+
+func (l *Line) join(w *waiter, k *keyInLine) {
+	w.key = k
+	l.length++
+	k.queue.length++
+}
+
+// stepOut takes a waiter from those behind the front.
+func (l *Line) stepOut(w *waiter) {
+	k := w.key
+	k.waiting.Remove(w.behind)
+	if w.behind = nil; w.expiry != nil {
+		w.expiry.Stop()
+	}
+	if k.waiting.Len() == 0 {
+		l.order.Remove(k.inOrder)
+		k.inOrder = nil
+	}
+}
+
+// dismiss sends a waiter away from behind the front, with a turn or a refusal.
+func (l *Line) dismiss(w *waiter, t *turn, refusal error) {
+	l.stepOut(w)
+	l.depart(w)
+	w.refusal = refusal
+	w.ready <- t
+}
+
+// leave does nothing unless the waiter is at the front.
+func (l *Line) leave(w *waiter) {
+	if w.key == nil {
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	k := w.key
+	k.queue.busy = k.queue.busy && w.foundBusy
+	k.atFront--
 	switch {
-	case !r.mayWait:
-	case l.config.KeyMaxWaiting > 0 && ofKey >= l.config.KeyMaxWaiting:
-		return lineFull(r, CauseKeyMaxWaiting, ofKey)
-	case l.config.MaxWaiting > 0 && l.length >= l.config.MaxWaiting && (ofKey > 0 || !l.shortenLongest()):
-		return lineFull(r, CauseMaxWaiting, l.length)
+	case l.seats != nil:
+		l.seats.free(w)
+	case k.atFront > 0:
+	case l.guest == k:
+		l.guest = nil
+	default:
+		l.atFront--
+	}
+	if k.atFront == 0 && k.inOrder != nil {
+		l.order.MoveToBack(k.inOrder)
+	}
+	l.depart(w)
+}
+
+// handOn gives the turn to the next goroutine of the request's key, if that can use it.
+func (l *Line) handOn(r *request, t *turn) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	k := l.keyWithWaiters(r)
+	if k == nil || k.first().accepts != t.kind {
+		return false
+	}
+	l.dismiss(k.first(), t, nil)
+	return true
+}
+
+// keyWithWaiters returns nil unless the request's key has someone behind the front.
+func (l *Line) keyWithWaiters(r *request) *keyInLine {
+	if q := l.queues[r.Queue]; q != nil {
+		if k := q.keys[r.Key]; k != nil && k.waiting.Len() > 0 {
+			return k
+		}
 	}
 	return nil
 }
 
-// shortenLongest refuses the last goroutine of the longest key that has more than one, and reports whether there was one.
-func (l *Line) shortenLongest() bool {
-	var longest *keyInLine
-	for next := l.order.Front(); next != nil; next = next.Next() {
-		if k := next.Value.(*keyInLine); k.length() > 1 && (longest == nil || k.length() > longest.length()) {
-			longest = k
-		}
-	}
-	if longest == nil {
-		return false
-	}
-	last := longest.waiting.Remove(longest.waiting.Back()).(*goroutine)
-	last.refusal = lineFull(last.request, CauseMaxWaiting, l.length)
-	l.depart(last.Key, longest)
-	last.ready <- nil
-	return true
-}
-
-func (l *Line) leave(key string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	k := l.keys[key]
-	if k.atFront--; k.atFront == 0 {
-		if l.guest == k {
-			l.guest = nil
-		} else {
-			l.atFront--
-		}
-		if k.inOrder != nil {
-			l.order.MoveToBack(k.inOrder)
-		}
-	}
-	l.depart(key, k)
-}
-
-// handOn gives the turn to the key's next goroutine, if that can use it.
-func (l *Line) handOn(key string, t *turn) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	k := l.keys[key]
-	if k == nil || k.waiting.Len() == 0 || k.waiting.Front().Value.(*goroutine).accepts != t.kind {
-		return false
-	}
-	k.waiting.Remove(k.waiting.Front()).(*goroutine).ready <- t
-	l.depart(key, k)
-	return true
-}
-
-// depart counts a goroutine out, forgets a key that has nobody left, and fills the front.
-func (l *Line) depart(key string, k *keyInLine) {
+// depart counts a waiter out, and fills the front.
+func (l *Line) depart(w *waiter) {
 	l.length--
-	if k.waiting.Len() == 0 && k.inOrder != nil {
-		l.order.Remove(k.inOrder)
-		k.inOrder = nil
-	}
-	if k.waiting.Len() == 0 && k.atFront == 0 {
-		delete(l.keys, key)
-	}
+	w.key.queue.length--
+	l.forgetIfEmpty(w.key)
+	w.key = nil
 	l.advance()
+}
+
+func (l *Line) forgetIfEmpty(k *keyInLine) {
+	if k.length() == 0 {
+		delete(k.queue.keys, k.name)
+		l.forgetIfIdle(k.queue)
+	}
 }
 
 // advance lets goroutines go to the front. It stops at a key that finds no room, so that those at the front make way.
 func (l *Line) advance() {
+	if l.seats != nil {
+		l.fillSeats()
+		return
+	}
 	for next := l.order.Front(); next != nil; {
 		k := next.Value.(*keyInLine)
-		if k.atFront == l.config.Front {
+		if k.atFront >= max(l.config.Front, 1) {
 			next = next.Next()
 			continue
 		}
 		if k.atFront == 0 {
-			if l.atFront == l.config.FrontKeys {
+			if l.atFront == cmp.Or(max(l.config.FrontKeys, 0), 8) {
 				l.inviteGuest()
 				return
 			}
@@ -242,9 +293,8 @@ func (l *Line) inviteGuest() {
 // moveUp sends the key's next goroutine to the front.
 func (l *Line) moveUp(k *keyInLine) {
 	k.atFront, k.hasHadAGo = k.atFront+1, true
-	k.waiting.Remove(k.waiting.Front()).(*goroutine).ready <- nil
-	if l.order.MoveToBack(k.inOrder); k.waiting.Len() == 0 {
-		l.order.Remove(k.inOrder)
-		k.inOrder = nil
-	}
+	l.order.MoveToBack(k.inOrder)
+	w := k.first()
+	l.stepOut(w)
+	w.ready <- nil
 }

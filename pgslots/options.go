@@ -27,7 +27,7 @@ type Options struct {
 	Weight int
 	// TxOptions are those of the new transaction. BeginQuery must be empty, and for database/sql CommitQuery too.
 	TxOptions pgx.TxOptions
-	// Line, if set, is where the goroutine waits before it takes a connection.
+	// Line, if set, is where the goroutine waits before it takes a connection. Without one, waiters use up to half of the pool.
 	Line *Line
 	// OnWait, if set, is called on the caller's goroutine as each attempt ends, however short it was.
 	OnWait func(context.Context, Wait)

@@ -3,7 +3,6 @@ package pgslots
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 
 	"github.com/jackc/pgx/v5/pgconn"
 
@@ -13,7 +12,7 @@ import (
 // Refusal says why a caller was turned away. Find it with errors.As in any error that matches ErrTimeout or ErrQueueFull.
 type Refusal struct {
 	Cause Cause
-	// Queue is the queue's name. Where the caller never reached the database, it is Options.Queue.
+	// Queue is the queue's name. It is Options.Queue where neither the caller nor anyone ahead of it has reached the database.
 	Queue string
 	// Key is the caller's. The database gives its first hundred characters.
 	Key string
@@ -42,11 +41,6 @@ func (r *Refusal) Error() string {
 }
 
 func (r *Refusal) Unwrap() error { return r.err }
-
-func lineFull(r *request, cause Cause, waiting int) *Refusal {
-	return &Refusal{Cause: cause, Queue: r.Queue, Key: r.Key, Ahead: waiting,
-		err: fmt.Errorf("%w: %d wait in this process, which is the Line's %s", ErrQueueFull, waiting, cause)}
-}
 
 // Classify makes an error that came through another library, such as that of a "SELECT slot_acquire()" in GORM or of any
 // statement behind the proxy, match ErrTimeout, ErrQueueFull, ErrTooHeavy, ErrHoldsLocks or ErrAlreadyAdmitted, and carry

@@ -17,11 +17,18 @@ import (
 // request is one attempt to take a slot, whatever the driver.
 type request struct {
 	Options
+	// pool is what the connection will come from, and nil if the caller has one.
+	pool    any
 	mayWait bool
+	arrived time.Time
+	// waiter is set if it goes through a Line, its own or the pool's.
+	waiter *waiter
 	// keepalives is for a connection that may or may not have been seen before.
 	keepalives bool
 	// deadline is the earlier of the context's and the one that Timeout gives, or zero.
 	deadline time.Time
+	// queueDeadline is when the queue's timeout ends a wait that began in the process, or zero.
+	queueDeadline time.Time
 	// serverDeadline is when the server was told to give up.
 	serverDeadline time.Time
 	// accepts is the kind of turn that it can use, and inherited the one that the Line has given it.
@@ -32,10 +39,13 @@ type request struct {
 	queueName   string
 }
 
+// taker gets a connection and a slot. After an error it holds neither.
+type taker func(context.Context, *request) error
+
 // attempt runs take at the front of the Line, under a context that includes Options.Timeout, and reports how it ended.
-func attempt(ctx context.Context, r *request, take func(context.Context, *request) error) error {
-	started, opts := time.Now(), r.Options
-	r.Weight = cmp.Or(r.Weight, 1)
+func attempt(ctx context.Context, r *request, take taker) error {
+	opts := r.Options
+	r.arrived, r.Weight = time.Now(), cmp.Or(r.Weight, 1)
 	err := opts.validate()
 	if err == nil {
 		err = r.run(ctx, take)
@@ -44,12 +54,12 @@ func attempt(ctx context.Context, r *request, take func(context.Context, *reques
 		if refusal, refused := errors.AsType[*Refusal](err); refused && r.NameQueue {
 			r.queueName = refusal.Queue
 		}
-		opts.OnWait(ctx, Wait{Queue: cmp.Or(r.queueName, r.Queue), Key: r.Key, Weight: r.Weight, Duration: time.Since(started), Outcome: outcomeOf(err), Err: err})
+		opts.OnWait(ctx, Wait{Queue: cmp.Or(r.queueName, r.Queue), Key: r.Key, Weight: r.Weight, Duration: time.Since(r.arrived), Outcome: outcomeOf(err), Err: err})
 	}
 	return err
 }
 
-func (r *request) run(callers context.Context, take func(context.Context, *request) error) error {
+func (r *request) run(callers context.Context, take taker) error {
 	ctx := callers
 	if r.Timeout > 0 {
 		var cancel context.CancelFunc
@@ -57,18 +67,33 @@ func (r *request) run(callers context.Context, take func(context.Context, *reque
 		defer cancel()
 	}
 	r.deadline, _ = ctx.Deadline()
-	err := ctx.Err()
-	if err == nil && r.Line != nil {
-		if r.inherited, err = r.Line.enter(ctx, r); err == nil && r.inherited == nil {
-			defer r.Line.leave(r.Key)
+	line := r.Line
+	if line == nil && r.mayWait {
+		var done func() bool
+		if line, done = lineOfPool(r.pool); line != nil {
+			defer done()
 		}
 	}
-	if err == nil {
+	if line != nil {
+		r.waiter = &waiter{request: r, line: line, ready: make(chan *turn, 1)}
+	}
+	err := ctx.Err()
+	switch {
+	case err != nil:
+	case line == nil:
 		err = take(ctx, r)
+	case line.seats != nil:
+		err = line.takeSeated(ctx, r.waiter, take)
+	default:
+		err = line.takeAtFront(ctx, r.waiter, take)
 	}
 	err = r.explain(callers, ctx, err)
 	if _, described := errors.AsType[*Refusal](err); !described && errors.Is(err, ErrTimeout) {
-		return &Refusal{Cause: CauseTimeout, Queue: r.Queue, Key: r.Key, Ahead: r.aheadInLine, err: err}
+		queue := r.Queue
+		if line != nil {
+			queue = line.trueName(queue)
+		}
+		return &Refusal{Cause: CauseTimeout, Queue: queue, Key: r.Key, Ahead: r.aheadInLine, err: err}
 	}
 	return err
 }
@@ -106,10 +131,14 @@ func alsoMatching(kind, err error) error {
 
 // newAttempt has each answer bring the queue's name, if that was asked for.
 func (r *request) newAttempt(ask admit.Asker) *admit.Attempt {
+	a := &admit.Attempt{Ask: ask, Call: r.call}
 	if r.NameQueue {
-		ask = admit.Naming(ask, &r.queueName)
+		a.Ask = admit.Naming(ask, &r.queueName)
 	}
-	return &admit.Attempt{Ask: ask, Call: r.call}
+	if w := r.waiter; w != nil {
+		a.BeforeWait = func(ctx context.Context) error { return w.line.beforeWait(ctx, w, ask) }
+	}
+	return a
 }
 
 // admit takes the slot in a new transaction.
@@ -140,6 +169,9 @@ func (r *request) call(forWait bool) admit.Call {
 		// A little early, so that the refusal is back by the deadline.
 		call.Timeout = max(left-min(left/20, 20*time.Millisecond), time.Millisecond).Truncate(time.Millisecond)
 		r.serverDeadline = time.Now().Add(call.Timeout)
+	}
+	if left := max(time.Until(r.queueDeadline), 0).Truncate(time.Millisecond) + time.Millisecond; forWait && !r.queueDeadline.IsZero() {
+		call.Timeout = min(cmp.Or(call.Timeout, left), left)
 	}
 	return call
 }

@@ -51,7 +51,7 @@ func beginSQL(callers context.Context, db *sql.DB, opts Options, mayWait bool) (
 		return nil, fmt.Errorf("%w: database/sql has no TxOptions.CommitQuery", ErrInvalid)
 	}
 	var tx *sql.Tx
-	err := attempt(callers, &request{Options: opts, mayWait: mayWait, keepalives: true}, func(ctx context.Context, r *request) error {
+	err := attempt(callers, &request{Options: opts, pool: db, mayWait: mayWait, keepalives: true}, func(ctx context.Context, r *request) error {
 		conn, err := db.Conn(ctx)
 		if err != nil {
 			return err

@@ -49,9 +49,17 @@ func (l *Line) turnKindFor(db DB, opts Options) turnKind {
 
 // startTurn takes over the connection, also when it fails.
 func (r *request) startTurn(ctx context.Context, conn *pgx.Conn, release func()) (*turn, error) {
-	t, a := &turn{kind: r.accepts, conn: conn, release: release}, r.newAttempt(admit.InOwnTransactions(conn))
-	err := a.Run(ctx, conn.PgConn(), func(ctx context.Context) (err error) {
-		t.Turn, t.held, err = a.Turn(ctx, r.Line.config.Turn)
+	ask := admit.InOwnTransactions(conn)
+	t, a := &turn{kind: r.accepts, conn: conn, release: release}, r.newAttempt(ask)
+	err := a.Run(ctx, conn.PgConn(), func(ctx context.Context) error {
+		// Only bounds make it worth a round trip to learn that the queue is busy.
+		bounds, err := r.Line.readBounds(ctx, r.waiter, ask)
+		if bounds.Queue = ""; err == nil && bounds != admit.NoBounds {
+			err = a.Probe(ctx)
+		}
+		if err == nil {
+			t.Turn, t.held, err = a.Turn(ctx, r.Line.config.Turn)
+		}
 		return err
 	})
 	if err != nil {
@@ -75,7 +83,7 @@ func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
 	r.queueName = t.queue
 	return &transaction{conn: t.conn, commitQuery: r.TxOptions.CommitQuery, release: func() {
 		usable := !t.conn.IsClosed() && !t.conn.PgConn().IsBusy() && t.conn.PgConn().TxStatus() == 'I'
-		if !usable || t.Left() < 0 || !r.Line.handOn(r.Key, t) {
+		if !usable || t.Left() < 0 || !r.Line.handOn(r, t) {
 			t.end(ctx)
 		}
 	}}, nil

@@ -65,6 +65,9 @@ func (t *transaction) Commit(ctx context.Context) error {
 
 func (t *transaction) Rollback(ctx context.Context) error {
 	return t.end(ctx, pgx.Tx.Rollback, func() error {
+		if conn := t.conn.PgConn(); conn.TxStatus() == 'I' && !conn.IsBusy() && !conn.IsClosed() {
+			return nil // A statement has ended it.
+		}
 		_, err := t.conn.Exec(ctx, "rollback")
 		return err
 	})

@@ -21,6 +21,7 @@ import (
 
 	"github.com/pgslots/pgslots/cmd/pgslots/internal/plan"
 	"github.com/pgslots/pgslots/internal/quantity"
+	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/load"
 )
 
@@ -42,7 +43,7 @@ func loadCommand() *cli.Command {
 			&cli.StringFlag{Name: "max-bytes", Value: "64MiB", Usage: "the `size` of rows to hold at once"},
 			&cli.StringFlag{Name: "queue", Usage: "take slots of this `queue` instead of the role's"},
 			keyFlag(),
-			&cli.StringFlag{Name: "max-stall", Value: "none", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},
+			&cli.StringFlag{Name: "max-stall", Value: "5min", Usage: "fail, freeing the snapshot, when the output blocks for this `duration`"},
 		},
 		Action: runLoad,
 	}
@@ -85,12 +86,13 @@ func runLoad(ctx context.Context, cmd *cli.Command) error {
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
 	stdout := output{abort: abort}
+	opts.MaxStall = pgslots.Unlimited
 	if err := pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
 		if stdout.maxStall, err = quantity.Duration(ctx, conn.Conn(), "--max-stall", cmd.String("max-stall")); err != nil {
 			return usagef(cmd, "%w", err)
 		}
 		if stdout.maxStall < 0 {
-			return usagef(cmd, "--max-stall must not be negative; leave it out to wait for ever")
+			return usagef(cmd, "--max-stall must not be negative; give none to wait for ever")
 		}
 		return checkPlan(ctx, conn.Conn(), root, cmd.StringSlice("arg"), opts)
 	}); err != nil {

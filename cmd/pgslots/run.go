@@ -116,9 +116,9 @@ func slotFlags(cmd *cli.Command) (call admit.Call, all bool, err error) {
 
 // holdSlot leaves the timeout to the server alone, so that the shortest one still gets a slot that is free.
 func holdSlot(ctx context.Context, conn *pgx.Conn, call admit.Call) (*admit.Hold, error) {
-	hold, err := admit.NewHold(ctx, conn, func(ask admit.Asker) *admit.Attempt {
+	hold, err := admit.NewHold(ctx, conn, admit.TakeSlot(conn, func(ask admit.Asker) *admit.Attempt {
 		return &admit.Attempt{Ask: ask, Call: func(bool) admit.Call { return call }}
-	})
+	}))
 	if err != nil || call.Queue != "" {
 		return hold, err
 	}

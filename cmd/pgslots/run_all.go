@@ -21,8 +21,21 @@ func holdAll(ctx context.Context, conn *pgx.Conn, call admit.Call) (hold *admit.
 	if call.Timeout != 0 {
 		timeout = *pgcall.Interval(&call.Timeout)
 	}
+	ownsSession, err := admit.OwnsSession(ctx, conn)
+	if err != nil {
+		return nil, nil, err
+	}
 	var state, pid string
-	hold, err = admit.NewHoldBy(ctx, conn, func(ask admit.Asker, forSession bool) error {
+	// Only closing the connection gives these locks up, also after an error.
+	hold, err = admit.NewHold(ctx, conn, func(ctx context.Context, ask admit.Asker, forSession bool) (bool, error) {
+		var lease []string
+		if forSession {
+			lease = []string{admit.LeaseSQL}
+		}
+		// The heartbeat shows that setting, which must therefore exist.
+		if _, err := ask(ctx, lease, "pg_catalog.set_config('pgslots.admission', '', true)"); err != nil {
+			return false, err
+		}
 		step := fmt.Sprintf("pg_catalog.concat(pgslots._hold_all(%s, %s, %t), ' ', pg_catalog.pg_backend_pid())",
 			sqltext.Literal(call.Queue), sqltext.Literal(timeout), forSession)
 		for {
@@ -30,7 +43,7 @@ func holdAll(ctx context.Context, conn *pgx.Conn, call admit.Call) (hold *admit.
 			answer, err := ask(ctx, []string{"SET LOCAL statement_timeout = 0"}, step)
 			// Each step reads the lock table, which may be large.
 			if state, pid, _ = strings.Cut(answer, " "); state != "waiting" || !interrupt.Sleep(ctx, min(20*time.Millisecond+5*time.Since(asked), time.Second)) {
-				return err
+				return false, err
 			}
 		}
 	})
@@ -40,7 +53,7 @@ func holdAll(ctx context.Context, conn *pgx.Conn, call admit.Call) (hold *admit.
 	case state == "unlimited":
 		warn("no limit is in force for that queue or role, so its work goes on beside the command; give it a limit, or name a queue with --queue")
 	}
-	return hold, passVariables("pgslots-run-"+pid, pid != fmt.Sprint(conn.PgConn().PID())), nil
+	return hold, passVariables("pgslots-run-"+pid, !ownsSession), nil
 }
 
 // passVariables are read by libpq and most drivers. A connection string's own application_name wins over PGAPPNAME, but

@@ -20,6 +20,8 @@ type Attempt struct {
 	Ask Asker
 	// Call is asked for anew before a wait, whose timeout counts from then.
 	Call func(forWait bool) Call
+	// BeforeWait, if set, is called when a try has found no slot, and again during a long wait. Its error ends the attempt.
+	BeforeWait func(context.Context) error
 
 	// lending says that a call that gives the session something was sent, and lent that one has succeeded.
 	lending, lent, forSession bool
@@ -56,7 +58,40 @@ func (a *Attempt) wait(ctx context.Context, call Call, first, between []string, 
 			return state, err
 		}
 		a.lent = hold || between != nil
+		if err := a.beforeWait(ctx); err != nil {
+			return "", err
+		}
 	}
+}
+
+func (a *Attempt) beforeWait(ctx context.Context) error {
+	if a.BeforeWait == nil {
+		return nil
+	}
+	return a.BeforeWait(ctx)
+}
+
+// Probe calls BeforeWait if no slot is free. The Asker must commit each call, so that it keeps none.
+func (a *Attempt) Probe(ctx context.Context) error {
+	if free, err := a.Ask(ctx, nil, "("+a.Call(false).TryExpr()+")::text"); free == "true" || err != nil {
+		return err
+	}
+	return a.beforeWait(ctx)
+}
+
+// tryThenHold is Hold for a caller whose BeforeWait must know of a wait. The queue's idle timeout may not apply to the slot.
+func (a *Attempt) tryThenHold(ctx context.Context, lease time.Duration) (held bool, err error) {
+	call := a.Call(false)
+	call.lease, a.forSession, a.lending = lease, true, true
+	state, err := a.Ask(ctx, nil, "CASE WHEN "+call.TryExpr()+" THEN "+call.expr("slot_wait", "true")+" ELSE '"+waiting+"' END")
+	if a.lent = state == "admitted"; state != waiting || err != nil {
+		return a.lent, err
+	}
+	a.lending = false
+	if err := a.beforeWait(ctx); err != nil {
+		return false, err
+	}
+	return a.Hold(ctx, lease)
 }
 
 // Hold takes a slot for the session, and says whether there is one to release. The Asker must commit each call. The server
@@ -89,6 +124,9 @@ func (a *Attempt) TryBegin(ctx context.Context, asked pgx.TxIsoLevel) (admitted 
 func (a *Attempt) Begin(ctx context.Context, asked pgx.TxIsoLevel) error {
 	isolation, err := a.tryBegin(ctx, string(asked))
 	if isolation == "" || err != nil {
+		return err
+	}
+	if err := a.beforeWait(ctx); err != nil {
 		return err
 	}
 	var restart []string

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/pgslots/pgslots/internal/interrupt"
 )
 
 const (
@@ -35,10 +37,31 @@ type Hold struct {
 	identity  string
 }
 
-// NewHold waits for a slot. attempt is given the way to ask. A direct connection keeps no
-// transaction open. Any other keeps one, with no snapshot, which ties a pooler's server connection to ours. After an error
-// nothing is held.
-func NewHold(ctx context.Context, conn *pgx.Conn, attempt func(Asker) *Attempt) (*Hold, error) {
+// Taker gets a hold's locks: for the session if it is told so, and otherwise for the transaction that ask keeps open. It reports
+// whether the session has a slot to release.
+type Taker func(ctx context.Context, ask Asker, forSession bool) (inSession bool, err error)
+
+// TakeSlot waits for a slot with the Attempt that attempt makes. After an error nothing is held.
+func TakeSlot(conn *pgx.Conn, attempt func(Asker) *Attempt) Taker {
+	return func(ctx context.Context, ask Asker, forSession bool) (inSession bool, err error) {
+		a := attempt(ask)
+		err = a.Run(ctx, conn.PgConn(), func(ctx context.Context) (err error) {
+			if !forSession {
+				return a.Begin(ctx, pgx.ReadCommitted)
+			}
+			inSession, err = a.tryThenHold(ctx, holdLease)
+			return err
+		})
+		return inSession, err
+	}
+}
+
+// LeaseSQL is for a Taker that gets the session other locks than a slot.
+var LeaseSQL = fmt.Sprintf("SET idle_session_timeout = %d", holdLease.Milliseconds())
+
+// NewHold keeps what take gets. A direct connection keeps no transaction open. Any other keeps one, with no snapshot, which ties
+// a pooler's server connection to ours.
+func NewHold(ctx context.Context, conn *pgx.Conn, take Taker) (*Hold, error) {
 	direct, err := IsDirect(ctx, conn)
 	if err != nil {
 		return nil, err
@@ -52,19 +75,14 @@ func NewHold(ctx context.Context, conn *pgx.Conn, attempt func(Asker) *Attempt) 
 			return h.ask(ctx, statements, expr+"; "+outlastSQL)
 		}
 	}
-	a := attempt(ask)
-	err = a.Run(ctx, conn.PgConn(), func(ctx context.Context) (err error) {
-		if direct {
-			h.inSession, err = a.Hold(ctx, holdLease)
-		} else {
-			err = a.Begin(ctx, pgx.ReadCommitted)
-		}
-		if err == nil {
-			h.identity, err = h.identify(ctx)
-		}
+	if h.inSession, err = take(ctx, ask, direct); err != nil {
+		return nil, err
+	}
+	if err := interrupt.Gently(ctx, conn.PgConn(), func(ctx context.Context) (err error) {
+		h.identity, err = h.identify(ctx)
 		return err
-	})
-	if err != nil {
+	}); err != nil {
+		h.Release(ctx)
 		return nil, err
 	}
 	return h, nil

@@ -85,7 +85,7 @@ var functions = func() map[string]functionKind {
 var ownFunctions = map[string]functionKind{
 	"is_enabled": cheap, "slot_release": lettingGo, "slot_unreserve": lettingGo, "resume_queue": lettingGo, "current_queue": cheap,
 	"slot_acquire": asking, "slot_try_acquire": asking, "slot_wait": asking, "prepare_wait": asking, "keep_place": asking,
-	"slot_reserve": asking, "slot_adopt": asking, "_hold_all": asking,
+	"slot_reserve": asking, "slot_adopt": asking, "_hold_all": asking, "slot_bounds": asking,
 }
 
 func kindOfFunction(schema, name string) functionKind {

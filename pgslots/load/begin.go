@@ -36,7 +36,7 @@ const serverSQL = "extract(epoch FROM pg_catalog.pg_postmaster_start_time())"
 const uninstalledKey = "pgslots/load: not installed"
 
 func openGroup(ctx context.Context, g *Group) (*Group, error) {
-	leader, err := acquireLane(ctx, g.pool)
+	leader, err := g.acquireLeader(ctx)
 	if err == nil {
 		err = g.begin(ctx, leader)
 	}
@@ -44,6 +44,14 @@ func openGroup(ctx context.Context, g *Group) (*Group, error) {
 		return nil, err
 	}
 	return g, nil
+}
+
+func (g *Group) acquireLeader(ctx context.Context) (leader *lane, err error) {
+	err = g.opts.await(ctx, "a connection", func(ctx context.Context) (err error) {
+		leader, err = acquireLane(ctx, g.pool)
+		return err
+	})
+	return leader, err
 }
 
 // begin admits the leader and joins the lanes. It takes over leader, also when it fails.
@@ -113,27 +121,36 @@ func (g *Group) tryToLead(ctx context.Context) error {
 }
 
 func (g *Group) waitToLead(ctx context.Context) error {
+	if err := g.lanes[0].rollback(ctx); err != nil {
+		return err
+	}
+	err := g.waitForSlot(ctx)
+	uninstalled := errors.Is(err, pgslots.ErrNotInstalled) && g.opts.Queue == ""
+	if err != nil && !uninstalled {
+		return err
+	}
+	if len(g.lanes) == 0 {
+		leader, err := g.acquireLeader(ctx)
+		if err != nil {
+			return err
+		}
+		g.lanes = []*lane{leader}
+	}
+	g.addSpareLanes(ctx)
 	leader := g.lanes[0]
+	if !uninstalled {
+		delete(leader.conn.PgConn().CustomData(), uninstalledKey)
+		return g.lead(ctx, nil, g.widenSQL())
+	}
+	leader.conn.PgConn().CustomData()[uninstalledKey] = true
 	if err := leader.rollback(ctx); err != nil {
 		return err
 	}
-	err := g.waitForSlot(ctx, leader.conn)
-	begin, widenSQL := []string(nil), g.widenSQL
-	delete(leader.conn.PgConn().CustomData(), uninstalledKey)
-	if errors.Is(err, pgslots.ErrNotInstalled) && g.opts.Queue == "" {
-		leader.conn.PgConn().CustomData()[uninstalledKey] = true
-		begin, widenSQL = g.beginSQL(g.imported), func() string { return "NULL" }
-		err = leader.rollback(ctx)
-	}
-	if err != nil {
-		return err
-	}
-	g.addSpareLanes(ctx)
-	return g.lead(ctx, begin, widenSQL())
+	return g.lead(ctx, g.beginSQL(g.imported), "NULL")
 }
 
-// waitForSlot leaves the connection in an admitted transaction, which the group ends by itself.
-func (g *Group) waitForSlot(ctx context.Context, conn *pgx.Conn) error {
+// waitForSlot leaves the leader in an admitted transaction, which the group ends by itself. After an error there may be no leader.
+func (g *Group) waitForSlot(ctx context.Context) error {
 	opts := pgslots.Options{Queue: g.opts.Queue, Key: g.opts.Key, Timeout: g.opts.Timeout}
 	if hook := g.opts.OnWait; hook != nil {
 		opts.OnWait = func(ctx context.Context, wait pgslots.Wait) {
@@ -142,9 +159,19 @@ func (g *Group) waitForSlot(ctx context.Context, conn *pgx.Conn) error {
 			}
 		}
 	}
+	conn := g.lanes[0].conn
 	if g.imported == "" {
 		opts.TxOptions = pgx.TxOptions{IsoLevel: g.isolation, AccessMode: pgx.ReadOnly}
-		_, err := pgslots.Begin(ctx, conn, opts)
+		if g.pool == nil {
+			_, err := pgslots.Begin(ctx, conn, opts)
+			return err
+		}
+		// On the pool, so that waiting loads leave half of it to others.
+		g.keepFirstLanes(0)
+		tx, err := pgslots.Begin(ctx, g.pool, opts)
+		if err == nil {
+			g.lanes = []*lane{{conn: tx.Conn(), lastUsed: time.Now(), release: func() { _ = tx.Rollback(context.WithoutCancel(ctx)) }}}
+		}
 		return err
 	}
 	// An import must come before any query, and keeps the snapshot even if its exporter ends during the wait.

@@ -50,12 +50,12 @@ func (c *claim) release() {
 
 // withinBudget runs All or Graph under opts.Budget. A load whose claim falls short has given back its slots and bytes
 // before it waits for more, and then starts again.
-func withinBudget(ctx context.Context, source Source, opts Options, load func(*claim) error) error {
+func withinBudget(ctx context.Context, source Source, opts *Options, load func(*claim) error) error {
 	if opts.Budget == nil {
 		return load(nil)
 	}
 	if opts.MaxTotalBytes > 0 {
-		permit, err := opts.Budget.Reserve(ctx, opts.MaxTotalBytes)
+		permit, err := opts.reserve(ctx, opts.MaxTotalBytes)
 		if err != nil {
 			return err
 		}
@@ -95,7 +95,7 @@ func callerMayHold(source Source, b *budget.Budget, atLeast time.Duration) bool 
 }
 
 // awaitBytes is Reserve, but gives up a wait that may be a deadlock.
-func awaitBytes(ctx context.Context, source Source, opts Options, bytes int64) (*budget.Permit, error) {
+func awaitBytes(ctx context.Context, source Source, opts *Options, bytes int64) (*budget.Permit, error) {
 	waiting, giveUp := context.WithCancel(ctx)
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
@@ -110,10 +110,10 @@ func awaitBytes(ctx context.Context, source Source, opts Options, bytes int64) (
 			}
 		}
 	})
-	permit, err := opts.Budget.Reserve(waiting, bytes)
+	permit, err := opts.reserve(waiting, bytes)
 	giveUp()
 	watcher.Wait()
-	if err == nil || ctx.Err() != nil {
+	if !errors.Is(err, context.Canceled) || ctx.Err() != nil {
 		return permit, err
 	}
 	if permit = opts.Budget.Borrow(bytes); permit.Bytes() == bytes {

@@ -232,7 +232,7 @@ func Graph[T any](ctx context.Context, source Source, kind *Kind[T], plan Plan[T
 	if opts, err = source.check(opts); err != nil {
 		return nil, Entities{}, err
 	}
-	err = withinBudget(ctx, source, opts, func(c *claim) (err error) {
+	err = withinBudget(ctx, source, &opts, func(c *claim) (err error) {
 		roots, all, err = graph(ctx, source, kind, plan, opts, c)
 		return err
 	})

@@ -16,13 +16,15 @@ import (
 
 const leastBytes = 4096
 
+const defaultMaxStall = 5 * time.Minute
+
 // Options tune a load. The zero value works.
 type Options struct {
 	// Lanes is the most connections that a pool gives to the load, up to 64. Zero means 4. The load never waits for
 	// more than one, and opens no more than its widest level can use.
 	Lanes int
-	// Queue, Key, Timeout and OnWait are those of pgslots.Options, for the wait for the load's first slot. Wait.Queue
-	// is always Queue: a load does not ask which one the database chose.
+	// Queue, Key, Timeout and OnWait are those of pgslots.Options. Timeout bounds the waits for the Budget, a connection and
+	// the first slot together. Wait.Queue is always Queue: a load does not ask which one the database chose.
 	Queue   string
 	Key     string
 	Timeout time.Duration
@@ -46,7 +48,7 @@ type Options struct {
 	// back all that they hold, wait for more, and start again.
 	Budget *budget.Budget
 	// MaxStall ends a Stream on a pool, and frees its snapshot and slots, when the consumer takes longer than this over
-	// one root. Zero sets no bound.
+	// one root. Zero means 5 minutes, and pgslots.Unlimited sets no bound.
 	MaxStall time.Duration
 
 	// MaxEntities ends a Graph load that reaches more. Zero means 1,000,000.
@@ -67,10 +69,39 @@ func (o Options) withDefaults() (Options, error) {
 		return o, fmt.Errorf("%w: MaxBytes must be at least 4096, not %d", pgslots.ErrInvalid, o.MaxBytes)
 	case o.LockTimeout < time.Millisecond || o.LockTimeout.Milliseconds() > math.MaxInt32:
 		return o, fmt.Errorf("%w: LockTimeout must be 1 ms to 24 days, not %v", pgslots.ErrInvalid, o.LockTimeout)
-	case o.Timeout < 0 || o.MaxStall < 0 || o.MaxEntities < 0 || o.MaxTotalBytes < 0:
+	case o.Timeout < 0 || o.MaxStall < pgslots.Unlimited || o.MaxEntities < 0 || o.MaxTotalBytes < 0:
 		return o, fmt.Errorf("%w: Timeout, MaxStall, MaxTotalBytes and MaxEntities must not be negative", pgslots.ErrInvalid)
 	}
 	return o, nil
+}
+
+// await runs a wait that comes before the slot's, and leaves in Timeout what remains of it.
+func (o *Options) await(ctx context.Context, what string, wait func(context.Context) error) error {
+	if o.Timeout == 0 {
+		return wait(ctx)
+	}
+	started := time.Now()
+	bounded, cancel := context.WithTimeout(ctx, o.Timeout)
+	defer cancel()
+	err := wait(bounded)
+	o.Timeout = max(o.Timeout-time.Since(started), time.Millisecond)
+	if err == nil || bounded.Err() == nil || ctx.Err() != nil {
+		return err
+	}
+	err = fmt.Errorf("%w: the load's Timeout ran out in the wait for %s (%w)", pgslots.ErrTimeout, what,
+		&pgslots.Refusal{Cause: pgslots.CauseTimeout, Queue: o.Queue, Key: o.Key})
+	if o.OnWait != nil {
+		o.OnWait(ctx, pgslots.Wait{Queue: o.Queue, Key: o.Key, Weight: 1, Duration: time.Since(started), Outcome: pgslots.OutcomeTimeout, Err: err})
+	}
+	return err
+}
+
+func (o *Options) reserve(ctx context.Context, bytes int64) (permit *budget.Permit, err error) {
+	err = o.await(ctx, "its Budget", func(ctx context.Context) (err error) {
+		permit, err = o.Budget.Reserve(ctx, bytes)
+		return err
+	})
+	return permit, err
 }
 
 var (

@@ -42,7 +42,7 @@ func watchLoop[T any](s *share, yield func(T) bool) func(T) bool {
 }
 
 // reserveShare takes MaxBytes. A flexible share takes less, and leaves room for whatever the stream's loop reserves.
-func reserveShare(ctx context.Context, opts Options, flexible bool) (s *share, err error) {
+func reserveShare(ctx context.Context, opts *Options, flexible bool) (s *share, err error) {
 	s = &share{bytes: opts.MaxBytes, most: opts.MaxBytes, from: opts.Budget}
 	if s.from == nil {
 		return s, nil
@@ -51,7 +51,7 @@ func reserveShare(ctx context.Context, opts Options, flexible bool) (s *share, e
 		stats := s.from.Stats()
 		s.bytes = min(max((stats.Capacity-stats.Used)/2, s.most/16, leastBytes/2), s.most)
 	}
-	if s.base, err = s.from.Reserve(ctx, s.bytes); err == nil {
+	if s.base, err = opts.reserve(ctx, s.bytes); err == nil {
 		openShares.Store(s, nil)
 	}
 	return s, err

@@ -65,7 +65,7 @@ func Conn(conn *pgx.Conn) Source {
 func Snapshot(pool *pgxpool.Pool) Source {
 	return Source{pooled: true, open: func(ctx context.Context, opts Options, d demand) (runner, error) {
 		if d.width > 1 {
-			if err := d.findSetters(ctx, pool); err != nil {
+			if err := opts.await(ctx, "a connection", func(ctx context.Context) error { return d.findSetters(ctx, pool) }); err != nil {
 				return nil, err
 			}
 		}
@@ -79,7 +79,7 @@ func Snapshot(pool *pgxpool.Pool) Source {
 func ReadCommitted(pool *pgxpool.Pool) Source {
 	return Source{pooled: true, open: func(ctx context.Context, opts Options, d demand) (runner, error) {
 		if d.width > 1 || !d.held && len(d.shape.widths) > 0 {
-			if err := d.findSetters(ctx, pool); err != nil {
+			if err := opts.await(ctx, "a connection", func(ctx context.Context) error { return d.findSetters(ctx, pool) }); err != nil {
 				return nil, err
 			}
 		}

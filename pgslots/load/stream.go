@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/interrupt"
@@ -51,7 +52,7 @@ func stream[T any](callers context.Context, source Source, plan Plan[T], opts Op
 		return err
 	}
 	// All at once and first: a load that held a slot while waiting for bytes could wait for one that wants its slot.
-	share, err := reserveShare(callers, opts, flexible)
+	share, err := reserveShare(callers, &opts, flexible)
 	if err != nil {
 		return err
 	}
@@ -89,8 +90,8 @@ func stream[T any](callers context.Context, source Source, plan Plan[T], opts Op
 		// Also while the consumer is stuck.
 		defer context.AfterFunc(ctx, func() { _ = shutDown() })()
 	}
-	if opts.MaxStall > 0 {
-		yield = watchForStalls(opts.MaxStall, cancel, yield)
+	if source.pooled && opts.MaxStall != pgslots.Unlimited {
+		yield = watchForStalls(ctx, cmp.Or(opts.MaxStall, defaultMaxStall), cancel, yield)
 	}
 	if opts.Budget != nil {
 		yield = watchLoop(share, yield)
@@ -147,9 +148,22 @@ func deliver[T any](ctx context.Context, pages *sched.Scheduler, p *pager[T], sh
 	return err
 }
 
-func watchForStalls[T any](maxStall time.Duration, cancel context.CancelCauseFunc, yield func(T) bool) func(T) bool {
+// watchForStalls looks now and then, since a timer for each root would slow a stream of small ones.
+func watchForStalls[T any](ctx context.Context, maxStall time.Duration, cancel context.CancelCauseFunc, yield func(T) bool) func(T) bool {
+	var steps atomic.Int64 // Odd while the consumer has a root.
+	go func() {
+		seen, since := int64(0), time.Now()
+		for interrupt.Sleep(ctx, min(maxStall/8, time.Second)+time.Millisecond) {
+			if step := steps.Load(); step != seen {
+				seen, since = step, time.Now()
+			} else if step%2 == 1 && time.Since(since) >= maxStall {
+				cancel(fmt.Errorf("%w for more than %v; raise MaxStall if one root needs longer", ErrStalled, maxStall))
+			}
+		}
+	}()
 	return func(root T) bool {
-		defer time.AfterFunc(maxStall, func() { cancel(fmt.Errorf("%w for more than %v", ErrStalled, maxStall)) }).Stop()
+		steps.Add(1)
+		defer steps.Add(1)
 		return yield(root)
 	}
 }

@@ -20,7 +20,7 @@ func All[T any](ctx context.Context, source Source, plan Plan[T], opts Options) 
 		return nil, err
 	}
 	pace := paceOf(plan.shape)
-	err = withinBudget(ctx, source, opts, func(c *claim) (err error) {
+	err = withinBudget(ctx, source, &opts, func(c *claim) (err error) {
 		if roots, err = all(ctx, source, plan, opts, c, pace, pace.mayEndEarly()); errors.Is(err, errEndedEarly) {
 			pace.becomeWary()
 			roots, err = all(ctx, source, plan, opts, c, pace, false)

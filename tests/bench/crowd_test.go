@@ -29,7 +29,7 @@ type crowd struct {
 
 func newCrowd(b *testing.B, db *h.DB, way string, size int) *crowd {
 	role := db.LimitedRole(4)
-	pool := h.Pool(b, role.DSN, int32(size))
+	pool := h.Pool(b, role.DSN, 2*int32(size)) // Waiters get half of it.
 	c := &crowd{b: b, db: db, holder: db.Connect(role), role: role.Name, pids: make([]int, size), call: func(ctx context.Context) error {
 		if way == "library" {
 			return pgslots.BeginFunc(ctx, pool, pgslots.Options{}, func(pgx.Tx) error { return nil })

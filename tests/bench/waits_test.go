@@ -55,7 +55,7 @@ func BenchmarkWaitsOnTheBench(b *testing.B) {
 		watch   time.Duration
 	}{{"library", 100, 6 * time.Second}, {"proxy", 100, 6 * time.Second}, {"library", 1000, 28 * time.Second}} {
 		dsn := map[string]string{"library": role.DSN, "proxy": proxied}[c.way]
-		pool := h.Pool(b, dsn, int32(c.waiters))
+		pool := h.Pool(b, dsn, 2*int32(c.waiters)) // Waiters get half of it.
 		work := func(ctx context.Context) error {
 			if c.way == "proxy" {
 				_, err := pool.Exec(ctx, "SELECT random()")
@@ -97,7 +97,7 @@ func BenchmarkWaitsBesideAHotRow(b *testing.B) {
 	server := h.OwnServer(b, "autovacuum=off")
 	ours, peer := h.NewDBOn(b, server), h.NewDBOn(b, server)
 	role := ours.LimitedRole(0)
-	pool := h.Pool(b, role.DSN, 40)
+	pool := h.Pool(b, role.DSN, 2*40) // Waiters get half of it.
 	await := join(b, 40, func(ctx context.Context) error {
 		return pgslots.BeginFunc(ctx, pool, pgslots.Options{}, func(pgx.Tx) error { return nil })
 	})

@@ -27,7 +27,7 @@ func exampleDatabase(ctx context.Context) (pool *pgxpool.Pool, drop func()) {
 	must(err)
 	pool, err = pgxpool.New(ctx, db.DSN)
 	must(err)
-	must(pgslots.CreateQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1), MaxWaiting: new(10)}))
+	must(pgslots.CreateQueue(ctx, pool, "exports", pgslots.Settings{ActiveLimit: new(1)}))
 	return pool, func() {
 		pool.Close()
 		must(db.Drop(ctx))
@@ -68,15 +68,15 @@ func ExampleLine() {
 	pool, drop := exampleDatabase(ctx)
 	defer drop()
 
-	opts := pgslots.Options{Queue: "exports", Line: pgslots.NewLineWith(pgslots.LineConfig{})}
+	opts := pgslots.Options{Queue: "exports", Line: new(pgslots.Line)}
 	var group errgroup.Group
 	for range 100 {
 		group.Go(func() error {
 			return pgslots.BeginFunc(ctx, pool, opts, func(pgx.Tx) error { return nil })
 		})
 	}
-	fmt.Println("100 goroutines, max_waiting 10, error:", group.Wait())
-	// Output: 100 goroutines, max_waiting 10, error: <nil>
+	fmt.Println("100 goroutines, error:", group.Wait())
+	// Output: 100 goroutines, error: <nil>
 }
 
 func ExampleBeginFuncSQL() {

@@ -17,7 +17,7 @@ func TestAThousandGoroutinesLeaveThePoolUsable(t *testing.T) {
 		f.SetLimit(f.role, 4)
 		f.Admin.Exec("SELECT pgslots.create_queue('other', -1), pgslots.grant_queue('other', 'public')")
 		c := f.connect(10)
-		opts := pgslots.Options{Line: pgslots.NewLineWith(pgslots.LineConfig{})}
+		opts := pgslots.Options{Line: &pgslots.Line{}}
 		proceed := make(chan struct{})
 		var workers sync.WaitGroup
 		for range 1000 {

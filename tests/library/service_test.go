@@ -25,8 +25,8 @@ func refusalOf(t *testing.T, err error) string {
 
 func TestRefusalsSayWhyInTheDatabaseAndInALine(t *testing.T) {
 	forBothDrivers(t, func(t *testing.T, f fixture) {
-		h.Check(t, pgslots.AlterQueue(t.Context(), f.Admin.Conn, f.role.Name, pgslots.Settings{ActiveLimit: new(0), KeyMaxWaiting: new(1)}))
-		c, line := f.connect(4), pgslots.NewLineWith(pgslots.LineConfig{MaxWaiting: 3, KeyMaxWaiting: 2})
+		h.Check(t, pgslots.AlterQueue(t.Context(), f.Admin.Conn, f.role.Name, pgslots.Settings{ActiveLimit: new(0), KeyMaxWaiting: new(5)}))
+		c, line := f.connect(8), pgslots.NewLineWith(pgslots.LineConfig{MaxWaiting: 3, KeyMaxWaiting: 2})
 		refused := func(kind error, opts pgslots.Options) string {
 			t.Helper()
 			_, err := c.begin(t.Context(), opts)
@@ -40,14 +40,21 @@ func TestRefusalsSayWhyInTheDatabaseAndInALine(t *testing.T) {
 		}
 		join("a")
 		f.AwaitCounts(0, 1)
-		h.Equal(t, "a full key", refused(pgslots.ErrQueueFull, pgslots.Options{Key: "a"}), "key_max_waiting "+f.role.Name+" a 1")
-		h.Equal(t, "a timeout in the Line", refused(pgslots.ErrTimeout, pgslots.Options{Line: line, Key: "a", Timeout: 50 * time.Millisecond}), "timeout  a 1")
+		h.Await(t, "a timeout that ran out in the Line", "timeout "+f.role.Name+" a 1", func() string {
+			return refused(pgslots.ErrTimeout, pgslots.Options{Line: line, Key: "a", Timeout: 50 * time.Millisecond})
+		})
 		join("a")
-		h.Equal(t, "a full key in the Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "a"}), "key_max_waiting  a 2")
+		h.Equal(t, "a full key in the Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "a"}), "key_max_waiting "+f.role.Name+" a 2")
 		join("b")
-		h.Equal(t, "a full Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "b"}), "max_waiting  b 3")
+		h.Equal(t, "a full Line", refused(pgslots.ErrQueueFull, pgslots.Options{Line: line, Key: "b"}), "max_waiting "+f.role.Name+" b 3")
+		f.AwaitCounts(0, 2)
+		h.Check(t, pgslots.AlterQueue(t.Context(), f.Admin.Conn, f.role.Name, pgslots.Settings{KeyMaxWaiting: new(2)}))
+		direct := start(t.Context(), c.begin, pgslots.Options{Key: "a"})
+		f.AwaitCounts(0, 3)
+		h.Equal(t, "a full key", refused(pgslots.ErrQueueFull, pgslots.Options{Key: "a"}), "key_max_waiting "+f.role.Name+" a 2")
+		waiting = []<-chan outcome{waiting[0], direct, waiting[1], waiting[2]}
 
-		f.SetLimit(f.role, 3)
+		f.SetLimit(f.role, 10)
 		for _, next := range waiting {
 			h.Check(t, admitted(t, next).commit())
 		}

@@ -57,3 +57,19 @@ BEGIN
     RETURN pgslots._queue_name((pgslots._read_ticket('pgslots.admission')).queue_id);
 END
 $$;
+
+-- The bounds that a wait would meet, for a program that keeps waiters of its own. NULL is none.
+CREATE OR REPLACE FUNCTION pgslots.slot_bounds(queue text DEFAULT NULL) RETURNS json
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    route pgslots._route;
+BEGIN
+    PERFORM pgslots._refresh();
+    route := pgslots._route_of(coalesce(queue, nullif(current_setting('pgslots.queue', true), '')));
+    RETURN json_build_object(
+        'queue', pgslots._queue_name(route.queue_id),
+        'timeout_ms', least(route.queue_timeout_ms, pgslots._setting_ms('pgslots.queue_timeout')),
+        'max_waiting', (SELECT min(l.max_waiting) FROM unnest(route.lines) l WHERE l.max_waiting >= 0),
+        'key_max_waiting', CASE WHEN route.key_from IS NOT NULL THEN nullif((route.key_line).max_waiting, -1) END);
+END
+$$;

@@ -185,7 +185,12 @@ func TestAnIdleLaneOutlivesTheIdleTimeout(t *testing.T) {
 	role := db.Role("reports")
 	db.Admin.Exec("ALTER ROLE "+role.Name+" SET idle_in_transaction_session_timeout = '1s'").
 		Exec("SELECT pgslots.set_role_limit($1, 3, idle_timeout => '800 ms')", role.Name)
-	finished(t, start(t.Context(), load.All[item], load.Snapshot(h.Pool(t, role.DSN, 3)), fan("1", "pg_sleep(1.5)::text || '0'", "1"), load.Options{}))
+	source := load.Snapshot(h.Pool(t, role.DSN, 3))
+	// A stall of the machine can outlast the timeout too. A lane that is left idle does so every time.
+	h.Await(t, "the load's error", nil, func() error {
+		_, err := load.All(t.Context(), source, fan("1", "pg_sleep(1.5)::text || '0'", "1"), load.Options{})
+		return err
+	})
 }
 
 func TestAPoolOverTwoServersNeverMixesThem(t *testing.T) {

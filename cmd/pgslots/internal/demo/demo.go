@@ -80,7 +80,8 @@ func openPool(ctx context.Context, dsn string, size int, adjust ...func(*pgconn.
 	if err != nil {
 		return nil, err
 	}
-	config.MaxConns = int32(size) //nolint:gosec // bounded by the command
+	// Each client stands for a process of its own, so all must be able to wait in the database, which half of a pool may.
+	config.MaxConns = 2 * int32(size) //nolint:gosec // bounded by the command
 	// Neither the disk nor parallel workers should decide the outcome.
 	config.ConnConfig.RuntimeParams["synchronous_commit"] = "off"
 	config.ConnConfig.RuntimeParams["max_parallel_workers_per_gather"] = "0"
