@@ -95,6 +95,7 @@ func runClient(encoded string) {
 	config.MaxConns, config.ConnConfig.Fallbacks, config.ConnConfig.TLSConfig = int32(max(6, kinds[spec.Kind].goroutines)), nil, nil
 	traceConnections(config)
 	if spec.Kind == "crowd" {
+		config.MaxConns *= 2                                         // The library's waiters get half.
 		config.ConnConfig.RuntimeParams["pgslots._patience"] = "500" // So many, calling so often, would leave no processor.
 	}
 	config.ConnConfig.RuntimeParams["application_name"] = spec.Kind

@@ -11,7 +11,6 @@ import (
 )
 
 func TestHandlersThatHoldSlotsHaveTheWholePool(t *testing.T) {
-	t.Parallel()
 	f := setUp(t, 1)
 	f.pool = h.Pool(t, f.DSN, 4)
 	f.Admin.Exec("SELECT pgslots.create_queue('writes', 4)")
