@@ -219,16 +219,28 @@ func (l *Line) leave(w *waiter) {
 	l.depart(w)
 }
 
-// handOn gives the turn to the next goroutine of the request's key, if that can use it.
+// heir is the next goroutine of the request's key, if that can use the turn.
+func (l *Line) heir(r *request, t *turn) *waiter {
+	if k := l.keyWithWaiters(r); k != nil && k.first().accepts == t.kind {
+		return k.first()
+	}
+	return nil
+}
+
+func (l *Line) hasHeir(r *request, t *turn) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.heir(r, t) != nil
+}
+
 func (l *Line) handOn(r *request, t *turn) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	k := l.keyWithWaiters(r)
-	if k == nil || k.first().accepts != t.kind {
-		return false
+	heir := l.heir(r, t)
+	if heir != nil {
+		l.dismiss(heir, t, nil)
 	}
-	l.dismiss(k.first(), t, nil)
-	return true
+	return heir != nil
 }
 
 // keyWithWaiters returns nil unless the request's key has someone behind the front.

@@ -2,6 +2,7 @@ package pgslots
 
 import (
 	"context"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -19,6 +20,9 @@ type turn struct {
 	release func()
 	// queue is the name that Options.NameQueue asked for.
 	queue string
+	// begun is the BEGIN that went with the last commit, at begunAt, for a goroutine that was waiting by then.
+	begun   string
+	begunAt time.Time
 }
 
 // turnKind is what two calls must share, apart from their key, for one to inherit the other's turn. Zero is none.
@@ -72,21 +76,43 @@ func (r *request) startTurn(ctx context.Context, conn *pgx.Conn, release func())
 
 // beginIn begins a transaction under the turn, which goes on to the next goroutine when that ends.
 func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
-	err := interrupt.Gently(ctx, t.conn.PgConn(), func(ctx context.Context) error {
-		_, err := t.conn.Exec(ctx, "BEGIN "+modesSQL(r.TxOptions))
-		return err
-	})
+	begin, conn := "BEGIN "+modesSQL(r.TxOptions), t.conn.PgConn()
+	err := ctx.Err()
+	// now() must not be from before the call.
+	if err == nil && (t.begun != begin || t.begunAt.Before(r.arrived)) {
+		statements := begin
+		if t.begun != "" {
+			statements = "ROLLBACK; " + begin
+		}
+		err = interrupt.Gently(ctx, conn, func(ctx context.Context) error {
+			_, err := t.conn.Exec(ctx, statements)
+			return err
+		})
+	}
 	if err != nil {
 		t.end(ctx)
 		return nil, err
 	}
-	r.queueName = t.queue
-	return &transaction{conn: t.conn, commitQuery: r.TxOptions.CommitQuery, release: func() {
-		usable := !t.conn.IsClosed() && !t.conn.PgConn().IsBusy() && t.conn.PgConn().TxStatus() == 'I'
-		if !usable || t.Left() < 0 || !r.Line.handOn(r, t) {
-			t.end(ctx)
-		}
-	}}, nil
+	r.queueName, t.begun = t.queue, ""
+	return &transaction{conn: t.conn, commitQuery: r.TxOptions.CommitQuery,
+		// Sending the next goroutine's BEGIN along saves one of a short transaction's three round trips.
+		quickCommit: func(ctx context.Context) (bool, error) {
+			if conn.TxStatus() != 'T' || t.Left() < 0 || !r.Line.hasHeir(r, t) {
+				return false, nil
+			}
+			t.begunAt = time.Now()
+			err := admit.CommitThen(ctx, t.conn, begin)
+			if err == nil && conn.TxStatus() == 'T' {
+				t.begun = begin
+			}
+			return true, err
+		},
+		release: func() {
+			usable := !conn.IsClosed() && !conn.IsBusy() && (conn.TxStatus() == 'I' || t.begun != "")
+			if !usable || t.Left() < 0 || !r.Line.handOn(r, t) {
+				t.end(ctx)
+			}
+		}}, nil
 }
 
 func (t *turn) end(ctx context.Context) {

@@ -14,6 +14,8 @@ type transaction struct {
 	conn        *pgx.Conn
 	commitQuery string
 	release     func()
+	// quickCommit, if set, may commit in its own way, and says whether it tried.
+	quickCommit func(context.Context) (tried bool, err error)
 	// native is pgx's own transaction, made on demand for savepoints and large objects.
 	native pgx.Tx
 	closed bool
@@ -55,6 +57,11 @@ func (t *transaction) nativeTx(ctx context.Context) (tx pgx.Tx, err error) {
 
 func (t *transaction) Commit(ctx context.Context) error {
 	return t.end(ctx, pgx.Tx.Commit, func() error {
+		if t.quickCommit != nil && t.commitQuery == "" {
+			if tried, err := t.quickCommit(ctx); tried {
+				return err
+			}
+		}
 		tag, err := t.conn.Exec(ctx, cmp.Or(t.commitQuery, "commit"))
 		if err == nil && tag.String() == "ROLLBACK" {
 			return pgx.ErrTxCommitRollback

@@ -43,15 +43,29 @@ func Greeting(conn *pgx.Conn) []string {
 	return []string{BeginPlain, "SELECT " + KeepalivesExpr, "COMMIT"}
 }
 
-// send runs the statements as one message of the simple protocol, which prepares nothing and so passes through any pooler.
-// The connection's tracer sees the message, which pgx would not show it. It returns the first value of the last row.
-func send(ctx context.Context, conn *pgx.Conn, statements ...string) (value string, err error) {
+// exchange runs the statements as one message of the simple protocol, which prepares nothing and so passes through any pooler.
+// The connection's tracer sees the message, which pgx would not show it.
+func exchange(ctx context.Context, conn *pgx.Conn, statements ...string) (results []*pgconn.Result, err error) {
 	message := strings.Join(statements, "; ")
 	if tracer := notesOn(conn).tracer; tracer != nil {
 		ctx = tracer.TraceQueryStart(ctx, conn, pgx.TraceQueryStartData{SQL: message})
 		defer func() { tracer.TraceQueryEnd(ctx, conn, pgx.TraceQueryEndData{Err: err}) }()
 	}
-	results, err := conn.PgConn().Exec(ctx, message).ReadAll()
+	return conn.PgConn().Exec(ctx, message).ReadAll()
+}
+
+// CommitThen commits a transaction that has not failed, and runs next in the same round trip. It reports only on the commit.
+func CommitThen(ctx context.Context, conn *pgx.Conn, next string) error {
+	results, err := exchange(ctx, conn, "commit", next)
+	if len(results) > 0 && results[0].CommandTag.String() == "COMMIT" {
+		return nil
+	}
+	return err
+}
+
+// send returns the first value of the last row.
+func send(ctx context.Context, conn *pgx.Conn, statements ...string) (string, error) {
+	results, err := exchange(ctx, conn, statements...)
 	if err != nil {
 		return "", err
 	}

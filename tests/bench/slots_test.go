@@ -72,6 +72,9 @@ func BenchmarkSlotsFromGo(b *testing.B) {
 		compare("Go, 256 goroutines, limit 4, "+c.name+", against PgBouncer", "a second", 5,
 			transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, pool, opts) }), peer)
 	}
+	unlined := h.Pool(b, role.DSN, 10, unprepared)
+	compare("Go, 256 goroutines, limit 4, no Line, against PgBouncer", "a second", 3,
+		transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, unlined, pgslots.Options{}) }), peer)
 	compare("Go, 256 goroutines, a pool of 4 and no pgslots, against PgBouncer", "a second", 5,
 		transactions(b, 256, h.Pool(b, role.DSN, 4, unprepared).Begin), peer)
 }

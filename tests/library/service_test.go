@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -155,6 +156,51 @@ func TestATurnPassesASlotOnWithinItsKeyAndItsTime(t *testing.T) {
 		goroutines.Wait()
 		db.AwaitNoLocks()
 	}
+}
+
+func TestEachTransactionOfATurnIsItsOwn(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec("CREATE TABLE once (n integer UNIQUE DEFERRABLE INITIALLY DEFERRED); GRANT ALL ON once TO PUBLIC")
+	role := db.LimitedRole(1)
+	pool, line := h.Pool(t, role.DSN, 2), pgslots.NewLineWith(pgslots.LineConfig{Turn: time.Hour})
+	first, err := pgslots.Begin(t.Context(), pool, pgslots.Options{Line: line})
+	h.Check(t, err)
+	steps := []struct {
+		level      pgx.TxIsoLevel
+		sql, wants string
+	}{
+		{"", "", "read committed off 0 "}, // This one stays at the front, and so comes last.
+		{"", "SET TRANSACTION READ ONLY", "read committed off 0 "},
+		{"", "INSERT INTO once VALUES (1)", "read committed off 0 "},
+		{pgx.Serializable, "INSERT INTO once VALUES (1)", "serializable off 1 23505"},
+		{pgx.Serializable, "INSERT INTO once VALUES (2)", "serializable off 1 "},
+		{"", "DELETE FROM once; SELECT 1 / 0", "read committed off 2 rolled back"},
+		{"", "DELETE FROM once", "read committed off 2 "},
+	}
+	var results []<-chan string
+	for i, step := range steps {
+		opts := at(step.level)
+		opts.Line = line
+		results = append(results, h.Go(func() (saw string) {
+			err := pgslots.BeginFunc(t.Context(), pool, opts, func(tx pgx.Tx) error {
+				err := tx.QueryRow(t.Context(), `SELECT concat_ws(' ', current_setting('transaction_isolation'),
+					current_setting('transaction_read_only'), (SELECT count(*) FROM once), '')`).Scan(&saw)
+				_, _ = tx.Exec(t.Context(), step.sql)
+				return err
+			})
+			if errors.Is(err, pgx.ErrTxCommitRollback) {
+				return saw + "rolled back"
+			}
+			return saw + pgcall.SQLState(err)
+		}))
+		h.Await(t, "the Line's length", i+1, line.Len)
+	}
+	h.Check(t, first.Commit(t.Context()))
+	for i, step := range steps {
+		h.Equal(t, fmt.Sprint("transaction ", i), h.Receive(t, "its end", results[i]), step.wants)
+	}
+	db.AwaitNoLocks()
 }
 
 func TestTurnsKeepTheLimitWhenGoroutinesGiveUp(t *testing.T) {
