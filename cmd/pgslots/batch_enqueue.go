@@ -15,6 +15,7 @@ import (
 
 	"github.com/dustin/go-humanize/english"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype/zeronull"
 	"github.com/urfave/cli/v3"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -37,6 +38,7 @@ func batchEnqueueCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.Int32Flag{Name: "priority", Usage: "the messages' priority, a `number`; higher is more urgent"},
 			&cli.StringFlag{Name: "not-before", Usage: "keep them back until this `time`, such as 2030-01-31T09:00:00Z, or for a duration such as 10min"},
+			&cli.StringFlag{Name: "expires-at", Usage: "make dead letters of those that have not gone out by this `time`, or within a duration"},
 			&cli.StringFlag{Name: "dedup-key", Usage: "enqueue none of them if this `key` was used within the destination's window"},
 		},
 		Action: connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
@@ -49,7 +51,10 @@ func batchEnqueueCommand() *cli.Command {
 				return fmt.Errorf("destination %q does not exist; create it with \"pgslots batch set\"", argument(cmd, 0))
 			}
 			opts := batch.SendOptions{Priority: int(cmd.Int32("priority")), DedupKey: cmd.String("dedup-key")}
-			if opts.NotBefore, err = notBefore(ctx, cmd, conn); err != nil {
+			if opts.NotBefore, err = timeFlag(ctx, cmd, conn, "not-before"); err != nil {
+				return usagef(cmd, "%w", err)
+			}
+			if opts.ExpiresAt, err = timeFlag(ctx, cmd, conn, "expires-at"); err != nil {
 				return usagef(cmd, "%w", err)
 			}
 			if cmd.IsSet("dedup-key") && opts.DedupKey == "" {
@@ -74,10 +79,10 @@ func batchEnqueueCommand() *cli.Command {
 
 var errDuplicate = errors.New("the key has been used")
 
-// notBefore reads a time with its zone, or a duration, which it counts by the server's clock.
-func notBefore(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (moment time.Time, err error) {
-	text := cmd.String("not-before")
-	if !cmd.IsSet("not-before") {
+// timeFlag reads a time with its zone, or a duration, which it counts by the server's clock.
+func timeFlag(ctx context.Context, cmd *cli.Command, conn *pgx.Conn, name string) (moment time.Time, err error) {
+	text := cmd.String(name)
+	if !cmd.IsSet(name) {
 		return moment, nil
 	}
 	for _, layout := range []string{time.RFC3339, "2006-01-02 15:04:05Z07:00", "2006-01-02 15:04:05Z07"} {
@@ -86,9 +91,9 @@ func notBefore(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (moment ti
 		}
 	}
 	// An interval could also be written 09:00, which is more likely meant as a time of day.
-	delay, err := quantity.Duration(ctx, conn, "--not-before", text)
+	delay, err := quantity.Duration(ctx, conn, "--"+name, text)
 	if err != nil || delay < 0 || strings.ContainsAny(text, ":-") {
-		return moment, errors.New("--not-before must be a time with its zone, such as 2030-01-31T09:00:00Z, or a duration such as 10min")
+		return moment, fmt.Errorf("--%s must be a time with its zone, such as 2030-01-31T09:00:00Z, or a duration such as 10min", name)
 	}
 	var now int64
 	err = conn.QueryRow(ctx, "SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint").Scan(&now)
@@ -106,10 +111,11 @@ func sendAll(ctx context.Context, tx pgx.Tx, destination string, payloads []stri
 		}
 		payloads = payloads[1:]
 	}
-	if opts.NotBefore.IsZero() {
+	if opts.NotBefore.IsZero() && opts.ExpiresAt.IsZero() {
 		return batch.EnqueueMany(ctx, tx, destination, payloads, opts.Priority)
 	}
-	_, err := tx.Exec(ctx, "SELECT count(pgslots.batch_send($1, payload, $3, $4)) FROM unnest($2::text[]) payload", destination, payloads, opts.Priority, opts.NotBefore)
+	_, err := tx.Exec(ctx, "SELECT count(pgslots.batch_send($1, payload, $3, $4, NULL, $5)) FROM unnest($2::text[]) payload",
+		destination, payloads, opts.Priority, zeronull.Timestamptz(opts.NotBefore), zeronull.Timestamptz(opts.ExpiresAt))
 	return err
 }
 

@@ -37,8 +37,8 @@ type event struct {
 	State string `json:"state"`
 }
 
-// changeOrder writes the order and its event in one transaction, so that neither exists without the other. The key makes
-// it safe to repeat a request whose answer was lost.
+// changeOrder writes the order and its event in one transaction, so that neither exists without the other. Only a
+// change sends an event, so it is safe to repeat a request whose answer was lost.
 func changeOrder(ctx context.Context, pool *pgxpool.Pool, customer string, e event) error {
 	payload, err := json.Marshal(e)
 	if err != nil {
@@ -46,18 +46,19 @@ func changeOrder(ctx context.Context, pool *pgxpool.Pool, customer string, e eve
 	}
 	return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
 		// The row's lock comes first, and puts the events of one order in the order of its changes.
-		if _, err := tx.Exec(ctx, "INSERT INTO outbox_orders VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET state = $3", e.Order, customer, e.State); err != nil {
+		changed, err := tx.Exec(ctx, "INSERT INTO outbox_orders AS o VALUES ($1, $2, $3) ON CONFLICT (id) DO UPDATE SET state = $3 WHERE o.state <> $3",
+			e.Order, customer, e.State)
+		if err != nil {
 			return err
-		}
-		sent, err := batch.Send(ctx, tx, "hook."+customer, string(payload), batch.SendOptions{DedupKey: fmt.Sprint(e.Order, "/", e.State)})
-		if sent.Duplicate {
+		} else if changed.RowsAffected() == 0 {
 			return errRepeated
 		}
+		_, err = batch.Enqueue(ctx, tx, "hook."+customer, string(payload), 0)
 		return err
 	})
 }
 
-var errRepeated = errors.New("that change has been made already")
+var errRepeated = errors.New("the order is in that state already")
 
 // deliver posts every customer's events until ctx ends, also for those who subscribe later.
 func deliver(ctx context.Context, pool *pgxpool.Pool) error {

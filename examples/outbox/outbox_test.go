@@ -59,21 +59,21 @@ func TestAFlakyWebhookGetsEachEventOnceAndInOrderBesideOneThatHangs(t *testing.T
 	h.Check(t, command("subscribe", "slow", hungHook.URL))
 	h.Check(t, command("subscribe", "acme", flakyHook.URL))
 	var want []string
-	for order := 1; order <= 4; order++ {
+	for order := 1; order <= 3; order++ {
 		h.Check(t, command("order", "slow", fmt.Sprint(-order), "created"))
-		for _, state := range []string{"created", "invalid", "updated", "deleted"} {
+		for _, state := range []string{"created", "invalid", "paid", "refunded", "paid"} {
 			if h.Check(t, command("order", "acme", fmt.Sprint(order), state)); state != "invalid" {
 				want = append(want, fmt.Sprint(order, state))
 			}
 		}
 	}
-	h.ErrorIs(t, command("order", "acme", "1", "created"), errRepeated)
+	h.ErrorIs(t, command("order", "acme", "1", "paid"), errRepeated)
 
-	h.AwaitValue(db.Admin, "0 4", "SELECT backlog + leased || ' ' || dead_letters FROM pgslots.batch_status WHERE destination = 'hook.acme'")
+	h.AwaitValue(db.Admin, "0 3", "SELECT backlog + leased || ' ' || dead_letters FROM pgslots.batch_status WHERE destination = 'hook.acme'")
 	flaky.mu.Lock()
 	defer flaky.mu.Unlock()
 	h.Equal(t, "events", strings.Join(flaky.taken, " "), strings.Join(want, " "))
-	h.Expect(db.Admin, "deleted", "SELECT state FROM outbox_orders WHERE id = 1")
+	h.Expect(db.Admin, "paid", "SELECT state FROM outbox_orders WHERE id = 1")
 }
 
 func TestTheHandlerNeedsNoDatabase(t *testing.T) {

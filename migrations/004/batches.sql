@@ -5,6 +5,18 @@ ALTER TABLE pgslots._batch_destination ADD retry_for interval NOT NULL DEFAULT '
 -- When the message first failed through no known fault of its own.
 ALTER TABLE pgslots._batch_retry ADD failing_since timestamptz;
 
+-- Nothing goes out before this, since the sink asked for time.
+ALTER TABLE pgslots._batch_destination ADD throttled_until timestamptz;
+
+-- A message that expires is never in a segment, whose rows would all pay for the column.
+{{- range list "retry" "delayed" "dead" }}
+ALTER TABLE pgslots._batch_{{ . }} ADD expires_at timestamptz;
+{{- end }}
+CREATE INDEX _batch_retry_expiry ON pgslots._batch_retry (destination_id, expires_at) WHERE batch_id IS NULL AND expires_at IS NOT NULL;
+
+-- Counts urgent enqueues, and so names the channel that wakes workers.
+CREATE SEQUENCE pgslots._batch_rings;
+
 -- No value has these types. USAGE on one marks a role as limited to its rows of _batch_grant, and goes wherever the role's
 -- EXECUTE does, even where the rows do not. They are types because no GRANT ON ALL reaches those.
 {{- range list "produce" "consume" "manage" }}
@@ -14,7 +26,7 @@ CREATE TYPE pgslots._batch_limited_{{ . }} AS ENUM ();
 DO $$
 DECLARE
     reshaped  regprocedure[] := ARRAY(SELECT p.oid::regprocedure FROM pg_proc p WHERE p.pronamespace = 'pgslots'::regnamespace
-                                        AND p.proname IN ('batch_set_destination', 'batch_replay', 'batch_discard'));
+                                        AND p.proname IN ('batch_set_destination', 'batch_send', 'batch_replay', 'batch_discard'));
     statement text;
 BEGIN
     -- install/grants.sql repeats these for the functions that take their places.

@@ -1,6 +1,7 @@
 package batch
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -10,6 +11,8 @@ import (
 
 	"github.com/pgslots/pgslots/internal/pgcall"
 )
+
+const callTimeout = 30 * time.Second
 
 // consumer makes one worker's calls to the queue.
 type consumer struct {
@@ -24,46 +27,50 @@ type consumer struct {
 
 // call outlasts its context, whose end would close the connection of all workers. Its own bound makes a silent network
 // end in a reconnection.
-func (c *consumer) call(ctx context.Context, statements ...statement) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), max(c.lease, 30*time.Second))
+func (c *consumer) call(ctx context.Context, s statement) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), max(c.lease, callTimeout))
 	defer cancel()
-	return c.link.call(ctx, c.busy, statements...)
+	return c.link.call(ctx, c.busy, s)
 }
 
 const (
 	ackSQL   = "SELECT pgslots.batch_ack($1)"
-	claimSQL = `
-		SELECT batch_id, destination, reason,
-		       CASE WHEN ordinality = 1 THEN (SELECT d.ordered FROM pgslots.batch_destinations d WHERE d.destination = c.destination) END,
-		       message_id, payload, attempt, priority, (date_part('epoch', enqueued_at) * 1e6)::bigint
-		FROM pgslots.batch_claim($1, $2::text::interval, $3, nullif($4::bigint, 0), nullif($5::integer, 0)) WITH ORDINALITY c`
+	claimSQL = `CALL pgslots._batch_next($1::bigint, $2::text, $3::text::interval, $4::text[], $5::bigint, nullif($6::integer, 0),
+		NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)`
+	// mostBytes keeps a batch well within the gigabyte that a row can have.
+	mostBytes = 256 << 20
 )
 
 // claim returns a batch with no messages if there is none. A zero maxBytes or maxCount leaves that to the rules.
 func (c *consumer) claim(ctx context.Context, destinations []string, maxBytes int64, maxCount int) (b Batch, err error) {
-	claim := newStatement(claimSQL, c.name, pgcall.Interval(&c.lease), destinations, maxBytes, maxCount)
-	claim.read = b.read
-	if c.finished == 0 {
-		err = c.call(ctx, claim)
-	} else if err = c.call(ctx, newStatement(ackSQL, c.finished), claim); err == nil {
+	claim := newStatement(claimSQL, c.finished, c.name, pgcall.Interval(&c.lease), destinations, min(cmp.Or(maxBytes, mostBytes), mostBytes), maxCount)
+	asked := time.Now()
+	claim.commits, claim.read = true, func(rows pgx.Rows) error { return b.read(rows, asked) }
+	if err = c.call(ctx, claim); err == nil {
 		c.finished = 0
 	}
 	return b, err
 }
 
-func (b *Batch) read(rows pgx.Rows) error {
-	var m Message
-	var enqueued int64
-	var ordered *bool
-	targets := []any{&b.ID, &b.Destination, &b.Reason, &ordered, &m.ID, &m.Payload, &m.Attempt, &m.Priority, &enqueued}
-	_, err := pgx.ForEachRow(rows, targets, func() error {
-		clear(targets[:4]) // They describe the batch, and need reading once.
-		m.EnqueuedAt = time.UnixMicro(enqueued)
-		b.Messages = append(b.Messages, m)
-		return nil
-	})
-	b.Ordered = ordered != nil && *ordered
-	return err
+func (b *Batch) read(rows pgx.Rows, asked time.Time) error {
+	if !rows.Next() || rows.RawValues()[0] == nil {
+		return rows.Err()
+	}
+	var lifetimes map[int64]int64
+	var ids, enqueued []int64
+	var payloads []string
+	var attempts, priorities []int32
+	if err := rows.Scan(&b.ID, &b.Destination, &b.Reason, &b.Ordered, &lifetimes, &ids, &payloads, &attempts, &priorities, &enqueued); err != nil {
+		return err
+	}
+	b.Messages = make([]Message, len(ids))
+	for i, id := range ids {
+		b.Messages[i] = Message{ID: id, Payload: payloads[i], Attempt: int(attempts[i]), Priority: int(priorities[i]), EnqueuedAt: time.UnixMicro(enqueued[i])}
+		if microseconds, expires := lifetimes[id]; expires {
+			b.Messages[i].ExpiresAt = asked.Add(time.Duration(microseconds) * time.Microsecond)
+		}
+	}
+	return nil
 }
 
 // acknowledge settles the finished batch by itself, when no claim has.
@@ -85,6 +92,11 @@ func settlement(b Batch, results []Result, blamed map[int64]bool) statement {
 	if !slices.ContainsFunc(results, func(r Result) bool { return r.Outcome != OutcomeDone }) {
 		return newStatement(ackSQL, b.ID)
 	}
+	return settlementOf(b, results, blamed, false)
+}
+
+// settlementOf leaves the batch's other messages leased if it is partial.
+func settlementOf(b Batch, results []Result, blamed map[int64]bool, partial bool) statement {
 	ids := make([]int64, len(results))
 	outcomes, causes, delays := make([]string, len(results)), make([]string, len(results)), make([]string, len(results))
 	for i, r := range results {
@@ -96,16 +108,18 @@ func settlement(b Batch, results []Result, blamed map[int64]bool) statement {
 			continue
 		}
 		causes[i] = errorText(r.Err)
-		switch fault := judge(r.Err).fault; {
-		case fault == sinkFault:
+		switch v := judge(r.Err); {
+		case v.throttled:
+			outcomes[i] = "throttled"
+		case v.fault == sinkFault:
 			outcomes[i] = "unavailable"
-		case fault == unknownFault && !blamed[r.MessageID]:
+		case v.fault == unknownFault && !blamed[r.MessageID]:
 			outcomes[i] = "unknown"
 		}
 	}
 	// An array's text has no way to say NULL under array_nulls = off.
-	return newStatement("SELECT pgslots.batch_settle($1, $2, $3, array_replace($4::text[], '', NULL), array_replace($5::text[], '', NULL)::interval[])",
-		b.ID, ids, outcomes, causes, delays)
+	return newStatement("SELECT pgslots._batch_settle($1, $2, $3, array_replace($4::text[], '', NULL), array_replace($5::text[], '', NULL)::interval[], $6)",
+		b.ID, ids, outcomes, causes, delays, partial)
 }
 
 func (c *consumer) fail(ctx context.Context, b Batch, cause error, messageIDs []int64) error {
@@ -130,7 +144,7 @@ func errorText(err error) string {
 }
 
 func ask[T any](ctx context.Context, c *consumer, sql string) (value T, err error) {
-	err = c.call(ctx, statement{sql, []any{c.destinations}, func(rows pgx.Rows) (err error) {
+	err = c.call(ctx, statement{sql: sql, args: []any{c.destinations}, read: func(rows pgx.Rows) (err error) {
 		value, err = pgx.CollectExactlyOneRow(rows, pgx.RowTo[T])
 		return err
 	}})

@@ -19,6 +19,8 @@ type Batch struct {
 	Ordered bool
 	// Stopping is closed when Work has been asked to stop. A slow handler can then return the [Results] that it has.
 	Stopping <-chan struct{} `json:"-"`
+
+	progress *progress
 }
 
 func (b Batch) ids() []int64 {
@@ -46,6 +48,8 @@ type Message struct {
 	Attempt    int
 	Priority   int
 	EnqueuedAt time.Time
+	// ExpiresAt is by this host's clock, and zero for a message that never expires.
+	ExpiresAt time.Time
 }
 
 // Reason is the rule that released a batch.
@@ -58,6 +62,7 @@ const (
 	ReasonAge      Reason = "age"
 	ReasonPriority Reason = "priority"
 	ReasonRetry    Reason = "retry"
+	ReasonExpiry   Reason = "expiry"
 )
 
 // Handler is a destination's sink. Its context ends when Config.HandlerTimeout passes or the batch is lost, and not when Work is
@@ -75,23 +80,31 @@ func ExactlyOnce(fn func(context.Context, pgx.Tx, Batch) error) Handler { return
 func AtLeastOnce(fn func(context.Context, Batch) error) Handler { return Handler{outside: fn} }
 
 // PerMessage is an at-least-once handler that runs fn for each message in turn, and takes its error as that message's
-// result: see [Results]. It hands the rest of the batch back at a stop, when the sink is unavailable, and in an ordered
-// destination when a message is to be retried.
+// result: see [Results]. Results are recorded twice a second. It skips a message that has expired meanwhile. It hands the
+// rest of the batch back at a stop, when the sink fails or asks for time, and in an ordered destination when a message is
+// to be retried.
 func PerMessage(fn func(context.Context, Batch, Message) error) Handler {
 	return AtLeastOnce(func(ctx context.Context, b Batch) error {
 		results := resultsByID{}
 		for _, m := range b.Messages {
-			if b.isStopping() || ctx.Err() != nil && len(results) > 0 {
+			if b.isStopping() || b.progress.isCut() || ctx.Err() != nil && len(results) > 0 {
 				break
 			}
-			err := guarded(func() error { return fn(ctx, b, m) })
+			err := errExpired
+			if m.ExpiresAt.IsZero() || time.Now().Before(m.ExpiresAt) {
+				err = guarded(func() error { return fn(ctx, b, m) })
+			}
 			if err != nil && ctx.Err() != nil && len(results) > 0 {
 				break // The earlier messages used up its time.
 			}
-			if results[m.ID] = err; err == nil {
+			// A failure that may come from a lost slot is judged when the batch ends.
+			if results[m.ID] = err; err == nil || ctx.Err() == nil {
+				b.progress.add(m.ID, err)
+			}
+			if err == nil {
 				continue
 			}
-			if v := judge(err); v.fault == sinkFault || b.Ordered && v.outcome != OutcomeDead {
+			if v := judge(err); v.fault == sinkFault || v.throttled || b.Ordered && v.outcome != OutcomeDead {
 				break
 			}
 		}
@@ -102,6 +115,7 @@ func PerMessage(fn func(context.Context, Batch, Message) error) Handler {
 // Call runs the handler as a worker would, with no database, and returns a result for each message. It is for unit tests.
 // Only an ExactlyOnce handler is given tx.
 func (h Handler) Call(ctx context.Context, tx pgx.Tx, b Batch) []Result {
+	b.progress = nil // The caller may overrule these results.
 	return resultsOf(b, h.call(ctx, tx, b))
 }
 

@@ -29,6 +29,10 @@ type link struct {
 	connected atomic.Bool
 	// started is set once a claim has worked.
 	started atomic.Bool
+
+	// nextChannel is the last of those listened on, as of tuned. Both belong to whoever has the connection.
+	nextChannel string
+	tuned       time.Time
 }
 
 func newLink(pool *pgxpool.Pool, consumers, destinations []string) *link {
@@ -80,7 +84,7 @@ func (l *link) put(conn *pgx.Conn) {
 	}
 	over, cancel := context.WithCancel(context.Background())
 	cancel()
-	for isNotified(over, conn) {
+	for l.isNotified(over, conn) {
 		l.wake()
 	}
 	l.free <- conn
@@ -96,7 +100,7 @@ func (l *link) register(ctx context.Context) (*pgx.Conn, error) {
 	if direct {
 		err = atReadCommitted(ctx, conn, newStatement("SELECT pgslots.batch_register(name, $2) FROM unnest($1::text[]) name", l.consumers, l.destinations))
 		if err == nil {
-			_, err = conn.Exec(ctx, "LISTEN pgslots_batch")
+			err = l.tune(ctx, conn)
 		}
 	}
 	if err != nil {
@@ -120,14 +124,14 @@ func (l *link) whenLost() <-chan struct{} {
 
 // call runs statements on the connection or, rather than wait for another worker's commit, on a spare one of the pool.
 // Only a busy worker makes the pool grow.
-func (l *link) call(ctx context.Context, busy bool, statements ...statement) error {
+func (l *link) call(ctx context.Context, busy bool, s statement) error {
 	if len(l.free) == 0 && l.connected.Load() {
 		select {
 		case l.wanted <- struct{}{}:
 		default:
 			if spare := l.spare(ctx, busy); spare != nil {
 				defer spare.Release()
-				return atReadCommitted(ctx, spare.Conn(), statements...)
+				return atReadCommitted(ctx, spare.Conn(), s)
 			}
 		}
 	}
@@ -136,7 +140,7 @@ func (l *link) call(ctx context.Context, busy bool, statements ...statement) err
 		return err
 	}
 	defer l.put(conn)
-	return atReadCommitted(ctx, conn, statements...)
+	return atReadCommitted(ctx, conn, s)
 }
 
 func (l *link) spare(ctx context.Context, mayGrow bool) *pgxpool.Conn {
@@ -155,20 +159,24 @@ type statement struct {
 	args []any
 	// read is nil where the result does not matter.
 	read func(pgx.Rows) error
+	// commits says that it is a procedure, which makes its own transactions.
+	commits bool
 }
 
 func newStatement(sql string, args ...any) statement { return statement{sql: sql, args: args} }
 
 // atReadCommitted runs one transaction at that level, whatever the role's default, in one round trip.
-func atReadCommitted(ctx context.Context, conn *pgx.Conn, statements ...statement) error {
+func atReadCommitted(ctx context.Context, conn *pgx.Conn, s statement) error {
 	var batch pgx.Batch
-	batch.Queue(admit.BeginPlain)
-	for _, s := range statements {
-		if query := batch.Queue(s.sql, s.args...); s.read != nil {
-			query.Query(s.read)
-		}
+	if !s.commits {
+		batch.Queue(admit.BeginPlain)
 	}
-	batch.Queue("COMMIT")
+	if query := batch.Queue(s.sql, s.args...); s.read != nil {
+		query.Query(s.read)
+	}
+	if !s.commits {
+		batch.Queue("COMMIT")
+	}
 	err := conn.SendBatch(ctx, &batch).Close()
 	if err != nil && conn.PgConn().TxStatus() == 'E' {
 		_, _ = conn.Exec(ctx, "ROLLBACK") // If this fails, so does the next call, and the link reconnects.
@@ -214,6 +222,12 @@ func (l *link) awaitWork(ctx context.Context, interval time.Duration) {
 
 // listen reports whether it ended for a sign of work, and not for lack of time or because the connection is wanted.
 func (l *link) listen(ctx context.Context, conn *pgx.Conn) bool {
+	// Enqueues that roll back move the channel on without a notification.
+	if before := l.nextChannel; l.lost.Load() != nil && time.Since(l.tuned) > time.Second {
+		if l.tune(ctx, conn) != nil || l.nextChannel != before {
+			return true
+		}
+	}
 	ctx, stop := context.WithCancel(ctx)
 	woken := make(chan bool, 1)
 	go func() {
@@ -227,13 +241,24 @@ func (l *link) listen(ctx context.Context, conn *pgx.Conn) bool {
 		}
 		woken <- false
 	}()
-	notified := isNotified(ctx, conn)
+	notified := l.isNotified(ctx, conn)
 	stop()
 	return <-woken || notified
 }
 
-func isNotified(ctx context.Context, conn *pgx.Conn) bool {
+// tune follows the channel of urgent messages, which keeps moving so that a stopped worker's socket never fills.
+func (l *link) tune(ctx context.Context, conn *pgx.Conn) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
+	defer cancel()
+	l.tuned = time.Now()
+	return errorsBySQLState.Classify(conn.QueryRow(ctx, "SELECT pgslots._batch_listen()").Scan(&l.nextChannel))
+}
+
+func (l *link) isNotified(ctx context.Context, conn *pgx.Conn) bool {
 	notification, _ := conn.WaitForNotification(ctx) // A broken connection is closed, and put notices that.
+	if notification != nil && notification.Channel == l.nextChannel {
+		l.tuned = time.Time{}
+	}
 	return notification != nil
 }
 

@@ -28,12 +28,12 @@ type Result struct {
 	MessageID int64
 	Outcome   Outcome
 	Err       error
-	// Delay is the time given to RetryAfter. Zero leaves it to the destination's RetryDelay.
+	// Delay is the time given to RetryAfter or Postpone. Zero leaves it to the destination's RetryDelay.
 	Delay time.Duration
 }
 
 // Results is what a handler returns to give each message, by its ID, a result of its own: nil for done, [Dead],
-// [Reject], [RetryAfter], [Unavailable] or any other error. A message that is left out is delivered again at no cost.
+// [Reject], [RetryAfter], [Postpone], [Unavailable] or any other error. A message that is left out is delivered again at no cost.
 // An [ExactlyOnce] handler's transaction commits with the results.
 func Results(byID map[int64]error) error {
 	results := resultsByID{}
@@ -44,6 +44,11 @@ func Results(byID map[int64]error) error {
 }
 
 type resultsByID map[int64]error
+
+func (r resultsByID) has(id int64) bool {
+	_, ok := r[id]
+	return ok
+}
 
 func (r resultsByID) failed() []int64 {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(r)), func(id int64) bool { return r[id] == nil })
@@ -89,7 +94,7 @@ func checkResults(b Batch, err error) error {
 	}
 	known := 0
 	for _, m := range b.Messages {
-		if _, ok := byID[m.ID]; ok {
+		if byID.has(m.ID) {
 			known++
 		}
 	}

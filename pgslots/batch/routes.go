@@ -41,13 +41,13 @@ func (r routes) handler(destination string) Handler {
 	return r.handlers[r.patterns[slices.IndexFunc(r.patterns, func(p pattern) bool { return p.MatchString(destination) })].key]
 }
 
-// without is what to claim from while some destinations are left alone, or nil if that is nothing.
-func (r routes) without(keys, resting []string) []string {
+// without is what to claim from while some destinations are left alone. A claim from nothing still shows its worker to be alive.
+func without(keys, resting []string) []string {
 	if len(resting) == 0 {
 		return keys
 	}
 	left := slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return slices.Contains(resting, key) })
-	if slices.ContainsFunc(left, isPattern) {
+	if len(left) == 0 || slices.ContainsFunc(left, isPattern) {
 		for _, destination := range resting {
 			left = append(left, "!"+destination)
 		}

@@ -15,6 +15,8 @@ type SendOptions struct {
 	Priority int
 	// NotBefore keeps the message back until then, by the server's clock.
 	NotBefore time.Time
+	// ExpiresAt makes the message a dead letter if it has not gone out by then, by the server's clock.
+	ExpiresAt time.Time
 	// DedupKey drops the message if another was sent to the destination with this key, within its DedupWindow.
 	DedupKey string
 }
@@ -25,19 +27,23 @@ type Sent struct {
 	Duplicate bool
 }
 
-const sendSQL = "SELECT coalesce(pgslots.batch_send($1, $2, $3, $4, nullif($5, '')), 0)"
-
-func (o SendOptions) arguments(destination, payload string) []any {
+func (o SendOptions) call(destination, payload string) (sql string, args []any) {
 	var notBefore *time.Time
 	if !o.NotBefore.IsZero() {
 		notBefore = new(o.NotBefore.Add(time.Microsecond - 1).Truncate(time.Microsecond))
 	}
-	return []any{destination, payload, o.Priority, notBefore, o.DedupKey}
+	args = []any{destination, payload, o.Priority, notBefore, o.DedupKey}
+	// Programs are deployed before the schema is migrated.
+	if o.ExpiresAt.IsZero() {
+		return "SELECT coalesce(pgslots.batch_send($1, $2, $3, $4, nullif($5, '')), 0)", args
+	}
+	return "SELECT coalesce(pgslots.batch_send($1, $2, $3, $4, nullif($5, ''), $6), 0)", append(args, o.ExpiresAt.Truncate(time.Microsecond))
 }
 
 // Send is Enqueue with options. Given a transaction, the message is delivered, and its key used, if and when that commits.
 func Send(ctx context.Context, db pgslots.Querier, destination, payload string, opts SendOptions) (Sent, error) {
-	id, err := enqueue(ctx, db, sendSQL, opts.arguments(destination, payload)...)
+	call, args := opts.call(destination, payload)
+	id, err := enqueue(ctx, db, call, args...)
 	return Sent{ID: id, Duplicate: id == 0 && err == nil}, err
 }
 
@@ -48,7 +54,8 @@ type SQLQuerier interface {
 
 // SendSQL is Send for database/sql, with any PostgreSQL driver, and for GORM.
 func SendSQL(ctx context.Context, db SQLQuerier, destination, payload string, opts SendOptions) (Sent, error) {
-	rows, err := db.QueryContext(ctx, sendSQL, opts.arguments(destination, payload)...)
+	call, args := opts.call(destination, payload)
+	rows, err := db.QueryContext(ctx, call, args...)
 	if err != nil {
 		return Sent{}, errorsBySQLState.Classify(err)
 	}

@@ -3,10 +3,12 @@ package batch
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/pgslots/pgslots/internal/admit"
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/pgslots"
 )
@@ -22,7 +24,7 @@ func (w *worker) handleWithHeartbeats(stopping context.Context, b Batch) (settle
 	go func() {
 		defer close(beating)
 		defer cancel()
-		for ticks := time.Tick(w.Lease / 3); leaseErr == nil; {
+		for ticks, records := time.Tick(w.Lease/3), time.Tick(recordEvery); leaseErr == nil; {
 			select {
 			case <-ctx.Done():
 				return
@@ -30,6 +32,8 @@ func (w *worker) handleWithHeartbeats(stopping context.Context, b Batch) (settle
 				leaseErr = errLinkLost
 			case <-ticks:
 				leaseErr = w.consumer.heartbeat(ctx, b)
+			case <-records:
+				leaseErr = w.recordProgress(ctx, b)
 			}
 		}
 	}()
@@ -73,13 +77,17 @@ func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc
 		} else if handlerErr != nil {
 			return handlerErr
 		}
-		if _, err := tx.Exec(ctx, settle.sql, settle.args...); err != nil {
+		// Together, since between the two the lease's row is locked and nobody could take the batch over. The chained
+		// transaction is empty, and is there for tx to end.
+		var end pgx.Batch
+		end.Queue(settle.sql, settle.args...)
+		end.Queue("COMMIT AND CHAIN")
+		end.Queue(fmt.Sprintf("SET LOCAL idle_in_transaction_session_timeout = %d", max(w.Lease, time.Second).Milliseconds()))
+		if err := tx.SendBatch(ctx, &end).Close(); err != nil {
 			return errorsBySQLState.Classify(err)
 		}
-		if err := tx.Commit(ctx); err != nil {
-			return err
-		}
 		settled = true
+		_ = tx.Commit(ctx)
 		return handlerErr
 	})
 	return settled, err
@@ -123,11 +131,18 @@ func (w *worker) begin(ctx, stopping context.Context) (pgx.Tx, error) {
 	defer cancel()
 	defer context.AfterFunc(stopping, cancel)()
 	// A heartbeat updates the row that the acknowledgement deletes, which a stricter level would call a conflict.
-	modes := pgx.TxOptions{IsoLevel: pgx.ReadCommitted}
+	bound := fmt.Sprintf("SELECT pgslots._batch_bound_silence('%d ms')", w.Lease.Milliseconds())
 	if w.Slots == nil {
-		return w.consumer.pool.BeginTx(ctx, modes)
+		return w.consumer.pool.BeginTx(ctx, pgx.TxOptions{BeginQuery: admit.BeginPlain + "; " + bound})
 	}
 	opts := *w.Slots
-	opts.TxOptions = modes
-	return pgslots.Begin(ctx, w.consumer.pool, opts)
+	opts.TxOptions = pgx.TxOptions{IsoLevel: pgx.ReadCommitted}
+	tx, err := pgslots.Begin(ctx, w.consumer.pool, opts)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := tx.Exec(ctx, bound); err != nil {
+		return nil, errors.Join(err, tx.Rollback(ctx))
+	}
+	return tx, nil
 }

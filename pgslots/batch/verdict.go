@@ -32,9 +32,11 @@ type verdict struct {
 	error
 	fault      fault
 	messageIDs []int64
-	// outcome and delay are set by Dead and RetryAfter.
+	// outcome and delay are set by Dead, RetryAfter and Postpone.
 	outcome Outcome
 	delay   time.Duration
+	// throttled says that the delay is for the whole destination.
+	throttled bool
 }
 
 func (v verdict) Unwrap() error { return v.error }
@@ -57,14 +59,20 @@ func Dead(err error) error {
 	return verdict{error: causeOr(err, "the handler gave up on it"), fault: messagesFault, outcome: OutcomeDead}
 }
 
-// RetryAfter is a handler's error for a message that should be tried again after the delay. It spends no attempt, and
-// can be repeated for the destination's RetryFor. A message that keeps failing waits longer and longer, up to five minutes
-// or the delay, whichever is more.
-func RetryAfter(err error, delay time.Duration) error {
+// RetryAfter is a handler's error when the sink asks for time, as with HTTP's 429. No worker starts a batch of the destination
+// until the delay has passed. For the message it is the same as [Postpone].
+func RetryAfter(err error, delay time.Duration) error { return later(err, delay, true) }
+
+// Postpone is a handler's error for one message that should be tried again after the delay, while the others go on. It spends
+// no attempt, and can be repeated for the destination's RetryFor. A message that keeps failing waits longer and longer, up to
+// five minutes or the delay, whichever is more.
+func Postpone(err error, delay time.Duration) error { return later(err, delay, false) }
+
+func later(err error, delay time.Duration, throttled bool) error {
 	const longest = 99 * 365 * 24 * time.Hour
 	return verdict{
 		error: causeOr(err, "the handler asked for a retry"), fault: nobodysFault,
-		outcome: OutcomeRetry, delay: min(max(delay, time.Microsecond), longest),
+		outcome: OutcomeRetry, delay: min(max(delay, time.Microsecond), longest), throttled: throttled,
 	}
 }
 

@@ -26,11 +26,13 @@ type Config struct {
 	// serves destinations that are made later. A name wins over a pattern, and a longer pattern over a shorter. Other
 	// destinations are left to other workers.
 	Handlers map[string]Handler
-	// Workers is how many batches are handled at once. Zero means one.
+	// Workers is how many batches are handled at once. Zero means one. Destinations whose last batch failed together use
+	// at most a quarter of them, or one.
 	Workers int
 	// Name starts each worker's consumer name, which is made unique. Empty means the host's name.
 	Name string
-	// Lease is how long a batch stays with a worker whose heartbeats have stopped. Zero means 30 seconds.
+	// Lease is how long a batch stays with a worker whose heartbeats have stopped, and how long an ExactlyOnce
+	// handler may leave its transaction idle. Zero means 30 seconds.
 	Lease time.Duration
 	// HandlerTimeout bounds the handling of one batch, and so a graceful stop. Zero means 5 minutes.
 	HandlerTimeout time.Duration
@@ -38,7 +40,8 @@ type Config struct {
 	// transaction pooler. Zero means 100 ms.
 	PollInterval time.Duration
 	// ProbeInterval is how long the workers leave a destination alone between probes, once three batches in a row have failed there
-	// with no sign that the messages are at fault. Zero means one second.
+	// with no sign that the messages are at fault. It doubles with each probe that fails, up to 32 times.
+	// Zero means one second.
 	ProbeInterval time.Duration
 	// Budget, if set, is where a worker reserves the largest batch that it could get, before it claims. A smaller budget
 	// makes smaller batches, though a single message always goes.
@@ -71,7 +74,7 @@ func Work(ctx context.Context, pool *pgxpool.Pool, config Config) error {
 		return err
 	}
 	routes := newRoutes(config.Handlers)
-	breakers := &breakers{pause: config.ProbeInterval, log: config.Logger, byDestination: map[string]*breaker{}}
+	breakers := &breakers{firstRest: config.ProbeInterval, room: max(config.Workers/4, 1), log: config.Logger, byDestination: map[string]*breaker{}}
 	workers, running := errgroup.WithContext(ctx)
 	for _, name := range names {
 		w := &worker{Config: config, routes: routes, breakers: breakers, consumer: &consumer{link: link, name: name, lease: config.Lease}}
@@ -87,7 +90,7 @@ func checkStart(ctx context.Context, l *link) error {
 		return err
 	}
 	defer l.put(conn)
-	// A schema with no retry_for would refuse the results of an outage, and take each such batch for a crash.
+	// A schema with no retry_for lacks much else that workers call.
 	if _, err := conn.Exec(ctx, "SELECT retry_for FROM pgslots.batch_destinations LIMIT 0", pgx.QueryExecModeExec); err != nil {
 		return errorsBySQLState.Classify(err)
 	}

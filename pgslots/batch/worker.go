@@ -74,8 +74,9 @@ func (w *worker) workOne(ctx context.Context) (worked bool, err error) {
 	}
 	defer permit.Release()
 	// From here on, a stop waits for the batch.
-	b, err := w.claim(ctx, permit.Bytes())
-	// The last batch is still to acknowledge if the claim failed, perhaps for that very reason, or was not made.
+	b, done, err := w.claim(ctx, permit.Bytes())
+	defer done()
+	// The last batch is still to acknowledge if the claim failed, perhaps for that very reason.
 	if ackErr := w.acknowledge(ctx); ackErr != nil || errors.Is(err, errLost) {
 		return true, ackErr
 	} else if err != nil {
@@ -125,27 +126,39 @@ func (w *worker) reserve(ctx context.Context) (permit *budget.Permit, err error)
 	return w.Budget.Reserve(ctx, min(w.maxBytes, w.Budget.Stats().Capacity))
 }
 
-// claim probes a sink that may be back with a single message, so that a bad one among many cannot make it look down.
-func (w *worker) claim(ctx context.Context, maxBytes int64) (b Batch, err error) {
-	down, toProbe := w.breakers.tripped()
-	if len(toProbe) > 0 {
-		if b, err = w.consumer.claim(ctx, toProbe, maxBytes, 1); err != nil || len(b.Messages) > 0 {
-			return b, err
+// claim returns a batch from the first source that has one. The caller calls done when it has finished with it.
+func (w *worker) claim(ctx context.Context, maxBytes int64) (b Batch, done func(), err error) {
+	for _, s := range w.breakers.sources(w.consumer.destinations) {
+		if done = func() {}; len(s.destinations) == 0 {
+			continue
+		} else if s.failing {
+			if done = w.breakers.enter(s); done == nil {
+				continue
+			}
 		}
+		if b, err = w.consumer.claim(ctx, s.destinations, maxBytes, s.maxCount); err == nil && len(b.Messages) == 0 {
+			done()
+			continue
+		}
+		// It may have failed for another worker while this claim was on its way.
+		if err == nil && !s.failing && w.breakers.isFailing(b.Destination) {
+			if done = w.breakers.enter(s); done == nil {
+				return Batch{}, func() {}, w.consumer.release(ctx, b, nil, 0)
+			}
+		}
+		return b, done, err
 	}
-	if working := w.routes.without(w.consumer.destinations, down); len(working) > 0 {
-		return w.consumer.claim(ctx, working, maxBytes, 0)
-	}
-	return b, nil
+	return b, func() {}, nil
 }
 
 // process handles a batch and settles it. Its errors are the queue's, not the handler's.
 func (w *worker) process(stopping context.Context, b Batch) error {
-	w.began = time.Now()
+	w.began, b.progress = time.Now(), &progress{pending: resultsByID{}, recorded: resultsByID{}}
 	settled, handlerErr, err := w.handleWithHeartbeats(stopping, b)
 	if err != nil && !settled {
 		return err
 	}
+	b, handlerErr = b.progress.unrecorded(b, handlerErr)
 	if skipped, ok := errors.AsType[notRun](handlerErr); ok {
 		if stopping.Err() != nil {
 			return w.consumer.release(stopping, b, nil, 0)

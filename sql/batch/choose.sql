@@ -80,7 +80,7 @@ BEGIN
         SELECT array_agg(t ORDER BY t.priority DESC, head.id) AS tracks, max(t.priority) AS top_priority
         FROM pgslots._batch_tracks(d.id) t, LATERAL (SELECT u.id FROM pgslots._batch_unread(t, 1, NULL) u LIMIT 1) head) new
     LEFT JOIN LATERAL (
-        SELECT r.due_at, r.cohort FROM pgslots._batch_retry r WHERE r.destination_id = d.id AND r.batch_id IS NULL
+        SELECT r.due_at, r.cohort, r.fresh FROM pgslots._batch_retry r WHERE r.destination_id = d.id AND r.batch_id IS NULL
         ORDER BY r.due_at, r.id LIMIT 1) returned ON true
     LEFT JOIN LATERAL (
         SELECT h AS batch FROM pgslots._batch_history h WHERE h.destination_id = d.id
@@ -89,7 +89,8 @@ BEGIN
         SELECT array_agg(n) AS notices, min(n.due_at) AS due_at, bool_or(n.urgent) AS urgent
         FROM pgslots._batch_notice n WHERE n.destination_id = d.id) noticed
     CROSS JOIN LATERAL (
-        SELECT coalesce(new.top_priority >= d.urgent_priority, false) OR d.ordered AND pgslots._batch_line_is_urgent(d) AS urgent) waiting
+        SELECT coalesce(new.top_priority >= d.urgent_priority, false)
+               OR (d.ordered OR returned.fresh IS TRUE) AND pgslots._batch_line_is_urgent(d) AS urgent) waiting
     WHERE d.id = ANY (candidates) AND (new.tracks IS NOT NULL OR returned.due_at IS NOT NULL OR noticed.notices IS NOT NULL)
     -- An urgent notice that is out of date gets its turn too, or it would stay ahead of the true ones.
     ORDER BY CASE WHEN returned.due_at <= 'epoch' THEN returned.due_at END,
@@ -127,6 +128,9 @@ DECLARE
     oldest   timestamptz;
 BEGIN
     IF rules.paused OR look.tracks IS NULL AND look.retry_at IS NULL THEN
+        RETURN look;
+    ELSIF rules.throttled_until > moment THEN
+        look.wake_at := rules.throttled_until;
         RETURN look;
     ELSIF rules.rate > 0 AND pgslots._batch_paid_until(rules, look.previous) > moment THEN
         look.wake_at := pgslots._batch_paid_until(rules, look.previous);
@@ -240,6 +244,9 @@ BEGIN
                     passed := array_append(passed, (look.rules).id);
                 END IF;
                 EXIT;
+            END IF;
+            IF look.reason = 'retry' OR (look.rules).ordered THEN
+                EXIT WHEN pgslots._batch_expire(look.rules) > 0;
             END IF;
             IF cleared > 0 THEN
                 PERFORM pgslots._batch_put_off(unready);

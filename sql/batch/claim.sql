@@ -48,14 +48,16 @@ DECLARE
     bytes    bigint := 0;
     closed   boolean := false;
     returned integer;
+    expiring boolean;
     track    pgslots._batch_cursor;
     front    pgslots._batch_front;
+    swept    boolean := pgslots._batch_unswept_ms() > 1000;
 BEGIN
     lease := coalesce(lease, '30 s');
     PERFORM pgslots._batch_check_isolation(), pgslots._batch_require(lease BETWEEN '1 ms' AND '24 days', 'lease', 'between 1 ms and 24 days'),
             pgslots._batch_require(max_bytes > 0, 'max_bytes', 'at least 1'), pgslots._batch_require(max_count > 0, 'max_count', 'at least 1');
-    IF abs(date_part('epoch', clock_timestamp()) * 1000 - coalesce(pg_sequence_last_value('pgslots._batch_swept_at'), 0)) > 1000 THEN
-        PERFORM pgslots.batch_sweep();
+    IF swept THEN
+        PERFORM pgslots._batch_sweep(false);
     END IF;
     -- Before any snapshot that reads messages: a truncate in between would hide those that were moved.
     LOCK TABLE pgslots._batch_message IN ACCESS SHARE MODE;
@@ -67,7 +69,10 @@ BEGIN
     PERFORM pgslots._batch_admit_delayed();
     look := pgslots._batch_choose_destination(coalesce(destinations, claimant.destinations));
     IF look.reason IS NULL THEN
+        PERFORM pgslots._batch_use_idle_claim(swept, lease);
         RETURN;
+    ELSIF current_setting('pgslots.batch_polled_in', true) = extract(epoch FROM now())::text THEN
+        PERFORM set_config('pgslots.batch_polled_in', '', false);
     END IF;
 
     rules := look.rules;
@@ -78,7 +83,11 @@ BEGIN
     max_count := least(max_count, rules.max_count, CASE WHEN rules.rate > 0 THEN ceil(rules.rate)::integer END);
     max_bytes := least(max_bytes, rules.max_bytes);
     IF reason = 'retry' OR rules.ordered THEN
-        SELECT * INTO messages, bytes, closed FROM pgslots._batch_take_returned(look, batch, max_count, max_bytes);
+        SELECT * INTO messages, bytes, closed, expiring FROM pgslots._batch_take_returned(look, batch, max_count, max_bytes);
+        IF expiring AND reason = 'retry' THEN
+            reason := 'expiry';
+            look.reason := reason;
+        END IF;
         RETURN QUERY SELECT batch, name, reason, r.id, r.payload, r.attempts + 1, r.priority, r.enqueued_at
         FROM pgslots._batch_retry r WHERE r.batch_id = batch ORDER BY CASE WHEN NOT rules.ordered THEN r.due_at END, r.id;
     END IF;

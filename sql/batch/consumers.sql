@@ -23,9 +23,9 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._batch_narrows(accepted text[], registered text[]) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN NOT EXISTS (
-        SELECT FROM (SELECT unnest(accepted) EXCEPT SELECT unnest(registered)) extra (entry), pgslots._batch_selection(registered) s
-        WHERE NOT pgslots._batch_selects(extra.entry, s.names, s.patterns, s.left_out)
-          AND (pgslots._batch_selection(ARRAY[extra.entry])).left_out = '{}');
+        SELECT FROM (SELECT unnest(accepted) EXCEPT SELECT unnest(registered)
+                     EXCEPT SELECT '!' || unnest((pgslots._batch_selection(accepted)).left_out)) extra (entry), pgslots._batch_selection(registered) s
+        WHERE NOT pgslots._batch_selects(extra.entry, s.names, s.patterns, s.left_out));
 END
 $$;
 

@@ -1,5 +1,23 @@
 -- Dead letters.
 
+-- Makes dead letters of the waiting messages whose time has run out, and returns how many. The caller holds the destination's lock.
+CREATE OR REPLACE FUNCTION pgslots._batch_expire(rules pgslots._batch_destination) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    moment  timestamptz := clock_timestamp();
+    expired bigint;
+BEGIN
+    WITH died AS (
+        DELETE FROM pgslots._batch_retry r WHERE r.destination_id = rules.id AND r.batch_id IS NULL AND r.expires_at <= moment RETURNING r.*
+    )
+    INSERT INTO pgslots._batch_dead
+    SELECT m.id, m.destination_id, m.priority, m.enqueued_at, moment, m.attempts, concat_ws(', after: ', 'expired', m.error), m.payload, m.expires_at
+    FROM died m;
+    GET DIAGNOSTICS expired = ROW_COUNT;
+    PERFORM pgslots._batch_add_to_tally(rules, -expired);
+    RETURN expired;
+END
+$$;
+
 -- Each of these returns how many it took. NULL names none, since that is what array_agg() makes of no rows.
 
 CREATE OR REPLACE FUNCTION pgslots._batch_replay(destination text, everything boolean, ids bigint[]) RETURNS bigint LANGUAGE plpgsql AS $$
@@ -11,8 +29,8 @@ BEGIN
         DELETE FROM pgslots._batch_dead m WHERE m.destination_id = rules.id AND (everything OR m.id IN (SELECT unnest(ids))) RETURNING m.*
     )
     -- A cohort of their own, in case they fail again.
-    INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, cohort, fresh, payload)
-    SELECT m.id, rules.id, m.priority, m.enqueued_at, now(), min(m.id) OVER (), rules.ordered, m.payload FROM revived m;
+    INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, cohort, fresh, payload, expires_at)
+    SELECT m.id, rules.id, m.priority, m.enqueued_at, now(), min(m.id) OVER (), rules.ordered, m.payload, m.expires_at FROM revived m;
     GET DIAGNOSTICS replayed = ROW_COUNT;
     PERFORM pgslots._batch_came_back(rules.id, replayed, NULL);
     RETURN replayed;

@@ -84,7 +84,7 @@ BEGIN
         RAISE EXCEPTION 'destination "%" still has messages', name
             USING ERRCODE = '55006', HINT = 'Work or purge its backlog, and replay or discard its dead letters.';
     END IF;
-    UPDATE pgslots._batch_destination d SET dropped = true, paused = false WHERE d.id = target;
+    UPDATE pgslots._batch_destination d SET dropped = true, paused = false, throttled_until = NULL WHERE d.id = target;
     RETURN name;
 END
 $$;

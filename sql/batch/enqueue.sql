@@ -20,7 +20,8 @@ CREATE OR REPLACE FUNCTION pgslots._batch_writable_segment() RETURNS smallint
 LANGUAGE sql VOLATILE RETURN coalesce(pg_sequence_last_value('pgslots._batch_segment'), 0)::smallint;
 
 -- Returns the id of the last message.
-CREATE OR REPLACE FUNCTION pgslots._batch_insert(rules pgslots._batch_destination, payloads text[], new_priority integer, not_before timestamptz)
+CREATE OR REPLACE FUNCTION pgslots._batch_insert(
+    rules pgslots._batch_destination, payloads text[], new_priority integer, not_before timestamptz, expiry timestamptz)
 RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     urgent   boolean := new_priority >= rules.urgent_priority;
@@ -36,12 +37,12 @@ BEGIN
     END IF;
 
     IF not_before > clock_timestamp() THEN
-        INSERT INTO pgslots._batch_delayed (id, not_before, destination_id, priority, payload)
-        SELECT nextval('pgslots._batch_message_id'), _batch_insert.not_before, rules.id, new_priority, p.payload FROM unnest(payloads) p (payload);
+        INSERT INTO pgslots._batch_delayed (id, not_before, destination_id, priority, payload, expires_at)
+        SELECT nextval('pgslots._batch_message_id'), _batch_insert.not_before, rules.id, new_priority, p.payload, expiry FROM unnest(payloads) p (payload);
         RETURN currval('pgslots._batch_message_id');
-    ELSIF rules.ordered THEN
-        INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, fresh, payload)
-        SELECT nextval('pgslots._batch_message_id'), rules.id, new_priority, clock_timestamp(), now(), true, p.payload FROM unnest(payloads) p (payload);
+    ELSIF rules.ordered OR expiry IS NOT NULL THEN
+        INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, fresh, payload, expires_at)
+        SELECT nextval('pgslots._batch_message_id'), rules.id, new_priority, clock_timestamp(), now(), true, p.payload, expiry FROM unnest(payloads) p (payload);
     ELSE
         own_xid := pg_current_xact_id()::text::bigint;
         INSERT INTO pgslots._batch_message (xid, id, enqueued_at, destination_id, priority, era, segment, payload)
@@ -57,6 +58,7 @@ BEGIN
     -- Only then, because transactions that notify commit one at a time.
     IF urgent THEN
         NOTIFY pgslots_batch;
+        PERFORM pg_notify(pgslots._batch_channel(nextval('pgslots._batch_rings'), 0), '');
     END IF;
     RETURN currval('pgslots._batch_message_id');
 END
@@ -70,7 +72,7 @@ BEGIN
     IF (octet_length(payload) <= rules.max_bytes) IS NOT TRUE THEN
         PERFORM pgslots._batch_check_payloads(rules, ARRAY[payload]);
     END IF;
-    RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), NULL);
+    RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), NULL, NULL);
 END
 $$;
 
@@ -81,7 +83,7 @@ DECLARE
 BEGIN
     PERFORM pgslots._check_given('payloads', payloads), pgslots._batch_check_payloads(rules, payloads);
     IF cardinality(payloads) > 0 THEN
-        PERFORM pgslots._batch_insert(rules, payloads, coalesce(priority, 0), NULL);
+        PERFORM pgslots._batch_insert(rules, payloads, coalesce(priority, 0), NULL, NULL);
     END IF;
     RETURN cardinality(payloads);
 END
@@ -115,20 +117,23 @@ $$;
 
 -- Returns the message's id, or NULL for a duplicate.
 CREATE OR REPLACE FUNCTION pgslots.batch_send(
-    destination text, payload text, priority integer DEFAULT 0, not_before timestamptz DEFAULT NULL, dedup_key text DEFAULT NULL)
+    destination text, payload text, priority integer DEFAULT 0, not_before timestamptz DEFAULT NULL, dedup_key text DEFAULT NULL,
+    expires_at timestamptz DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     rules pgslots._batch_destination := pgslots._batch_open(destination, 'produce');
 BEGIN
     PERFORM pgslots._batch_check_payloads(rules, ARRAY[payload]),
             pgslots._batch_require(not_before < now() + interval '100 years', 'not_before', 'within 100 years'),
+            pgslots._batch_require(expires_at BETWEEN 'epoch' AND now() + interval '100 years', 'expires_at', 'within 100 years, or NULL for never'),
+            pgslots._batch_require(expires_at > not_before, 'expires_at', 'later than not_before'),
             pgslots._batch_require(dedup_key <> '', 'dedup_key', 'NULL for none, or at least one character');
     IF dedup_key IS NOT NULL THEN
         IF NOT pgslots._batch_use_key(rules, dedup_key) THEN
             RETURN NULL;
         END IF;
     END IF;
-    RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), not_before);
+    RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), not_before, expires_at);
 END
 $$;
 
@@ -150,6 +155,10 @@ BEGIN
     ), enqueued AS (
         INSERT INTO pgslots._batch_message (xid, id, enqueued_at, destination_id, priority, era, segment, payload)
         SELECT pg_current_xact_id()::text::bigint, m.id, m.not_before, m.destination_id, m.priority, pgslots._batch_era(), writable, m.payload FROM due m
+        WHERE m.expires_at IS NULL
+    ), expiring AS (
+        INSERT INTO pgslots._batch_retry (id, destination_id, priority, enqueued_at, due_at, fresh, payload, expires_at)
+        SELECT m.id, m.destination_id, m.priority, m.not_before, m.not_before, true, m.payload, m.expires_at FROM due m WHERE m.expires_at IS NOT NULL
     )
     INSERT INTO pgslots._batch_notice (destination_id, name, due_at, urgent)
     SELECT d.id, d.name, moment, top.priority >= d.urgent_priority

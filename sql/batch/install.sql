@@ -17,4 +17,5 @@
 {{ template "batch/choose.sql" . }}
 {{ template "batch/take.sql" . }}
 {{ template "batch/claim.sql" . }}
+{{ template "batch/worker.sql" . }}
 {{ template "batch/views.sql" . }}

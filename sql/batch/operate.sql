@@ -4,7 +4,7 @@ CREATE OR REPLACE FUNCTION pgslots._batch_set_paused(destination text, pause boo
 DECLARE
     target integer := (pgslots._batch_open(destination, 'manage')).id;
 BEGIN
-    UPDATE pgslots._batch_destination d SET paused = pause WHERE d.id = target;
+    UPDATE pgslots._batch_destination d SET paused = pause, throttled_until = NULL WHERE d.id = target;
     PERFORM pgslots._batch_changed(target, false);
     RETURN destination;
 END

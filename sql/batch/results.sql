@@ -7,8 +7,8 @@ BEGIN
     PERFORM pgslots._batch_require(cardinality(ids) = ALL (ARRAY[cardinality(outcomes), cardinality(errors), cardinality(delays)]),
                                    'outcomes, errors and delays', 'as long as message_ids'),
             pgslots._batch_require(count(DISTINCT given.id) = count(*), 'message_ids', 'all different, and not NULL'),
-            pgslots._batch_require(bool_and(coalesce(given.outcome IN ('done', 'dead', 'retry', 'unknown', 'unavailable', 'release'), false)),
-                                   'outcomes', 'done, dead, retry, unknown, unavailable or release'),
+            pgslots._batch_require(bool_and(coalesce(given.outcome IN ('done', 'dead', 'retry', 'throttled', 'unknown', 'unavailable', 'release'), false)),
+                                   'outcomes', 'done, dead, retry, throttled, unknown, unavailable or release'),
             pgslots._batch_require(bool_and(given.delay BETWEEN '0' AND '100 years'), 'delays', 'between 0 and 100 years')
     FROM unnest(ids, outcomes, delays) given (id, outcome, delay);
 END
@@ -18,8 +18,10 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._batch_least_pause(failing_for interval) RETURNS interval
 LANGUAGE sql IMMUTABLE RETURN least(failing_for / 4, interval '5 min');
 
--- Everyone may call this, since it reaches only a batch that the caller's own role has claimed and may acknowledge.
-CREATE OR REPLACE FUNCTION pgslots._batch_settle(batch bigint, ids bigint[], outcomes text[], errors text[], delays interval[])
+-- Everyone may call this, since it reaches only a batch that the caller's own role has claimed and may acknowledge. With
+-- "partly", the messages that are not named stay leased.
+CREATE OR REPLACE FUNCTION pgslots._batch_settle(
+    batch bigint, ids bigint[], outcomes text[], errors text[], delays interval[], partly boolean)
 RETURNS integer {{ template "batch_entry" }} AS $$
 DECLARE
     ended  pgslots._batch_lease;
@@ -45,7 +47,7 @@ BEGIN
 
     FOR result IN
         -- Those to retry stay together, since their consumer can tell them apart.
-        SELECT given.*, min(given.id) FILTER (WHERE given.outcome IN ('retry', 'unknown')) OVER () AS cohort,
+        SELECT given.*, min(given.id) FILTER (WHERE given.outcome IN ('retry', 'throttled', 'unknown')) OVER () AS cohort,
                given.outcome = 'dead' OR given.outcome = 'retry' AND given.delay IS NULL AS at_fault
         FROM unnest(ids, outcomes, errors, delays) given (id, outcome, error, delay) WHERE given.outcome <> 'done'
     LOOP
@@ -79,7 +81,19 @@ BEGIN
         END IF;
     END LOOP;
     died := pgslots._batch_bury(batch, spent);
-    PERFORM pgslots._batch_hand_back(ended, failed, cardinality(done) + died);
+    IF 'throttled' = ANY (outcomes) THEN
+        UPDATE pgslots._batch_destination d SET throttled_until = greatest(d.throttled_until, failed + (
+            SELECT max(coalesce(given.delay, rules.retry_delay)) FROM unnest(outcomes, delays) given (outcome, delay) WHERE given.outcome = 'throttled'))
+        WHERE d.id = rules.id;
+    END IF;
+    IF partly THEN
+        INSERT INTO pgslots._batch_lease
+        VALUES (batch, rules.id, ended.consumer, ended.role, ended.registration, ended.messages - cardinality(ids), ended.lease,
+                clock_timestamp() + ended.lease, '{}', false, ended.in_the_way);
+        PERFORM pgslots._batch_came_back(rules.id, cardinality(ids) - cardinality(done) - died, failed);
+    ELSE
+        PERFORM pgslots._batch_hand_back(ended, failed, cardinality(done) + died);
+    END IF;
     RETURN ended.messages;
 END
 $$;
@@ -87,4 +101,4 @@ $$;
 -- It has no grant of its own, so that roles which could consume before it existed can use it.
 CREATE OR REPLACE FUNCTION pgslots.batch_settle(
     batch_id bigint, message_ids bigint[], outcomes text[], errors text[] DEFAULT NULL, delays interval[] DEFAULT NULL) RETURNS integer
-LANGUAGE sql RETURN pgslots._batch_settle(batch_id, message_ids, outcomes, errors, delays);
+LANGUAGE sql RETURN pgslots._batch_settle(batch_id, message_ids, outcomes, errors, delays, false);

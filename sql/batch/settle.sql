@@ -102,7 +102,7 @@ BEGIN
         DELETE FROM pgslots._batch_retry r WHERE r.batch_id = batch AND r.id IN (SELECT unnest(ids)) IS TRUE RETURNING r.*
     )
     INSERT INTO pgslots._batch_dead
-    SELECT m.id, m.destination_id, m.priority, m.enqueued_at, m.failed_at, m.attempts, m.error, m.payload FROM died m;
+    SELECT m.id, m.destination_id, m.priority, m.enqueued_at, m.failed_at, m.attempts, m.error, m.payload, m.expires_at FROM died m;
     GET DIAGNOSTICS buried = ROW_COUNT;
     RETURN buried;
 END

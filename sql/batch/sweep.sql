@@ -19,8 +19,12 @@ BEGIN
 END
 $$;
 
--- Returns the number of dead consumers removed.
-CREATE OR REPLACE FUNCTION pgslots.batch_sweep() RETURNS integer {{ template "batch_entry" }} AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_unswept_ms() RETURNS double precision LANGUAGE sql VOLATILE
+RETURN abs(date_part('epoch', clock_timestamp()) * 1000 - coalesce(pg_sequence_last_value('pgslots._batch_swept_at'), 0));
+
+-- Returns the number of dead consumers removed. A truncate's lock lasts until the commit, so it is only for a caller that
+-- is about to commit.
+CREATE OR REPLACE FUNCTION pgslots._batch_sweep(may_truncate boolean) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     rotation pgslots._batch_rotation;
     thorough boolean;
@@ -39,7 +43,7 @@ BEGIN
     thorough := rotation.audited_at < now() - interval '10 s';
     -- Early, while this transaction holds nothing that another claim could be waiting for.
     IF pgslots._batch_adopt() THEN
-        PERFORM pgslots._batch_reclaim(rotation, thorough);
+        PERFORM pgslots._batch_reclaim(rotation, thorough, may_truncate);
     END IF;
     PERFORM pgslots._batch_tend_destinations();
     PERFORM pgslots._batch_fold_notices();
@@ -58,5 +62,26 @@ BEGIN
         FOR UPDATE SKIP LOCKED);
     GET DIAGNOSTICS removed = ROW_COUNT;
     RETURN removed;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots.batch_sweep() RETURNS integer {{ template "batch_entry" }} AS $$
+BEGIN
+    RETURN pgslots._batch_sweep(true);
+END
+$$;
+
+-- For a claim that found nothing. It truncates only if this session has ended a transaction since its last such claim,
+-- because a consumer that polls within one transaction would keep the lock through its next batch.
+CREATE OR REPLACE FUNCTION pgslots._batch_use_idle_claim(swept boolean, lease interval) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    began text := extract(epoch FROM now());
+BEGIN
+    IF swept AND current_setting('pgslots.batch_polled_in', true) NOT IN ('', began) THEN
+        IF EXISTS (SELECT FROM pgslots._batch_rotation r WHERE r.drained_at < now()) THEN
+            PERFORM pgslots._batch_sweep(true), pgslots._batch_bound_silence(lease);
+        END IF;
+    END IF;
+    PERFORM set_config('pgslots.batch_polled_in', began, false);
 END
 $$;

@@ -59,14 +59,16 @@ BEGIN
 END
 $$;
 
--- Puts as many of those into the batch as fit. The first fits whatever its size.
+-- Puts as many of those into the batch as fit. The first fits whatever its size. "expiring" says that it is a new message
+-- that expires, since those wait among the returned ones.
 CREATE OR REPLACE FUNCTION pgslots._batch_take_returned(
     look pgslots._batch_look, batch bigint, room_count integer, room_bytes bigint,
-    OUT taken integer, OUT taken_bytes bigint, OUT closed boolean)
+    OUT taken integer, OUT taken_bytes bigint, OUT closed boolean, OUT expiring boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
     due record := pgslots._batch_due_together(look, room_count);
 BEGIN
+    expiring := (SELECT r.fresh AND r.expires_at IS NOT NULL FROM pgslots._batch_retry r WHERE r.id = due.ids[1]);
     WITH sized AS (
         SELECT d.id, d.bytes, sum(d.bytes) OVER (ORDER BY d.place) <= room_bytes OR d.place = 1 AS fits
         FROM (SELECT d.*, (SELECT octet_length(r.payload) FROM pgslots._batch_retry r WHERE r.id = d.id) AS bytes

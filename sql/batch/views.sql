@@ -21,7 +21,8 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT d.id, b.messages, b.bytes, b.retrying, b.delayed, CASE WHEN b.messages > 0 THEN moment - least(b.oldest, moment) END, b.top_priority,
-           CASE WHEN b.retrying = 0 THEN NULL
+           CASE WHEN b.messages > 0 AND d.throttled_until > moment THEN d.throttled_until
+                WHEN b.retrying = 0 THEN NULL
                 WHEN d.ordered THEN greatest((SELECT r.due_at FROM pgslots._batch_line(d.id) r LIMIT 1), moment)
                 ELSE greatest(b.due_at, moment) END,
            CASE WHEN f.error IS NOT NULL AND pgslots._batch_may_see_errors(d.name) THEN f.error END, f.failed_at

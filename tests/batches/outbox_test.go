@@ -337,3 +337,35 @@ func TestAGrantCanBeForSomeDestinationsOnly(t *testing.T) {
 	s.Fails("42704", "SELECT pgslots.batch_grant('hok.a', $1, 'produce')", group.Name)
 	s.Fails("22023", "SELECT pgslots.batch_grant('d', $1, 'read')", group.Name)
 }
+
+func TestAThrottledMessageHoldsItsDestinationBack(t *testing.T) {
+	eitherKind(t, "max_count => 1", "", func(t *testing.T, _ *h.DB, s *h.Session) {
+		c := claim(put(s, "d", 0, "a b"), "'c'")
+		s.Exec("SELECT pgslots.batch_settle($1, $2, '{throttled}', delays => '{300 ms}')", c.ID, c.MessageIDs)
+		awaitClaim(t, put(s, "d", 100, "urgent"), "'c'")
+		h.Expect(s, true, "SELECT max(claimed_at) - min(claimed_at) >= '300 ms' FROM pgslots.batch_history")
+	})
+}
+
+func TestAnExpiredMessageIsADeadLetterWhereverItWaits(t *testing.T) {
+	t.Parallel()
+	for _, delivery := range []string{"ordered => false", "ordered => true"} {
+		t.Run(delivery, func(t *testing.T) {
+			eitherKind(t, "max_backlog => 2000", delivery, func(t *testing.T, _ *h.DB, s *h.Session) {
+				const send = "SELECT pgslots.batch_send('d', $1, not_before => now() + $2::text::interval, expires_at => now() + $3::text::interval)"
+				s.Fails("22023", send, "never due", "2 h", "1 h")
+				c := claim(s.Exec(send, "failed", nil, "1 h"), "'c'")
+				s.Exec("SELECT pgslots.batch_fail($1, 'busy')", c.ID).Exec(send, "delayed", "1 h", "2 h")
+				s.Exec(`UPDATE pgslots._batch_retry SET due_at = now(), expires_at = now();
+					UPDATE pgslots._batch_delayed SET not_before = now(), expires_at = now()`)
+				c = claim(put(s.Exec(send, "stale", nil, "-1 s").Exec(send, "fresh", nil, "1 h"), "d", 0, "plain"), "'c'")
+				h.Equal(t, "sent", fmt.Sprint(c.Payloads), "[fresh plain]")
+				const dead = "SELECT string_agg(payload || ' ' || error, '; ' ORDER BY message_id) FROM pgslots.batch_dead_letters"
+				h.Expect(ack(s, c), "failed expired, after: busy; delayed expired; stale expired", dead)
+				expectTakes(t, s.Exec("SELECT pgslots.batch_replay('d')"))
+				h.Expect(s, "0 0 3", counts)
+				h.Expect(s, 0, "SELECT sum(messages) FROM pgslots._batch_tally")
+			})
+		})
+	}
+}

@@ -54,6 +54,29 @@ func TestSpaceReturnsOnceMessagesThatWereMovedHaveGone(t *testing.T) {
 	awaitSpace(t, s)
 }
 
+func TestAClaimThatHandsOutABatchKeepsNoExclusiveLock(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "")
+	fillAndDrain(t, s)
+	const sweepIsDue, rows = "SELECT setval('pgslots._batch_swept_at', 1)", "SELECT count(*) FROM pgslots._batch_message_0"
+	// This consumer polls, and then works, in one transaction.
+	round := func() {
+		for range 2 {
+			h.Equal(t, "a poll", claim(s.Exec(sweepIsDue), "'c'").ID, 0)
+		}
+		c := claim(put(s.Exec(sweepIsDue), "d", 100, "x"), "'c'")
+		h.Expect(s, 0, "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND locktype = 'relation'")
+		ack(s, c).Exec("COMMIT AND CHAIN")
+	}
+	s.Exec("BEGIN")
+	for range 3 {
+		round()
+	}
+	h.Expect(s, true, "SELECT drained_at IS NOT NULL FROM pgslots._batch_rotation")
+	s.Exec("UPDATE pgslots._batch_rotation SET drained_at = drained_at - interval '2 min'")
+	h.Await(t, "rows stored", 0, func() int { round(); return h.Value[int](s, rows) })
+}
+
 func TestReclaimingGivesWayAndKeepsWhatIsNeeded(t *testing.T) {
 	t.Parallel()
 	db, s := queue(t, "")

@@ -3,12 +3,15 @@ package bench_test
 import (
 	"context"
 	"fmt"
+	"slices"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	h "github.com/pgslots/pgslots/internal/harness"
+	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/pgslots/batch"
 )
 
@@ -169,5 +172,52 @@ func BenchmarkBatchTableMemory(b *testing.B) {
 		}
 		kind := map[string]string{"wide": "table", "narrow": "view"}[target]
 		compare("the backend's peak RSS, writing 20 optional keys to a "+kind+", 5,000 to a batch against 500", "MB", 1, peak(5000), peak(500))
+	}
+}
+
+// p99Beside times a healthy destination's messages, with four workers, once that many others have timed out.
+func p99Beside(b *testing.B, sick, priority int) float64 {
+	db, pool := batchDB(b)
+	db.Admin.Exec(`SELECT pgslots.batch_enqueue_many(pgslots.batch_set_destination('hook.' || n, 1), '{a,b,c}') FROM generate_series(1, $1::integer) n`, sick)
+	db.Admin.Exec("SELECT pgslots.batch_set_destination('hook.healthy', max_age => '0')")
+	ctx, stop := context.WithCancel(context.Background())
+	var failed sync.Map
+	arrived := make(chan time.Time)
+	result := h.Go(func() error {
+		return batch.Work(ctx, pool, batch.Config{Workers: 4, Logger: quiet, Handlers: map[string]batch.Handler{
+			"hook.*": batch.PerMessage(func(_ context.Context, of batch.Batch, _ batch.Message) error {
+				if of.Destination == "hook.healthy" {
+					arrived <- time.Now()
+					return nil
+				}
+				// The first failure is quick, to spare the benchmark a minute.
+				if _, again := failed.LoadOrStore(of.Destination, true); again {
+					interrupt.Sleep(ctx, 2*time.Second)
+				}
+				return context.DeadlineExceeded
+			}),
+		}})
+	})
+	h.AwaitValue(db.Admin, sick, "SELECT count(*) FROM pgslots.batch_status WHERE last_error_at IS NOT NULL")
+	var latencies sample
+	for i := range map[int]int{0: 40, 1: 300}[priority] + 20 {
+		time.Sleep(7 * time.Millisecond)
+		started := time.Now()
+		_, err := batch.Enqueue(ctx, pool, "hook.healthy", payload, priority)
+		h.Check(b, err)
+		if latency := (<-arrived).Sub(started); i >= 20 {
+			latencies = append(latencies, latency.Seconds()*1000)
+		}
+	}
+	stop()
+	h.Check(b, <-result)
+	slices.Sort(latencies)
+	return latencies[len(latencies)*99/100]
+}
+
+func BenchmarkBatchBesideSickDestinations(b *testing.B) {
+	for _, c := range []struct{ sick, priority, rounds int }{{100, 0, 1}, {100, 1, 3}, {1000, 0, 1}} {
+		compare(fmt.Sprintf("p99 at priority %d beside %d destinations that time out, against alone", c.priority, c.sick), "ms", c.rounds,
+			func() float64 { return p99Beside(b, c.sick, c.priority) }, func() float64 { return p99Beside(b, 0, c.priority) })
 	}
 }

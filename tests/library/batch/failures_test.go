@@ -176,7 +176,7 @@ func TestABadMessageIsFoundThoughItsHalfAlwaysEndsFirst(t *testing.T) {
 			<-goodBegan
 		}
 		return errPlain
-	}), batch.Config{Workers: 2})
+	}), batch.Config{Workers: 8})
 	h.AwaitValue(f.Admin, true, "SELECT EXISTS (SELECT FROM pgslots._batch_retry WHERE id = 1 AND attempts > 1)")
 	// It is not tried again until the good one is done.
 	h.AwaitValue(f.Admin.Exec("SELECT pgslots.batch_pause('d')"), 1, "SELECT leased FROM pgslots.batch_status")

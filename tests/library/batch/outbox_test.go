@@ -38,11 +38,10 @@ func (j *journal) String() string {
 	return strings.Join(j.payloads, " ")
 }
 
-// flaky fails every fifth call.
+// flaky fails the fifth message: once if nothing can pass it, and otherwise until the eighth has.
 func flaky(j *journal) batch.Handler {
-	var calls atomic.Int64
-	return batch.PerMessage(func(_ context.Context, _ batch.Batch, m batch.Message) error {
-		if calls.Add(1)%5 == 0 {
+	return batch.PerMessage(func(_ context.Context, b batch.Batch, m batch.Message) error {
+		if m.Payload == "5" && (m.Attempt == 1 || !b.Ordered && !strings.Contains(j.String(), "8")) {
 			return errors.New("500")
 		}
 		j.add(m.Payload)
@@ -52,7 +51,7 @@ func flaky(j *journal) batch.Handler {
 
 func (f fixture) serve(handlers map[string]batch.Handler, config batch.Config) {
 	config.Handlers, config.Logger = handlers, slog.New(slog.DiscardHandler)
-	config.PollInterval, config.ProbeInterval = 5*time.Millisecond, 20*time.Millisecond
+	config.PollInterval, config.ProbeInterval = 5*time.Millisecond, time.Millisecond
 	ctx, cancel := context.WithCancel(context.Background())
 	result := h.Go(func() error { return batch.Work(ctx, f.pool, config) })
 	f.t.Cleanup(func() { cancel(); h.Check(f.t, h.Receive(f.t, "the stop", result)) })
@@ -63,7 +62,7 @@ func TestAFlakySinkGetsEachMessageOnce(t *testing.T) {
 	for ordered, want := range map[bool]string{false: "1 2 3 4 6 7 8 5", true: "1 2 3 4 5 6 7 8"} {
 		t.Run(fmt.Sprint("ordered ", ordered), func(t *testing.T) {
 			f := setUp(t, 100)
-			h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{Ordered: &ordered}))
+			h.Check(t, batch.SetDestination(t.Context(), f.pool, "d", batch.Rules{Ordered: &ordered, MaxAttempts: new(100)}))
 			f.enqueue(8)
 			var taken journal
 			f.work(flaky(&taken), batch.Config{Workers: 3})
@@ -81,7 +80,7 @@ func TestResultsCommitWithAnExactlyOnceHandlersWrites(t *testing.T) {
 			return batch.Dead(errors.New("the whole batch"))
 		}
 		_, err := tx.Exec(ctx, "INSERT INTO sink VALUES (1)")
-		return batch.Results(map[int64]error{1: err, 2: batch.Dead(errors.New("gone")), 3: batch.RetryAfter(errors.New("429"), time.Hour)})
+		return batch.Results(map[int64]error{1: err, 2: batch.Dead(errors.New("gone")), 3: batch.Postpone(errors.New("429"), time.Hour)})
 	}), batch.Config{})
 	f.awaitCounts(1, 0, 2)
 	h.Expect(f.Admin, [2]int{1, 1}, rowsWritten)

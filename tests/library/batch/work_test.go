@@ -1,6 +1,7 @@
 package batch_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,7 +52,7 @@ func (f fixture) enqueue(count int) {
 // work returns the function that stops the workers and waits for them.
 func (f fixture) work(handler batch.Handler, config batch.Config) (stop func()) {
 	config.Handlers, config.Logger = map[string]batch.Handler{"d": handler}, slog.New(slog.DiscardHandler)
-	config.ProbeInterval = 20 * time.Millisecond
+	config.ProbeInterval = cmp.Or(config.ProbeInterval, time.Millisecond)
 	if config.PollInterval == 0 {
 		config.PollInterval = 5 * time.Millisecond
 	}
@@ -238,7 +239,7 @@ func TestAnUrgentMessageWakesAnIdleWorker(t *testing.T) {
 	g, handler := newGate()
 	close(g.finish)
 	f.work(handler, batch.Config{PollInterval: time.Hour})
-	h.AwaitValue(f.Admin, 1, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT' AND state = 'idle'")
+	h.AwaitValue(f.Admin, 1, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'CALL%' AND state = 'idle'")
 	id, err := batch.Enqueue(t.Context(), f.pool, "d", "now", 1)
 	h.Check(t, err)
 	b := h.Receive(t, "the batch", g.entered)
