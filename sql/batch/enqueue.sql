@@ -64,6 +64,10 @@ BEGIN
 END
 $$;
 
+-- Not a default, which would be ambiguous to an enqueue that an upgrade overtakes.
+CREATE OR REPLACE FUNCTION pgslots._batch_insert(rules pgslots._batch_destination, payloads text[], new_priority integer, not_before timestamptz)
+RETURNS bigint LANGUAGE sql RETURN pgslots._batch_insert(rules, payloads, new_priority, not_before, NULL);
+
 CREATE OR REPLACE FUNCTION pgslots.batch_enqueue(destination text, payload text, priority integer DEFAULT 0) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -72,7 +76,7 @@ BEGIN
     IF (octet_length(payload) <= rules.max_bytes) IS NOT TRUE THEN
         PERFORM pgslots._batch_check_payloads(rules, ARRAY[payload]);
     END IF;
-    RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), NULL, NULL);
+    RETURN pgslots._batch_insert(rules, ARRAY[payload], coalesce(priority, 0), NULL);
 END
 $$;
 
@@ -83,7 +87,7 @@ DECLARE
 BEGIN
     PERFORM pgslots._check_given('payloads', payloads), pgslots._batch_check_payloads(rules, payloads);
     IF cardinality(payloads) > 0 THEN
-        PERFORM pgslots._batch_insert(rules, payloads, coalesce(priority, 0), NULL, NULL);
+        PERFORM pgslots._batch_insert(rules, payloads, coalesce(priority, 0), NULL);
     END IF;
     RETURN cardinality(payloads);
 END

@@ -149,7 +149,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_rotate(rotation pgslots._batch_rotation, may_truncate boolean) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgslots._batch_rotate(rotation pgslots._batch_rotation) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     old     integer := 1 - pgslots._batch_writable_segment();
     sizes   bigint[] := ARRAY[pg_relation_size('pgslots._batch_message_0'), pg_relation_size('pgslots._batch_message_1')];
@@ -176,29 +176,40 @@ BEGIN
         ELSIF moved > 0 OR overdue AND patience > '1 s' THEN
             UPDATE pgslots._batch_rotation SET moved_bytes = moved_bytes + moved, rotated_at = now();
         END IF;
-    -- TRUNCATE ignores snapshots. An older one may be a dump's that has yet to lock the table, so it gets a minute to do so.
-    ELSIF may_truncate AND (rotation.drained_at < now() - interval '1 min' OR NOT EXISTS (
-            SELECT FROM pg_stat_activity a
-            WHERE a.datname = current_database() AND a.pid <> pg_backend_pid() AND a.usesysid IS NOT NULL
-              AND age(a.backend_xmin) >= age(rotation.drained_xid::xid))) THEN
-        PERFORM pgslots._batch_truncate(old);
     END IF;
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._batch_reclaim(rotation pgslots._batch_rotation, thorough boolean, may_truncate boolean) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._batch_empty_drained(rotation pgslots._batch_rotation, may_truncate boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    overdue boolean := rotation.drained_at < now() - interval '1 min';
+BEGIN
+    IF rotation.drained_at IS NULL OR pgslots._batch_standby_may_read() OR pgslots._batch_published_without_truncate() THEN
+        RETURN;
+    ELSIF NOT may_truncate THEN
+        -- These consumers always find a batch.
+        PERFORM pgslots._batch_delete_delivered(segment) FROM generate_series(0, 1) segment WHERE overdue;
+    -- TRUNCATE ignores snapshots. An older one may be a dump's that has yet to lock the table, so it gets a minute to do so.
+    ELSIF overdue OR NOT EXISTS (
+            SELECT FROM pg_stat_activity a
+            WHERE a.datname = current_database() AND a.pid <> pg_backend_pid() AND a.usesysid IS NOT NULL
+              AND age(a.backend_xmin) >= age(rotation.drained_xid::xid)) THEN
+        PERFORM pgslots._batch_truncate(1 - pgslots._batch_writable_segment());
+    END IF;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION pgslots._batch_reclaim(rotation pgslots._batch_rotation, thorough boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    -- The last is a queue whose consumers always find a batch, and so never truncate.
-    IF pgslots._batch_standby_may_read() OR pgslots._batch_published_without_truncate()
-            OR NOT may_truncate AND rotation.drained_at < now() - interval '1 min' THEN
+    IF pgslots._batch_standby_may_read() OR pgslots._batch_published_without_truncate() THEN
         PERFORM pgslots._batch_delete_delivered(0);
         PERFORM pgslots._batch_delete_delivered(1);
         IF thorough THEN
             PERFORM pgslots._batch_forget_empty_tracks(true);
         END IF;
     ELSE
-        PERFORM pgslots._batch_rotate(rotation, may_truncate);
+        PERFORM pgslots._batch_rotate(rotation);
     END IF;
     -- The search reads every receipt. While there are many, it is left to the truncate that will remove them.
     IF thorough AND (SELECT coalesce(sum(r.messages), 0) < 20000 FROM (SELECT * FROM pgslots._batch_receipt LIMIT 20000) r) THEN

@@ -43,7 +43,8 @@ BEGIN
     thorough := rotation.audited_at < now() - interval '10 s';
     -- Early, while this transaction holds nothing that another claim could be waiting for.
     IF pgslots._batch_adopt() THEN
-        PERFORM pgslots._batch_reclaim(rotation, thorough, may_truncate);
+        PERFORM pgslots._batch_empty_drained(rotation, may_truncate);
+        PERFORM pgslots._batch_reclaim(rotation, thorough);
     END IF;
     PERFORM pgslots._batch_tend_destinations();
     PERFORM pgslots._batch_fold_notices();

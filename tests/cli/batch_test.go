@@ -154,6 +154,9 @@ func TestSeeingAndClearingWhatIsStuck(t *testing.T) {
 	succeed(db, "batch", "resume", "events")
 	h.Contains(t, succeed(db, "batch", "purge", "events").Stdout, "Purged 4 messages")
 	h.Contains(t, succeed(db, "batch", "status", "--json").Stdout, `"paused": false`, `"backlog": 0`, `"last_error": null`, `"next_attempt_at": null`)
+	h.Contains(t, enqueue(db, "a\nb", "--expires-at", "2020-01-31T09:00:00Z").Stdout, "Enqueued 2")
+	h.Expect(db.Admin, 0, "SELECT count(*) FROM pgslots.batch_claim('c')")
+	h.Contains(t, succeed(db, "batch", "dead", "list", "events").Stdout, "expired")
 
 	role := db.Role("web")
 	h.Contains(t, run(db, "batch", "grant", "ev*", role.Name).Stderr, "--produce")
