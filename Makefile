@@ -33,8 +33,8 @@ test-pgbouncer:
 
 # Needs promtool; /usr/bin/python3 or $PYTHON with psycopg, psycopg2, asyncpg, SQLAlchemy 1.4 and Django; python3 or
 # $PYTHON_SQLALCHEMY2 with psycopg and SQLAlchemy 2; pgbouncer; goose; ruby with pg, Active Record and Action Pack; java with
-# postgresql.jar, HikariCP.jar and slf4j in /usr/share/java or on $CLASSPATH; node with pg, knex, Prisma 7 and playwright-core in the
-# folder $NODE_PATH; and chromium.
+# postgresql.jar, HikariCP.jar and slf4j in /usr/share/java or on $CLASSPATH; node with pg, knex, Prisma 7 and puppeteer-core in the
+# folder $NODE_PATH; chromium; and firefox-esr.
 test-clients:
 	$(GOTEST) -tags clients ./tests/clients
 

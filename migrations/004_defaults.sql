@@ -2,3 +2,4 @@
 {{ template "003/locks.sql" . }}
 {{ template "004/slots.sql" . }}
 {{ template "004/batches.sql" . }}
+{{ template "004/history.sql" . }}

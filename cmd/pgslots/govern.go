@@ -74,6 +74,7 @@ func governorPart(cmd *cli.Command, queue string) (part, error) {
 	config, err := governorFlags(cmd)
 	return func(ctx context.Context, h *host) error {
 		config.Queue, config.Logger, config.Metrics = queue, h.logger, h.metrics
+		config.OnChange, config.OnRunaway = h.recordChange, h.recordRunaway
 		if cmd.Bool("from-proxy") {
 			config.Latencies = new(govern.Latencies)
 			defer h.quick.feed(config.Latencies)()

@@ -25,6 +25,6 @@ func guardCommand() *cli.Command {
 func guardPart(cmd *cli.Command) (part, error) {
 	after, err := positiveDuration(cmd, "after")
 	return func(ctx context.Context, h *host) error {
-		return guard.Run(ctx, h.connection, guard.Options{After: after, Logger: h.logger, Metrics: h.metrics})
+		return guard.Run(ctx, h.connection, guard.Options{After: after, Logger: h.logger, Metrics: h.metrics, OnCancel: h.recordCancel})
 	}, err
 }

@@ -82,6 +82,7 @@ func (m *watcher) open(ctx context.Context, cmd *cli.Command, h *host) (err erro
 		return err
 	}
 	database := databaseOf(m.Reading)
+	m.Recorder = h.history
 	m.Logger, m.collector.Logger, m.collector.Pool, m.collector.Database = h.logger, h.logger, m.Reading, database
 	h.metrics.MustRegister(&m.collector, m.Collector(database))
 	site := &page.Site{Monitor: &m.Monitor, Database: database, Password: os.Getenv(passwordVariable), Metrics: metricsHandler(h.metrics)}

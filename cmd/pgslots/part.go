@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/urfave/cli/v3"
 
+	"github.com/pgslots/pgslots/internal/ops/history"
 	"github.com/pgslots/pgslots/pgslots/govern"
 )
 
@@ -25,11 +26,14 @@ type host struct {
 	logger     *slog.Logger
 	metrics    *prometheus.Registry
 	quick      quickTimes
+	history    *history.Recorder
 }
 
 func newLogger() *slog.Logger { return slog.New(slog.NewTextHandler(os.Stderr, nil)) }
 
-func newHost() *host { return &host{logger: newLogger(), metrics: prometheus.NewRegistry()} }
+func newHost() *host {
+	return &host{logger: newLogger(), metrics: prometheus.NewRegistry(), history: history.NewRecorder()}
+}
 
 // alone makes an action of a part.
 func alone(fromFlags func(*cli.Command) (part, error)) cli.ActionFunc {
@@ -59,6 +63,11 @@ func alone(fromFlags func(*cli.Command) (part, error)) cli.ActionFunc {
 				}
 			}()
 		}
+		stop, err := h.relayEvents(ctx, cmd)
+		if err != nil {
+			return err
+		}
+		defer stop()
 		return run(ctx, h)
 	}
 }

@@ -62,6 +62,12 @@ func runServe(ctx context.Context, cmd *cli.Command) (err error) {
 			return err
 		}
 		defer m.close()
+	} else {
+		stop, err := s.relayEvents(ctx, cmd)
+		if err != nil {
+			return err
+		}
+		defer stop()
 	}
 
 	// The other parts go on while the proxy lets its transactions finish.
@@ -196,10 +202,10 @@ func (s *server) keepRunning(ctx context.Context, section *section) {
 // runProxy serves the monitor's site too, so that a second copy can take both ports. beside runs work until the proxy has ended.
 func (s *server) runProxy(ctx context.Context, beside func(func(context.Context))) error {
 	p, config, m := s.first.sections["proxy"], s.first.proxy, s.first.monitor
-	config.Logger, config.Reload, config.QuickTimes = s.logger, s.reloads, &s.quick
+	config.Logger, config.Reload, config.QuickTimes, config.OnSlow = s.logger, s.reloads, &s.quick, s.recordSlow
 	if m != nil {
 		config.MetricsListen, config.Metrics, config.Site = m.flags.String("listen"), s.metrics, m.site
-		config.SiteName = s.quick.database
+		config.SiteName, config.OnDelay = s.quick.database, s.recordDelay
 	}
 	if p.Values["upstream"] == nil && upstream.HasSeveral(s.connection) {
 		moves := make(chan string)

@@ -192,6 +192,18 @@ func (p phrase) part(shape Shape) Part {
 	return Part{Shape: shape}
 }
 
+// Identify gives a hash that is the same for texts of one shape, also for those that do no work.
+func (t *Text) Identify() uint64 {
+	var shape Shape
+	for _, part := range t.Parts {
+		shape = shape.Then(part.Shape)
+	}
+	if shape.Hash == 0 {
+		return Hash(t.Outline())
+	}
+	return shape.Hash
+}
+
 // Outline is the start of what the text runs, with a question mark for each constant.
 func (t *Text) Outline() string {
 	var outline strings.Builder

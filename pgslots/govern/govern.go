@@ -54,6 +54,16 @@ type Config struct {
 	Metrics prometheus.Registerer
 	// OnChange, if set, is called with each change that is logged. The governor waits for it.
 	OnChange func(Change)
+	// OnRunaway, if set, is called likewise with each step that MaxHold takes.
+	OnRunaway func(Runaway)
+}
+
+// Runaway is a holder that was cancelled, or Disconnected after that, because a waiter needed its slot.
+type Runaway struct {
+	Queue, Role, Key, Query string
+	PID                     int
+	Held                    time.Duration
+	Disconnected            bool
 }
 
 // Change is a move of a queue's effective limit. A limit between 0 and 1 is one slot for that share of the time.

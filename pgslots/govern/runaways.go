@@ -63,6 +63,9 @@ func (g *governor) endRunaway(ctx context.Context, o *office, t, waiter *census.
 		// Not its statement, which the log's readers may have no right to see.
 		g.log.Warn(message, "pid", t.PID, "role", t.Role, "application", t.Application, "held", now.Sub(t.Since).Round(time.Millisecond), "waiter", waiter.PID)
 		g.metrics.noteEviction(manner)
+		if g.OnRunaway != nil {
+			g.OnRunaway(Runaway{Queue: t.Queue, Role: t.Role, Key: t.Key, Query: t.Query, PID: t.PID, Held: now.Sub(t.Since), Disconnected: manner == evict.Disconnect})
+		}
 	}
 	return r
 }

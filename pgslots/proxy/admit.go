@@ -31,6 +31,7 @@ type admission struct {
 	settings rows
 	gathered bool
 	route    *route
+	whose    origin
 	// candidate is set for a statement that may yet prove quick.
 	candidate *triage.Waiter
 	// asked says that there was a call for a slot, and destination has its queue and key, if those are to be logged.

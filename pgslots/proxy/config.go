@@ -57,10 +57,24 @@ type Config struct {
 	Logger *slog.Logger
 	// OnWait, if set, is called as each attempt to take a slot ends. The client waits for it to return.
 	OnWait func(database, role string, wait pgslots.Wait)
+	// OnDelay, if set, is called likewise, but only for an attempt that was refused, timed out, or took 5 ms or more.
+	OnDelay func(Statement, pgslots.Wait)
+	// OnSlow, if set, is called when a shape has become slow, with the time of the run that showed it.
+	OnSlow func(Statement, time.Duration)
 	// OnListen, if set, is called once the ports are open. metrics is nil without MetricsListen.
 	OnListen func(clients, metrics net.Addr)
 	// QuickTimes, if set, gets the times of the statements whose shape is quick.
 	QuickTimes Times
+}
+
+// Statement says whose work a statement is, without its constants.
+type Statement struct {
+	Database, Role, Queue, Key string
+	// PID is that of its session on the server.
+	PID int
+	// Shape is the same for statements that differ only in their constants. Outline is how this one starts.
+	Shape   uint64
+	Outline string
 }
 
 // Times takes the times of statements. Clients wait for its methods.

@@ -3,6 +3,8 @@ package proxy
 import (
 	"encoding/hex"
 	"errors"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -13,6 +15,9 @@ import (
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
+
+// shortestDelay tells a wait from the round trips that even a free slot takes.
+const shortestDelay = 5 * time.Millisecond
 
 // report counts and logs an attempt to take a slot. A client that hung up counts as one that canceled.
 func (a *admission) report() {
@@ -48,6 +53,9 @@ func (a *admission) report() {
 	if p.OnWait != nil {
 		p.OnWait(who.database, who.role, wait)
 	}
+	if p.OnDelay != nil && a.whose.Queue != "" && (wait.Duration >= shortestDelay || wait.Outcome == pgslots.OutcomeFull || wait.Outcome == pgslots.OutcomeTimeout) {
+		p.OnDelay(a.whose.of(a.request.text), wait)
+	}
 	if p.LogWaits > 0 && wait.Duration > p.LogWaits {
 		queue, _ := hex.DecodeString(a.destination.at(0))
 		key, _ := hex.DecodeString(a.destination.at(1))
@@ -57,12 +65,34 @@ func (a *admission) report() {
 	}
 }
 
-func (s *session) logShape(text *sqlscan.Text, key string, slow bool, took time.Duration) {
+// origin is a Statement but for its text, which takes longer to describe.
+type origin struct {
+	Statement
+	unicode bool
+}
+
+// originOf needs mu.
+func (s *session) originOf(text *sqlscan.Text, in *route) origin {
+	queue, _, _ := strings.Cut(in.Name, "\x00")
+	pid, _ := strconv.Atoi(s.backend.pid)
+	return origin{Statement{Database: s.hello.database, Role: s.hello.role, Queue: queue, Key: s.tenantOf(text, in), PID: pid}, s.spelling.isUnicode()}
+}
+
+func (o origin) of(text *sqlscan.Text) Statement {
+	o.Role, o.Queue, o.Key = storable(o.Role, o.unicode), storable(o.Queue, o.unicode), storable(o.Key, o.unicode)
+	o.Shape, o.Outline = text.Identify(), storable(text.Outline(), o.unicode)
+	return o.Statement
+}
+
+func (s *session) reportShape(text *sqlscan.Text, whose origin, slow bool, took time.Duration) {
 	message := "a shape has become quick"
 	if slow {
 		message = "a shape has become slow"
 	}
-	s.proxy.Logger.Info(message, "took", took.Round(time.Millisecond/10), "database", s.hello.database, "role", s.hello.role, "key", key, "shape", text.Outline())
+	s.proxy.Logger.Info(message, "took", took.Round(time.Millisecond/10), "database", s.hello.database, "role", s.hello.role, "key", whose.Key, "shape", text.Outline())
+	if slow && s.proxy.OnSlow != nil {
+		s.proxy.OnSlow(whose.of(text), took)
+	}
 }
 
 // tally counts a session's statements, if there are metrics.

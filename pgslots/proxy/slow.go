@@ -120,7 +120,7 @@ func (s *session) learn(t *timing) {
 		s.proxy.QuickTimes.Observe(s.hello.database, took)
 	}
 	if changed && t.queue != unsorted {
-		go s.logShape(t.text, s.tenantOf(t.text, s.lastRoute(t.text)), slow, took)
+		go s.reportShape(t.text, s.originOf(t.text, s.lastRoute(t.text)), slow, took)
 	}
 }
 

@@ -26,7 +26,9 @@ func (a *admission) wait() error {
 	a.mu.Lock()
 	// Giving way makes the server look for those who are blocked more often, so it is for a waiter that can have locks.
 	wanted := admit.Call{Weight: 1, Keepalives: !a.keepalives, GivesWay: a.tx.worked || a.route.sorts() && (a.inPlace || a.hasLocked)}
-	a.keepalives, a.condition = !a.inPlace, a.route
+	if a.keepalives, a.condition = !a.inPlace, a.route; a.proxy.OnDelay != nil {
+		a.whose = a.originOf(a.request.text, a.route)
+	}
 	a.mu.Unlock()
 	a.asked = true
 	if a.inPlace && a.mayEscort() {

@@ -11,6 +11,8 @@ DECLARE
     definitions text := $definitions$
 {{ template "slots/install.sql" . }}
 {{ template "batch/install.sql" . }}
+{{ template "history/totals.sql" . }}
+{{ template "history/events.sql" . }}
 {{ template "history/record.sql" . }}
 {{ template "history/views.sql" . }}
 

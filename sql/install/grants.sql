@@ -11,7 +11,7 @@ DECLARE
     readable regclass[] := ARRAY[
         'pgslots.queues', 'pgslots.tickets', 'pgslots.bypassers', 'pgslots.bindings', 'pgslots.schema_version',
         'pgslots._settings', 'pgslots._queue', 'pgslots._queue_role',
-        'pgslots.history_tickets', 'pgslots.history_levels',
+        'pgslots.history_tickets', 'pgslots.history_levels', 'pgslots.history_totals', 'pgslots.history_events',
         'pgslots.batch_destinations', 'pgslots.batch_status', 'pgslots.batch_history', 'pgslots.batch_consumers',
         'pgslots.batch_grants'];
     existing  oid[] := current_setting('pgslots.existing_objects');

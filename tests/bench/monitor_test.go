@@ -49,18 +49,30 @@ SELECT hashint8extended(n, %[1]d), since, since + random() * interval '1 min', n
        ARRAY(SELECT hashint8extended((n / 4 - k) * 4, %[1]d) FROM generate_series(1, 8) k WHERE n %% 4 > 0)
 FROM generate_series(1, 40000) n, LATERAL (SELECT now() - (%[1]d + n / 40000.0) * interval '1 day' AS since) s`
 
+// A day of 10 queues, as pruning leaves it at first: every step names as many of 10,000 tenants and 5,000 shapes as it may.
+const tenantsDay = `
+INSERT INTO pgslots._history_total
+SELECT date_bin('5 min', now(), 'epoch') - %[1]d * interval '1 day' - n * interval '5 min', row_number() OVER (), CASE kind WHEN 'query' THEN who END,
+       random() * 9000, random() * 9000, 0, 0, random() * 9, 0, 300, kind, 'queue ' || q,
+       CASE kind WHEN 'query' THEN repeat(md5(who::text), 6) ELSE kind || ' ' || who END, CASE kind WHEN 'query' THEN 'reports' END
+FROM generate_series(0, 287) n, generate_series(1, 10) q, (VALUES ('key', 30, 1000), ('query', 30, 500), ('role', 1, 1)) k (kind, named, names),
+     generate_series(1, named) i, LATERAL (SELECT q * names + abs(hashint4(((%[1]d * 288 + n) * 30 + i) * 10 + q)) %% names) w (who);
+INSERT INTO pgslots._history_event
+SELECT %[1]d * 10000 + n, now() - (%[1]d + n / 10000.0) * interval '1 day', 'governor', 'queue ' || 1 + n %% 10, 'changed the limit from 4 to 3: latency is 12ms, over 10ms'
+FROM generate_series(0, 9999) n`
+
 func BenchmarkMonitorWeek(b *testing.B) {
 	db := h.NewDB(b)
 	var pruning time.Duration
 	for day := 6; day >= 0; day-- {
-		db.Admin.Exec(fmt.Sprintf(busyDay, day))
+		db.Admin.Exec(fmt.Sprintf(busyDay, day)).Exec(fmt.Sprintf(tenantsDay, day))
 		started := time.Now()
 		db.Admin.Exec("SELECT pgslots.history_prune('7 days', 64000000)")
 		pruning = max(pruning, time.Since(started))
 		db.Admin.Exec("VACUUM ANALYZE")
 	}
-	fmt.Printf("| a week of 100 busy queues and 210,000 waits | %s | slowest pruning %v |\n", h.Value[string](db.Admin, `
-		SELECT format('%s MB on disk, %s waits kept', (pg_total_relation_size('pgslots._history_ticket') + pg_total_relation_size('pgslots._history_level')) / 1000000,
+	fmt.Printf("| a week of 100 busy queues, 210,000 waits, 10,000 tenants and 5,000 shapes | %s | slowest pruning %v |\n", h.Value[string](db.Admin, `
+		SELECT format('%s MB on disk, %s waits kept', (SELECT sum(pg_total_relation_size(oid))::bigint / 1000000 FROM pg_class WHERE relkind = 'r' AND relname ^@ '_history'),
 		              (SELECT count(*) FROM pgslots._history_ticket WHERE state <> 'active'))`), pruning.Round(time.Millisecond))
 
 	page := h.Start(b, h.CLI(b, []string{"PGSLOTS_MONITOR_PASSWORD=sesame"}, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).AwaitOutput(`page=(\S+)`)
@@ -73,7 +85,7 @@ func BenchmarkMonitorWeek(b *testing.B) {
 			h.Check(b, err)
 			body, err := io.ReadAll(response.Body)
 			h.Check(b, errors.Join(err, response.Body.Close()))
-			h.Contains(b, string(body), "Longest wait 1m30s")
+			h.Contains(b, string(body), "Longest wait 1m30s", "By key", "By query")
 		})()))
 	}
 }

@@ -47,6 +47,8 @@ func TestAPileUpIsShownAndThenEnded(t *testing.T) {
 	other.Admitted()
 	guard.AwaitOutput("canceled a statement")
 	h.AwaitParts(t, guard.Scrape, `outcome="canceled"} 1`)
+	h.AwaitValue(db.Admin, 1, "SELECT count(*) FROM pgslots.history_events")
+	h.Contains(t, succeed(db, "history").Stdout, "ALTER TABLE orders", "1 stood behind it", fmt.Sprintf("in its way: pid %d ", report.PID), "count(*) FROM orders")
 	h.Check(t, guard.Signal(syscall.SIGTERM))
 	h.Equal(t, "exit code", guard.ExitCode(), 0)
 }

@@ -20,6 +20,8 @@ type Census struct {
 	// SeesAll says that the reader has pg_read_all_stats.
 	SeesAll bool
 	Standby bool
+	// sharedSeats is how many may wait in all queues that have no max_waiting.
+	sharedSeats int
 	// Queues are in the order of their names.
 	Queues []*Queue
 }
@@ -37,13 +39,18 @@ type Queue struct {
 	Active, WouldWait int
 	// Holders come oldest first, and Waiters in their order.
 	Holders, Waiters []*Ticket
+	// Uncalled are the transactions of an observed queue that have asked for no slot.
+	Uncalled []*Ticket
+
+	maxWaiting, keyMaxWaiting int
 }
 
 // Ticket is a holder or a waiter.
 type Ticket struct {
 	Queue string
 	// PID is 0 for a prepared transaction.
-	PID                           int
+	PID int
+	// A Key that was cut ends in three dots, and in a number if it can be told from those that start alike.
 	Role, Application, Key, Query string
 	Waiting                       bool
 	Position, Weight              int
@@ -53,12 +60,17 @@ type Ticket struct {
 	Hidden    bool
 	// Absent marks a waiter that has stopped asking. It keeps its place and its seat, and the line passes it.
 	Absent bool
+	// WouldWait marks one who runs only because its queue is observed.
+	WouldWait bool
 
 	// keyID tells apart keys whose first bytes are the same. It is 0 for a ticket that is in no key's line.
 	keyID int
 	// observedIn has the ids of the queues that were only observed when they admitted it, and where it so holds no slot.
 	observedIn []int
 }
+
+// IsCut says that a statement may have gone on. The server's bound is in bytes, and falls between two characters.
+func IsCut(query string) bool { return len(query) >= 1020 }
 
 // Identity is the same for a ticket in every census, and differs once its session has moved on.
 type Identity struct {
@@ -84,7 +96,8 @@ func (c Census) Queue(name string) (*Queue, error) {
 func Read(ctx context.Context, db pgcall.Querier) (Census, error) {
 	occupants, err := pgcall.Collect(ctx, db, scanOccupant, `
 		SELECT queue_id, coalesce(parent_id, 0), state, would_wait, coalesce(pid, 0), coalesce(role, ''), coalesce(application_name, ''),
-		       coalesce(key, ''), coalesce(pg_catalog.left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
+		       coalesce(CASE WHEN state = 'uncalled' THEN key ELSE pgslots._key_label(queue_id, key, key_line) END, ''),
+		       coalesce(pg_catalog.left(query, 1024), ''), coalesce(position, 0), weight, coalesce(stamp, 0),
 		       (extract(epoch FROM idle_since) * 1e6)::bigint, since IS NULL, coalesce(key_line, 0), observed, absent
 		FROM pgslots._occupants() ORDER BY position, stamp, pid`)
 	if err != nil {
@@ -115,7 +128,8 @@ func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
 	_, err = pgcall.Collect(ctx, db, func(row pgx.CollectableRow) (struct{}, error) {
 		var now int64
 		q := new(Queue)
-		err := row.Scan(&now, &c.Enabled, &c.SeesAll, &c.Standby, &q.ID, &q.Name, &q.Parent, &q.Limit, &q.KeyLimit, &q.Paused, &q.Observe)
+		err := row.Scan(&now, &c.Enabled, &c.SeesAll, &c.Standby, &q.ID, &q.Name, &q.Parent, &q.Limit, &q.KeyLimit, &q.Paused, &q.Observe,
+			&q.maxWaiting, &q.keyMaxWaiting, &c.sharedSeats)
 		if c.Time, q.EffectiveLimit = time.UnixMicro(now), q.Limit; q.ID != 0 {
 			c.Queues = append(c.Queues, q)
 		}
@@ -130,7 +144,8 @@ func ReadQueues(ctx context.Context, db pgcall.Querier) (c Census, err error) {
 		SELECT (extract(epoch FROM pg_catalog.statement_timestamp()) * 1e6)::bigint, pgslots._enabled(),
 		       pg_has_role('pg_read_all_stats', 'USAGE'), pg_is_in_recovery(),
 		       coalesce(q.id, 0), coalesce(q.name_now, ''), coalesce(p.name_now, ''),
-		       coalesce(q.active_limit, 0), coalesce(q.key_limit, 0), q.paused IS NOT NULL, q.observe IS TRUE
+		       coalesce(q.active_limit, 0), coalesce(q.key_limit, 0), q.paused IS NOT NULL, q.observe IS TRUE,
+		       coalesce(q.max_waiting, 0), coalesce(q.key_max_waiting, 0), pg_catalog.current_setting('max_connections')::integer / 2
 		FROM (SELECT) always LEFT JOIN (queues q LEFT JOIN queues p ON p.id = q.parent_id) ON true ORDER BY 6`)
 	return c, err
 }
@@ -146,14 +161,13 @@ type occupant struct {
 	*Ticket
 	queueID, parentID int
 	state             string
-	wouldWait         bool
 }
 
 func scanOccupant(row pgx.CollectableRow) (occupant, error) {
 	o := occupant{Ticket: new(Ticket)}
 	var stamp int64
 	var idleSince *int64
-	err := row.Scan(&o.queueID, &o.parentID, &o.state, &o.wouldWait, &o.PID, &o.Role, &o.Application, &o.Key, &o.Query, &o.Position,
+	err := row.Scan(&o.queueID, &o.parentID, &o.state, &o.WouldWait, &o.PID, &o.Role, &o.Application, &o.Key, &o.Query, &o.Position,
 		&o.Weight, &stamp, &idleSince, &o.Hidden, &o.keyID, &o.observedIn, &o.Absent)
 	o.Since, o.Waiting = time.UnixMilli(stamp), o.state == "waiting"
 	if idleSince != nil {
@@ -168,10 +182,12 @@ func (q *Queue) count(o occupant) {
 		q.Holders, q.Active = append(q.Holders, o.Ticket), q.Active+o.Weight
 	case "waiting":
 		q.Waiters = append(q.Waiters, o.Ticket)
+	case "uncalled":
+		q.Uncalled = append(q.Uncalled, o.Ticket)
 	case "governing":
 		q.EffectiveLimit, q.GovernorPID = min(q.EffectiveLimit, o.Weight), o.PID
 	}
-	if o.wouldWait {
+	if o.WouldWait {
 		q.WouldWait++
 	}
 }

@@ -13,21 +13,51 @@ import (
 	"github.com/pgslots/pgslots/internal/quantity"
 )
 
+const monthDay = `(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec) \d\d?`
+
 var (
-	moment = regexp.MustCompile(`(?i)^(?:(?P<day>\d{4}-\d\d?-\d\d?|today|yesterday|(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?)(?:T|,? (?:at )?|$))?` +
+	moment = regexp.MustCompile(`(?i)^(?:(?P<day>\d{4}-\d\d?-\d\d?|today|yesterday|` + monthDay + `|(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?)(?:T|,? (?:at )?|$))?` +
 		`(?:(?P<hour>\d\d?)(?:[:.](?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?)? ?(?P<half>[ap]\.?m\b\.?)?)?` +
 		` ?(?P<zone>(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?|[a-z][a-z0-9_/+-]*)?$`)
-	dayLast   = regexp.MustCompile(`(?i)^(.+) (today|yesterday|\d{4}-\d\d-\d\d)$`)
-	offset    = regexp.MustCompile(`([+-])(\d\d?):?(\d\d)?$`)
-	namedHour = regexp.MustCompile(`(?i)noon|midnight`)
+	dayLast = regexp.MustCompile(`(?i)^(.+) (today|yesterday|\d{4}-\d\d-\d\d)$`)
+	offset  = regexp.MustCompile(`([+-])(\d\d?):?(\d\d)?$`)
+	// needless is what the page and the command print around a time.
+	needless   = regexp.MustCompile(`(?i)^(?:from|at) |^[a-z]{3} (` + monthDay + `)|,? in time zone|:$`)
+	zoneNamed  = regexp.MustCompile(`(?i)\S+ \((utc[+-]\d\d:\d\d)\)$`)
+	endsInZone = regexp.MustCompile(`(?i):\d\d ?(?:[ap]m )?((?:utc|gmt)?[+-][\d:]+|utc|gmt|z|[a-z]{3,4}|[a-z]+/\S+)$`)
+	namedHour  = regexp.MustCompile(`(?i)noon|midnight`)
 
-	errMoment = errors.New(`write a time such as 03:00, 3:15pm, "yesterday 23:30", "2026-01-05 03:00:15 UTC" or "20min ago"`)
+	errMoment = errors.New(`write a time such as 03:00, 3:15pm, "yesterday 23:30", "2026-01-05 03:00:15 UTC", "20min ago" or "03:00 to 04:00"`)
 )
 
 // ParseMoment reads a time as people type it, and gives the second, minute or day that it names, in the zone that it used.
-// That is now's, unless the text has one. A time with no day is the last such time before now.
+// That is now's, unless the text has one. A time with no day is the last such time before now. Two times with "to"
+// between them give the period from the start of one to the end of the other.
 func ParseMoment(text string, now time.Time) (Period, error) {
-	text = strings.Join(strings.Fields(text), " ")
+	text = zoneNamed.ReplaceAllString(needless.ReplaceAllString(strings.Join(strings.Fields(text), " "), "$1"), "$1")
+	first, last, isRange := strings.Cut(text, " to ")
+	if !isRange {
+		return parseOne(text, now, now)
+	}
+	if zone := endsInZone.FindStringSubmatch(last); zone != nil {
+		if location, err := readZone(zone[1], now); err == nil {
+			now = now.In(location)
+		}
+	}
+	start, err := parseOne(first, now, now)
+	if err != nil {
+		return Period{}, err
+	}
+	// An end with no day is the first such time from the start on.
+	end, err := parseOne(last, now.In(start.From.Location()), start.From.AddDate(0, 0, 1).Add(-time.Second))
+	if err == nil && end.To.Before(start.From) {
+		err = errors.New("the period ends before it starts")
+	}
+	return Period{start.From, end.To}, err
+}
+
+// parseOne takes a time with no day for the last such one up to latest.
+func parseOne(text string, now, latest time.Time) (Period, error) {
 	if ago, isRelative := strings.CutSuffix(strings.ToLower(text), " ago"); isRelative || ago == "now" {
 		if !isRelative {
 			ago = "0"
@@ -57,6 +87,9 @@ func ParseMoment(text string, now time.Time) (Period, error) {
 	zone, err := readZone(part("zone"), now)
 	if err != nil {
 		return Period{}, err
+	}
+	if day == "" {
+		now = latest
 	}
 	now = now.In(zone)
 	hour, minute, second := number(part("hour")), number(part("minute")), number(part("second"))
@@ -117,6 +150,13 @@ func readDay(day string, now time.Time) (date time.Time, daysBack int, err error
 			err = fmt.Errorf("%s is not a date; write the year, the month and the day", day)
 		}
 		return date, 0, err
+	case strings.Contains(day, " "):
+		for year := now.Year(); year >= now.Year()-1; year-- {
+			if date, err = time.ParseInLocation("Jan 2 2006", fmt.Sprint(day, " ", year), now.Location()); err == nil && !date.After(now) {
+				return date, 0, nil
+			}
+		}
+		return date, 0, fmt.Errorf("%s is not a date of the last year", day)
 	}
 	for date = now; !strings.EqualFold(date.Weekday().String()[:3], day[:3]); {
 		date = date.AddDate(0, 0, -1)

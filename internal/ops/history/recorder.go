@@ -1,4 +1,4 @@
-// Package history records who waited, from a census about once a second, and reads that back.
+// Package history records who waited, who used the slots and what pgslots did about it, and reads that back.
 package history
 
 import (
@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -37,6 +38,7 @@ const (
 	stateWaiting  = "waiting"
 	stateAdmitted = "admitted"
 	stateEnded    = "ended"
+	stateObserved = "observed"
 )
 
 // ticket is a row of pgslots._history_ticket.
@@ -61,6 +63,8 @@ type ticket struct {
 	// Query is the statement that was seen for the most samples in a row, and latest the one seen last.
 	latest                string
 	latestRun, longestRun int
+	// shape is that of latest.
+	shape subject
 }
 
 // level is a row of pgslots._history_level.
@@ -80,19 +84,32 @@ type levelKey struct {
 	QueueID int       `json:"queue_id"`
 }
 
-// Recorder turns one census after another into rows.
+// Recorder turns one census after another into rows. Only Count and Event may be called from other goroutines.
 type Recorder struct {
 	id      int64
+	last    census.Census
 	present map[census.Identity]*ticket
-	levels  map[levelKey]level
+	// wouldWait has the waits that observed queues have spared those who are present.
+	wouldWait map[census.Identity]*ticket
+	ledger    ledger
+	levels    map[levelKey]level
 	// What the next Write must send.
 	changedTickets map[int64]*ticket
 	changedLevels  map[levelKey]level
+	unsent         []Event
+
+	// mu guards what other goroutines have handed in.
+	mu      sync.Mutex
+	events  []Event
+	counted map[subject]Figures
+	// ended has the sessions whose waits were counted.
+	ended map[int]bool
 }
 
 // NewRecorder starts with nobody seen.
 func NewRecorder() *Recorder {
-	return &Recorder{id: newID(), changedTickets: map[int64]*ticket{}, changedLevels: map[levelKey]level{}}
+	return &Recorder{id: newID(), changedTickets: map[int64]*ticket{}, changedLevels: map[levelKey]level{},
+		ledger: ledger{rows: map[entry]Figures{}}, counted: map[subject]Figures{}, ended: map[int]bool{}}
 }
 
 func newID() int64 { return rand.Int64() } //nolint:gosec // no secret
@@ -105,18 +122,46 @@ func (r *Recorder) Note(c census.Census) {
 	}
 	r.noteTickets(c)
 	r.noteBlockers(c)
-	for _, t := range r.present {
+	r.noteObserved(c)
+	for _, t := range r.tickets() {
 		// A row is rewritten when it is a tenth out of date, so that a long line costs few writes.
 		if t.wanted && t.Until.Sub(t.written) >= min(t.Until.Sub(t.Since)/10, mostStale) {
 			r.changedTickets[t.ID] = t
 		}
 	}
 	r.noteLevels(c)
+	r.noteTotals(c)
+	r.noteChanges(c)
+	r.last = c
+}
+
+func (r *Recorder) tickets() []*ticket {
+	return slices.AppendSeq(slices.Collect(maps.Values(r.present)), maps.Values(r.wouldWait))
+}
+
+// everyone lists those who count in a queue, whether they have asked for a slot or not.
+func everyone(c census.Census) []*census.Ticket {
+	all := c.Tickets()
+	for _, q := range c.Queues {
+		for _, t := range q.Uncalled {
+			if t.Queue == q.Name {
+				all = append(all, t)
+			}
+		}
+	}
+	return all
+}
+
+func newTicket(seen *census.Ticket, state string) *ticket {
+	return &ticket{ID: newID(), Since: seen.Since, PID: seen.PID, Weight: seen.Weight, State: state, Queue: seen.Queue, Key: seen.Key,
+		Role: seen.Role, Application: seen.Application, Holders: []int64{}, wanted: seen.Waiting || state == stateObserved}
 }
 
 // NoteEnd brings every row up to date with the last census.
 func (r *Recorder) NoteEnd() {
-	for _, t := range r.present {
+	r.takeCounts(r.last)
+	r.ledger.isDue = true
+	for _, t := range r.tickets() {
 		if t.wanted {
 			r.changedTickets[t.ID] = t
 		}
@@ -126,11 +171,10 @@ func (r *Recorder) NoteEnd() {
 func (r *Recorder) noteTickets(c census.Census) {
 	before, admitted := r.present, map[int]time.Time{}
 	r.present = map[census.Identity]*ticket{}
-	for _, seen := range c.Tickets() {
+	for _, seen := range everyone(c) {
 		t := before[seen.Identity()]
 		if t == nil {
-			t = &ticket{ID: newID(), Since: seen.Since, PID: seen.PID, Weight: seen.Weight, State: stateActive, Queue: seen.Queue, Key: seen.Key,
-				Role: seen.Role, Application: seen.Application, Holders: []int64{}, wanted: seen.Waiting}
+			t = newTicket(seen, stateActive)
 		}
 		if seen.Waiting {
 			t.State = stateWaiting
@@ -156,7 +200,7 @@ func (r *Recorder) noteTickets(c census.Census) {
 
 func (t *ticket) noteQuery(query string) {
 	if query != t.latest {
-		t.latest, t.latestRun = query, 0
+		t.latest, t.latestRun, t.shape = query, 0, subject{}
 	}
 	if t.latestRun++; t.latestRun >= t.longestRun {
 		t.Query, t.longestRun = query, t.latestRun
@@ -168,6 +212,44 @@ func (r *Recorder) noteBlockers(c census.Census) {
 	for w, prospect := range c.Prospects() {
 		if line := prospect.Line; line != nil {
 			r.standBehind(r.present[w.Identity()], line.Holders[:min(len(line.Holders), mostHolders)])
+		}
+	}
+}
+
+// noteObserved gives each who would wait a row, behind those who would run. Their times are hidden without pg_read_all_stats.
+func (r *Recorder) noteObserved(c census.Census) {
+	before := r.wouldWait
+	r.wouldWait = map[census.Identity]*ticket{}
+	for _, q := range c.Queues {
+		if !q.Observe || q.WouldWait == 0 {
+			continue
+		}
+		all := slices.DeleteFunc(slices.Concat(q.Holders, q.Uncalled), func(t *census.Ticket) bool { return t.Since.UnixMilli() == 0 })
+		var running []*census.Ticket
+		byKey, held := map[string][]*census.Ticket{}, map[string]int{}
+		for _, t := range all {
+			if !t.WouldWait {
+				running, byKey[t.Key], held[t.Key] = append(running, t), append(byKey[t.Key], t), held[t.Key]+t.Weight
+			}
+		}
+		for _, seen := range all {
+			if !seen.WouldWait {
+				continue
+			}
+			t, ahead := cmp.Or(before[seen.Identity()], r.wouldWait[seen.Identity()]), running
+			if t == nil {
+				t = newTicket(seen, stateObserved)
+			}
+			if q.KeyLimit >= 0 && held[seen.Key]+seen.Weight > q.KeyLimit {
+				ahead = byKey[seen.Key]
+			}
+			t.Until, t.Query, r.wouldWait[seen.Identity()] = c.Time, r.present[seen.Identity()].Query, t
+			r.standBehind(t, ahead[:min(len(ahead), mostHolders)])
+		}
+	}
+	for identity, t := range before {
+		if r.wouldWait[identity] == nil {
+			r.changedTickets[t.ID] = t
 		}
 	}
 }
@@ -190,17 +272,22 @@ func (r *Recorder) noteLevels(c census.Census) {
 	before := r.levels
 	r.levels = map[levelKey]level{}
 	for _, q := range c.Queues {
+		active, waiting, longest := q.Active+len(q.Uncalled), len(q.Waiters)+q.WouldWait, q.LongestWait(c.Time)
+		for _, t := range slices.Concat(q.Holders, q.Uncalled) {
+			if r.wouldWait[t.Identity()] != nil {
+				longest = max(longest, c.Time.Sub(t.Since))
+			}
+		}
 		for _, step := range []time.Duration{FineStep, CoarseStep} {
 			key := levelKey{c.Time.Truncate(step).UTC(), int(step.Seconds()), q.ID}
 			former, known := before[key]
 			if known {
 				r.levels[key] = former
 			}
-			if q.Active == 0 && len(q.Waiters) == 0 {
+			if active == 0 && waiting == 0 && q.EffectiveLimit == q.Limit && !q.Paused {
 				continue
 			}
-			l := level{key, r.id, q.Name, max(former.Active, q.Active), q.EffectiveLimit, max(former.Waiting, len(q.Waiters)),
-				max(former.LongestWaitMs, q.LongestWait(c.Time).Milliseconds())}
+			l := level{key, r.id, q.Name, max(former.Active, active), q.EffectiveLimit, max(former.Waiting, waiting), max(former.LongestWaitMs, longest.Milliseconds())}
 			if q.Paused {
 				l.EffectiveLimit = 0
 			}
@@ -216,20 +303,29 @@ func (r *Recorder) noteLevels(c census.Census) {
 
 // Write sends what has changed, if anything, and says how many rows that was. After an error the next call sends it again.
 func (r *Recorder) Write(ctx context.Context, db pgcall.Querier) (int, error) {
-	rows := len(r.changedTickets) + len(r.changedLevels)
+	totals, events := r.ledger.due(), r.takeEvents()
+	rows := len(r.changedTickets) + len(r.changedLevels) + len(totals) + len(events)
 	if rows == 0 {
 		return 0, nil
 	}
-	tickets, err := json.Marshal(slices.AppendSeq([]*ticket{}, maps.Values(r.changedTickets)))
-	if err != nil {
+	var arguments []any
+	for _, list := range []any{slices.AppendSeq([]*ticket{}, maps.Values(r.changedTickets)), slices.AppendSeq([]level{}, maps.Values(r.changedLevels)), totals, events} {
+		encoded, err := json.Marshal(list)
+		if err != nil {
+			return 0, err
+		}
+		arguments = append(arguments, string(encoded))
+	}
+	sampled := []any{nil, nil}
+	if len(totals) > 0 {
+		sampled = []any{r.ledger.from.UTC().Format(time.RFC3339Nano), r.last.Time.UTC().Format(time.RFC3339Nano)}
+	}
+	if _, err := pgcall.Collect(ctx, db, pgx.RowTo[string], "SELECT pgslots.history_record($1::jsonb, $2::jsonb, $3::jsonb, $4::jsonb, $5::timestamptz, $6::timestamptz)::text",
+		append(arguments, sampled...)...); err != nil {
 		return 0, err
 	}
-	levels, err := json.Marshal(slices.AppendSeq([]level{}, maps.Values(r.changedLevels)))
-	if err != nil {
-		return 0, err
-	}
-	if _, err := pgcall.Collect(ctx, db, pgx.RowTo[string], "SELECT pgslots.history_record($1::jsonb, $2::jsonb)::text", string(tickets), string(levels)); err != nil {
-		return 0, err
+	if r.unsent = nil; len(totals) > 0 {
+		clear(r.ledger.rows)
 	}
 	for _, t := range r.changedTickets {
 		t.written = t.Until

@@ -37,6 +37,20 @@ func (w Wait) Behind() string {
 	return strings.Join(pids, ",")
 }
 
+// Explanations says what those of the waits' outcomes mean that do not speak for themselves.
+func Explanations(waits []Wait) (sentences []string) {
+	for _, outcome := range [][2]string{
+		{stateEnded, "it was gone at the next sample: it gave up, timed out, or was admitted and finished in between"},
+		{stateWaiting, "it still waited when it was last seen"},
+		{stateObserved, "it ran at once, but would have waited at least this long if its queue's limit were enforced"},
+	} {
+		if slices.ContainsFunc(waits, func(w Wait) bool { return w.Outcome == outcome[0] }) {
+			sentences = append(sentences, fmt.Sprintf("%q means that %s.", outcome[0], outcome[1]))
+		}
+	}
+	return sentences
+}
+
 // HoldersOf lists each hold that the waits were behind once: first those of the period itself, and then the longest.
 func HoldersOf(waits []Wait, period Period) (holders []Holder) {
 	for _, w := range waits {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/pgslots/pgslots/internal/ops/history"
 	"github.com/pgslots/pgslots/internal/pgcall"
 	"github.com/pgslots/pgslots/internal/waitmetrics"
+	"github.com/pgslots/pgslots/pgslots"
 )
 
 const (
@@ -39,9 +41,9 @@ type Monitor struct {
 	Keep     time.Duration
 	MaxBytes int64
 	Logger   *slog.Logger
+	Recorder *history.Recorder
 
 	latest   atomic.Pointer[State]
-	recorder *history.Recorder
 	unpruned atomic.Int64
 }
 
@@ -73,15 +75,14 @@ func (m *Monitor) Run(ctx context.Context) {
 	// Otherwise those who are still there would stay as they were last written.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
-	if m.recorder.NoteEnd(); m.State().ReadErr == nil && m.State().RecordErr == nil {
-		_, _ = m.recorder.Write(ctx, m.Sampling)
+	if m.Recorder.NoteEnd(); m.State().ReadErr == nil && m.State().RecordErr == nil {
+		_, _ = m.Recorder.Write(ctx, m.Sampling)
 	}
 }
 
 // Sample takes a census and records it.
 func (m *Monitor) Sample(alive context.Context) {
-	if m.recorder == nil {
-		m.recorder = history.NewRecorder()
+	if m.latest.Load() == nil {
 		m.latest.Store(&State{Interval: shortestInterval})
 	}
 	ctx, cancel := context.WithTimeout(alive, sampleTimeout)
@@ -103,6 +104,7 @@ func (m *Monitor) Sample(alive context.Context) {
 	if alive.Err() != nil {
 		return
 	}
+	state.ReadErr, state.RecordErr = explainMissing(state.ReadErr), explain(state.RecordErr)
 	state.Interval = min(max(state.cost*intervalPerCost, shortestInterval), longestInterval)
 	m.latest.Store(&state)
 	m.logChange(before.ReadErr, state.ReadErr, "cannot read the database; trying again", "reading the database again")
@@ -126,10 +128,10 @@ func (m *Monitor) record(ctx context.Context, conn *pgxpool.Conn, now census.Cen
 	if now.Standby {
 		return errors.New("this server is a standby, so the history shown is its primary's")
 	}
-	m.recorder.Note(now)
+	m.Recorder.Note(now)
 	if inDoubt {
 		var allowed bool
-		if err := conn.QueryRow(ctx, `SELECT has_function_privilege('pgslots.history_record(jsonb, jsonb)', 'EXECUTE')
+		if err := conn.QueryRow(ctx, `SELECT has_function_privilege('pgslots.history_record'::regproc, 'EXECUTE')
 			AND has_function_privilege('pgslots.history_prune(interval, bigint)', 'EXECUTE')`).Scan(&allowed); err != nil {
 			return err
 		}
@@ -137,16 +139,28 @@ func (m *Monitor) record(ctx context.Context, conn *pgxpool.Conn, now census.Cen
 			return errNotAllowed
 		}
 	}
-	rows, err := m.recorder.Write(ctx, conn)
+	rows, err := m.Recorder.Write(ctx, conn)
 	m.unpruned.Add(int64(rows))
+	return err
+}
+
+// explain says what to do about a failure to record.
+func explain(err error) error {
 	if pgcall.SQLState(err) == "42501" {
 		return fmt.Errorf("%w: %w", errNotAllowed, err)
+	}
+	return explainMissing(err)
+}
+
+func explainMissing(err error) error {
+	if slices.Contains([]string{"3F000", "42P01", "42703", "42883"}, pgcall.SQLState(err)) {
+		return pgslots.ErrNotInstalled
 	}
 	return err
 }
 
 var errNotAllowed = errors.New("this role may not write it; connect as pgslots' owner, or have the owner run " +
-	"GRANT EXECUTE ON FUNCTION pgslots.history_record, pgslots.history_prune TO this role")
+	"GRANT EXECUTE ON FUNCTION pgslots.history_record, pgslots.history_prune TO this role; only a monitor needs the second")
 
 func (m *Monitor) prune(ctx context.Context) {
 	for due := time.Now(); ctx.Err() == nil; interrupt.Sleep(ctx, shortestInterval) {

@@ -2,6 +2,7 @@ package page
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"github.com/pgslots/pgslots/internal/display"
 	"github.com/pgslots/pgslots/internal/ops/census"
 	"github.com/pgslots/pgslots/internal/ops/monitor"
+	"github.com/pgslots/pgslots/pgslots"
 )
 
 // How much is listed. The rest is counted.
@@ -32,6 +34,8 @@ type live struct {
 	// Names has every queue, for choosing one.
 	Names   []string
 	Details []liveQueue
+	// Undetailed are the other queues that are in use.
+	Undetailed []string
 }
 
 type liveQueue struct {
@@ -49,6 +53,8 @@ func newLive(req request, state monitor.State) live {
 	c := state.Census
 	l := live{Sampled: c.Time}
 	switch age := display.Age(c.Time, req.now); {
+	case errors.Is(state.ReadErr, pgslots.ErrNotInstalled):
+		l.Stale = `pgslots is not installed in this database, or is too old. Run "pgslots migrate", and this page fills in by itself.`
 	case state.ReadErr != nil && state.Taken.IsZero():
 		l.Stale = fmt.Sprintf("The database cannot be read, and the monitor keeps trying: %v", state.ReadErr)
 	case state.ReadErr != nil:
@@ -88,6 +94,9 @@ func newLive(req request, state monitor.State) live {
 		return !slices.ContainsFunc(slices.Concat(q.Holders, q.Waiters), func(t *census.Ticket) bool { return t.Queue == q.Name })
 	})
 	l.Details = slices.SortedFunc(slices.Values(first(busiest, detailedQueues)), byName)
+	for _, q := range busiest[len(l.Details):] {
+		l.Undetailed = append(l.Undetailed, q.Name)
+	}
 	return l
 }
 
@@ -143,7 +152,9 @@ func (q liveQueue) Keys() []keyTotal {
 	if _, keyless := totals[""]; keyless && len(totals) == 1 {
 		return nil
 	}
-	return first(slices.SortedFunc(maps.Values(totals), func(a, b keyTotal) int {
+	return slices.SortedFunc(maps.Values(totals), func(a, b keyTotal) int {
 		return cmp.Or(cmp.Compare(b.Waiting, a.Waiting), cmp.Compare(b.Active, a.Active), cmp.Compare(a.Key, b.Key))
-	}), listedKeys)
+	})
 }
+
+func (liveQueue) FirstKeys(all []keyTotal) []keyTotal { return first(all, listedKeys) }

@@ -16,11 +16,11 @@ import (
 // plot places its labels by percentages and stretches only its shapes, so that the text has one size at any width.
 type plot struct {
 	Class, Title string
-	// Area and Line are paths, in steps from the left and in values from the top.
-	Area, Line    string
-	Steps         int
-	Top           int64
-	Across, Along []tick
+	// Area, Line and Events are paths, in steps from the left and in values from the top.
+	Area, Line, Events string
+	Steps              int
+	Top                int64
+	Across, Along      []tick
 	// Chosen is where the chosen time is, if anywhere.
 	Chosen string
 }

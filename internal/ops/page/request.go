@@ -1,8 +1,10 @@
 package page
 
 import (
+	"fmt"
 	"net/http"
 	"net/url"
+	"strconv"
 	"strings"
 	"time"
 
@@ -29,8 +31,11 @@ var spans = []span{
 type request struct {
 	Span  span
 	Queue string
-	// At is a time as it was typed, and Peak the start of a step that was clicked.
-	At, Peak string
+	// typed is a time as it was typed. Chosen is the period that it or the address names, if any.
+	typed     string
+	Chosen    *history.Period
+	ChosenErr error
+	knowsZone bool
 	// now is the database's clock, in the reader's zone.
 	now time.Time
 }
@@ -40,7 +45,7 @@ func readRequest(r *http.Request, state monitor.State) request {
 	text := func(name string) string {
 		return strings.ReplaceAll(strings.ToValidUTF8(query.Get(name), ""), "\x00", "")
 	}
-	req := request{Span: spans[0], Queue: text("queue"), At: text("at"), Peak: text("peak"), now: time.Now()}
+	req := request{Span: spans[0], Queue: text("queue"), typed: text("at"), now: time.Now()}
 	for _, s := range spans {
 		if s.Name == query.Get("range") {
 			req.Span = s
@@ -51,10 +56,53 @@ func readRequest(r *http.Request, state monitor.State) request {
 	}
 	if cookie, err := r.Cookie("pgslots_zone"); err == nil {
 		if zone, err := time.LoadLocation(cookie.Value); err == nil {
-			req.now = req.now.In(zone)
+			req.now, req.knowsZone = req.now.In(zone), true
 		}
 	}
+	second := func(name string) time.Time {
+		if seconds, err := strconv.ParseInt(query.Get(name), 10, 38); err == nil && seconds > 0 {
+			return time.Unix(seconds, 0)
+		}
+		return time.Time{}
+	}
+	var chosen history.Period
+	switch peak, from, to := second("peak"), second("from"), second("to"); {
+	case !peak.IsZero():
+		chosen = history.Period{From: peak, To: peak.Add(req.Span.step - time.Millisecond)}
+	case !from.IsZero() && to.After(from):
+		chosen = history.Period{From: from, To: to.Add(-time.Millisecond)}
+	case req.typed != "":
+		chosen, req.ChosenErr = history.ParseMoment(req.typed, req.now)
+	}
+	if req.ChosenErr == nil && !chosen.From.IsZero() {
+		req.Chosen = &history.Period{From: chosen.From.In(req.now.Location()), To: chosen.To.In(req.now.Location())}
+	}
 	return req
+}
+
+// fixedAddress names a typed time so that it is the same in any zone and on any day. It is empty if there is none to name.
+func (r request) fixedAddress() string {
+	if r.typed == "" || r.Chosen == nil || !r.knowsZone || r.Chosen.From.Unix() <= 0 {
+		return ""
+	}
+	return r.LinkNow(r.Queue)
+}
+
+// LinkNow is the address of this view for a queue.
+func (r request) LinkNow(queue string) string {
+	if r.Chosen == nil {
+		return r.Link(r.Span.Name, queue)
+	}
+	return fmt.Sprintf("%s&from=%d&to=%d", r.Link(r.Span.Name, queue), r.Chosen.From.Unix(), r.Chosen.To.Unix()+1)
+}
+
+// At is the text of the field for a time.
+func (r request) At() string {
+	if r.Chosen == nil {
+		return r.typed
+	}
+	_, times, _ := strings.Cut(r.Chosen.String(), " ")
+	return times
 }
 
 // Spans lists the choices.

@@ -6,8 +6,10 @@ import (
 	"embed"
 	"html/template"
 	"net/http"
+	"strings"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/ops/census"
 	"github.com/pgslots/pgslots/internal/ops/monitor"
 )
 
@@ -17,10 +19,19 @@ var files embed.FS
 var templates = template.Must(template.New("").Funcs(template.FuncMap{
 	// text spells out what would reorder or hide the text around it. The template escapes the rest.
 	"text":         display.Text,
-	"statement":    func(query string) string { return display.Text(display.Excerpt(query, 1024)) },
+	"statement":    statement,
 	"milliseconds": display.Milliseconds,
 	"count":        display.Count,
 }).ParseFS(files, "*.html"))
+
+// statement keeps the lines, and says so if the server or the census has cut it.
+func statement(query string) string {
+	text := display.Lines(strings.TrimSpace(strings.ReplaceAll(query, "\r\n", "\n")))
+	if census.IsCut(query) {
+		return text + " … (cut here)"
+	}
+	return text
+}
 
 // Site is the page, its files and the metrics.
 type Site struct {
@@ -66,6 +77,11 @@ func (s *Site) servePage(w http.ResponseWriter, r *http.Request) {
 	name := "page"
 	if part := r.URL.Query().Get("part"); part == "live" || part == "past" {
 		name = part
+	}
+	if address := c.fixedAddress(); name == "page" && address != "" {
+		w.Header().Set("Location", address) // As it is, so that it holds under a reverse proxy's prefix.
+		w.WriteHeader(http.StatusSeeOther)
+		return
 	}
 	if name != "live" {
 		c.Past = s.readPast(r.Context(), c.request, state)

@@ -2,8 +2,11 @@
 "use strict";
 
 const zoneCookie = `pgslots_zone=${Intl.DateTimeFormat().resolvedOptions().timeZone}`;
-const zoneIsNew = !document.cookie.split("; ").includes(zoneCookie);
-document.cookie = `${zoneCookie}; SameSite=Strict; Max-Age=31536000`;
+const knowsZone = () => document.cookie.split("; ").includes(zoneCookie);
+if (!knowsZone()) {
+  document.cookie = `${zoneCookie}; SameSite=Lax; Max-Age=31536000`;
+  if (knowsZone()) location.reload();
+}
 
 // Replaces the elements of one part. It says whether the monitor answered with it.
 async function refresh(part) {
@@ -14,57 +17,64 @@ async function refresh(part) {
     const response = await fetch(address, { signal: AbortSignal.timeout(part === "live" ? 4000 : 15000) });
     if (!response.ok) return false;
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-    for (const element of [...fresh.body.children]) {
-      const current = document.getElementById(element.id);
-      if (!isInUse(current) && !current.isEqualNode(element)) current.replaceWith(element);
-    }
+    for (const element of [...fresh.body.children]) replace(document.getElementById(element.id), element);
     return true;
   } catch {
     return false;
   }
 }
 
-// Someone is copying a statement, or moving through the links by keyboard.
-function isInUse(element) {
+// Keeps the reader's focus and choice. While someone is copying from a part, it stays and says so, but a notice never waits.
+function replace(current, fresh) {
   const selection = getSelection();
-  const inUse = (!selection.isCollapsed && element.contains(selection.anchorNode)) || element.querySelector("a:focus-visible") !== null;
-  if (inUse) element.classList.add("stale");
-  return inUse;
+  const isHeld = !["notices", "clock", "choice"].includes(current.id) && !selection.isCollapsed && selection.containsNode(current, true);
+  if (isHeld) current.classList.add("held");
+  if (isHeld || current.isEqualNode(fresh)) return;
+  const focused = current.contains(document.activeElement) ? document.activeElement : null;
+  const links = [...current.querySelectorAll("a")];
+  if (current.id === "choice") fresh.value = current.value;
+  current.replaceWith(fresh);
+  if (focused) {
+    const successors = [...fresh.querySelectorAll("a")];
+    const samePlace = successors[Math.min(links.indexOf(focused), successors.length - 1)];
+    const sameLink = [samePlace, ...successors].find((link) => link?.href === focused.href);
+    (sameLink ?? samePlace ?? fresh).focus({ preventScroll: true });
+  }
 }
 
 // Runs a step again and again while the page is visible, and at once when it becomes so.
-function repeat(milliseconds, atOnce, step) {
+function repeat(milliseconds, step) {
   let timer;
   const turn = async () => {
     if (!document.hidden) await step();
     clearTimeout(timer);
     timer = setTimeout(turn, milliseconds);
   };
-  timer = setTimeout(turn, atOnce ? 0 : milliseconds);
+  timer = setTimeout(turn, milliseconds);
   document.addEventListener("visibilitychange", turn);
 }
 
-repeat(1500, zoneIsNew, async () => {
+repeat(1500, async () => {
   const answered = await refresh("live");
   document.getElementById("lost").hidden = answered;
   document.body.classList.toggle("lost", !answered);
 });
-repeat(document.getElementById("past").dataset.range === "hour" ? 5000 : 60000, zoneIsNew, async () => {
+repeat(document.getElementById("past").dataset.range === "hour" ? 5000 : 60000, async () => {
   if (!(await refresh("past"))) document.getElementById("past").classList.add("stale");
 });
 
-// The step under the pointer. A step is narrower than a finger, so a click goes to the longest wait within reach.
-function pointAt(event, plot, byWait) {
+// The step under the pointer. A step is narrower than a finger, so it is the nearest within reach in which something happened.
+function pointAt(event, plot) {
   const box = plot.getBoundingClientRect();
   const left = plot.getScreenCTM().e;
   const distance = (point) => Math.abs(left + point.x * box.width - event.clientX);
   const near = JSON.parse(plot.closest(".record").dataset.points).filter((point) => distance(point) < 10);
-  return near.sort((a, b) => (byWait && b.waitMs - a.waitMs) || distance(a) - distance(b))[0];
+  return near.sort((a, b) => b.notable - a.notable || distance(a) - distance(b))[0];
 }
 
 document.addEventListener("pointermove", (event) => {
   const plot = event.target.closest(".plot");
-  const point = plot && pointAt(event, plot, false);
+  const point = plot && pointAt(event, plot);
   for (const record of document.querySelectorAll(".record")) {
     const pointed = Boolean(point) && record.contains(plot);
     record.classList.toggle("pointed", pointed);
@@ -77,8 +87,6 @@ document.addEventListener("pointermove", (event) => {
 
 document.addEventListener("click", (event) => {
   const plot = event.target.closest(".plot");
-  const point = plot && pointAt(event, plot, true);
+  const point = plot && pointAt(event, plot);
   if (point) location.assign(`${plot.closest(".record").dataset.link}&peak=${point.peak}#waits`);
 });
-
-document.querySelector("select").addEventListener("change", (event) => event.target.form.submit());
