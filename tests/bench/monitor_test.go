@@ -23,17 +23,26 @@ func backendsTime(b *testing.B, db *h.DB, application string) (total time.Durati
 }
 
 func BenchmarkMonitorBesideWaiters(b *testing.B) {
+	monitorBeside(b, "waiters", `{"max_waiting": 2000}`)
+}
+
+func BenchmarkMonitorBesideTenants(b *testing.B) {
+	monitorBeside(b, "waiters, each of another tenant", `{"max_waiting": 2000, "key_from": "app.tenant"}`)
+}
+
+func monitorBeside(b *testing.B, whom, settings string) {
 	db := h.NewDBOn(b, h.OwnServer(b, "max_connections=1100"))
 	role := db.LimitedRole(4)
-	for range 1004 {
-		db.Connect(role).Start(h.Acquire)
+	db.Admin.Exec("SELECT pgslots.configure_queue($1, $2)", role.Name, settings)
+	for i := range 1004 {
+		db.Connect(role).Exec(fmt.Sprintf("SET app.tenant = 'tenant %d'", i)).Start(h.Acquire)
 	}
 	db.AwaitCounts(4, 1000)
 	h.Start(b, h.CLI(b, nil, "monitor", "--listen", "127.0.0.1:0", "--dsn", db.DSN)).AwaitOutput("serving")
 	for _, period := range []string{"its first", "the next"} {
 		started, before := time.Now(), backendsTime(b, db, "pgslots monitor")
 		time.Sleep(15 * time.Second)
-		fmt.Printf("| the monitor beside 1,000 waiters, %s 15 s | %s%% of a core | |\n", period, figure(100*(backendsTime(b, db, "pgslots monitor")-before).Seconds()/time.Since(started).Seconds()))
+		fmt.Printf("| the monitor beside 1,000 %s, %s 15 s | %s%% of a core | |\n", whom, period, figure(100*(backendsTime(b, db, "pgslots monitor")-before).Seconds()/time.Since(started).Seconds()))
 	}
 	h.Expect(db.Admin, 1000, "SELECT count(*) FROM pgslots.history_tickets WHERE state = 'waiting'")
 }
@@ -49,13 +58,14 @@ SELECT hashint8extended(n, %[1]d), since, since + random() * interval '1 min', n
        ARRAY(SELECT hashint8extended((n / 4 - k) * 4, %[1]d) FROM generate_series(1, 8) k WHERE n %% 4 > 0)
 FROM generate_series(1, 40000) n, LATERAL (SELECT now() - (%[1]d + n / 40000.0) * interval '1 day' AS since) s`
 
-// A day of 10 queues, as pruning leaves it at first: every step names as many of 10,000 tenants and 5,000 shapes as it may.
+// A day of two queues, in which every step names as many of 10,000 tenants and 5,000 shapes as it may. That is already more than
+// the monitor adds between two prunings.
 const tenantsDay = `
 INSERT INTO pgslots._history_total
 SELECT date_bin('5 min', now(), 'epoch') - %[1]d * interval '1 day' - n * interval '5 min', row_number() OVER (), CASE kind WHEN 'query' THEN who END,
        random() * 9000, random() * 9000, 0, 0, random() * 9, 0, 300, kind, 'queue ' || q,
        CASE kind WHEN 'query' THEN repeat(md5(who::text), 6) ELSE kind || ' ' || who END, CASE kind WHEN 'query' THEN 'reports' END
-FROM generate_series(0, 287) n, generate_series(1, 10) q, (VALUES ('key', 30, 1000), ('query', 30, 500), ('role', 1, 1)) k (kind, named, names),
+FROM generate_series(0, 287) n, generate_series(1, 2) q, (VALUES ('key', 30, 5000), ('query', 30, 2500), ('role', 1, 1)) k (kind, named, names),
      generate_series(1, named) i, LATERAL (SELECT q * names + abs(hashint4(((%[1]d * 288 + n) * 30 + i) * 10 + q)) %% names) w (who);
 INSERT INTO pgslots._history_event
 SELECT %[1]d * 10000 + n, now() - (%[1]d + n / 10000.0) * interval '1 day', 'governor', 'queue ' || 1 + n %% 10, 'changed the limit from 4 to 3: latency is 12ms, over 10ms'

@@ -27,6 +27,7 @@ const (
 	longestInterval  = 30 * time.Second
 	// intervalPerCost keeps the sampling to a twenty-fifth of a backend's time.
 	intervalPerCost = 25
+	crowd           = 200
 	sampleTimeout   = 8 * time.Second
 
 	// The history is pruned after this long, or sooner if it may have grown by a tenth of its size.
@@ -97,8 +98,11 @@ func (m *Monitor) Sample(alive context.Context) {
 		}
 		state.Census, state.Taken = now, time.Now()
 		state.RecordErr = m.record(ctx, conn, now, before.Taken.IsZero() || before.RecordErr != nil)
-		// A mean, so that one slow sample, such as a session's first, leaves no hole in the history.
-		state.cost += (time.Since(started) - state.cost) / 8
+		// A mean, so that one slow sample, such as a session's first, leaves no hole in the history. A crowd is slow every time.
+		took := time.Since(started)
+		if state.cost += (took - state.cost) / 8; len(now.Tickets()) > crowd {
+			state.cost = max(state.cost, took)
+		}
 		return nil
 	})
 	if alive.Err() != nil {
