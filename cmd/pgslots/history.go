@@ -218,7 +218,7 @@ func listWaits(ctx context.Context, conn *pgx.Conn, selection history.Selection,
 	table := display.NewTable("SINCE", "WAITED", "OUTCOME", "QUEUE", "KEY", "PID", "ROLE", "APPLICATION", "BEHIND", "QUERY")
 	for _, w := range waits {
 		table.Add(began(w.Session), display.Milliseconds(w.WaitedMs), w.Outcome, w.Queue, w.KeyText(), w.PIDText(), w.Role, w.Application,
-			w.Behind(), display.Excerpt(w.QueryText(), 40))
+			w.Behind(), display.Excerpt(census.Statement(w.QueryText()), 40))
 	}
 	holders := history.HoldersOf(waits, selection.Period)
 	holding := display.NewTable("PID", "SINCE", "HELD", "QUEUE", "KEY", "ROLE", "APPLICATION", "QUERY")

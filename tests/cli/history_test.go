@@ -16,7 +16,7 @@ func TestUnderServeTheHistorySaysWhoWasTurnedAwayAndWhatWasDone(t *testing.T) {
 	db := h.NewDB(t)
 	role := db.Role("app")
 	s := serve(t, db.DSN, fmt.Sprintf("roles: {%s: {active_limit: 1, max_waiting: 0, key_from: app.tenant}}\n", role.Name)+
-		"queues: {idle: {active_limit: 4}}\n"+anyPorts+"  govern:\n    idle: {signal: ['SELECT 2'], below: 1}")
+		"queues: {idle: {active_limit: 4}}\n"+anyPorts+"  govern:\n    idle: {signal: ['SELECT 2'], below: 1, floor: 3}")
 	dsn := h.Via(t, s.proxy, role.DSN)
 	holder := h.Connect(t, dsn).Exec("SET app.tenant = 'greedy'").Exec("BEGIN").Exec("SELECT random() + 1")
 	refused := h.Connect(t, dsn).Exec("SET app.tenant = 'unlucky'")

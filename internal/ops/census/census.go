@@ -4,6 +4,7 @@ package census
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -71,6 +72,14 @@ type Ticket struct {
 
 // IsCut says that a statement may have gone on. The server's bound is in bytes, and falls between two characters.
 func IsCut(query string) bool { return len(query) >= 1020 }
+
+// Statement looks through the proxy's call for a slot, whose first line has the start of the client's statement in a comment.
+func Statement(query string) string {
+	if comment, call, _ := strings.Cut(query, "\n"); strings.HasPrefix(comment, "-- ") && strings.Contains(call, "pgslots.slot_") {
+		return comment[len("-- "):]
+	}
+	return query
+}
 
 // Identity is the same for a ticket in every census, and differs once its session has moved on.
 type Identity struct {

@@ -1,7 +1,6 @@
 package history
 
 import (
-	"strings"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/ops/census"
@@ -78,13 +77,9 @@ func newShape(hash uint64, outline string) subject {
 	return subject{Shape: int64(hash), Name: outline} //nolint:gosec // only its bits matter
 }
 
-// shapeOf looks through the proxy's call for a slot, whose first line has the client's statement in a comment.
 func shapeOf(query string) subject {
-	options := sqlscan.Options{Cut: census.IsCut(query)}
-	if comment, call, _ := strings.Cut(query, "\n"); strings.HasPrefix(comment, "-- ") && strings.Contains(call, "pgslots.slot_") {
-		query, options.Cut = comment[len("-- "):], false
-	}
-	text := sqlscan.Read([]byte(query), options)
+	query = census.Statement(query)
+	text := sqlscan.Read([]byte(query), sqlscan.Options{Cut: census.IsCut(query)})
 	return newShape(text.Identify(), text.Outline())
 }
 

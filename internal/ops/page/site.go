@@ -26,6 +26,7 @@ var templates = template.Must(template.New("").Funcs(template.FuncMap{
 
 // statement keeps the lines, and says so if the server or the census has cut it.
 func statement(query string) string {
+	query = census.Statement(query)
 	text := display.Lines(strings.TrimSpace(strings.ReplaceAll(query, "\r\n", "\n")))
 	if census.IsCut(query) {
 		return text + " … (cut here)"

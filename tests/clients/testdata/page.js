@@ -74,13 +74,13 @@ async function clicksTheLowerPeak(page) {
   await page.goto(`${address}?range=day`);
   await sees(page, ".record h3", name);
   await sees(page, "#events", name);
-  const [x, y] = await page.evaluate(() => {
+  // In one go, since a notice could move the plot.
+  await page.evaluate(() => void setTimeout(() => {
     const plot = document.querySelector(".longest .plot");
     const grid = plot.querySelector(".grid").getBoundingClientRect();
     const lower = JSON.parse(plot.closest(".record").dataset.points).find((point) => point.text.endsWith("longest wait 1m"));
-    return [grid.x + grid.width * lower.x + 1, grid.y - 30];
-  });
-  await page.mouse.click(x, y);
+    plot.dispatchEvent(new MouseEvent("click", { bubbles: true, clientX: grid.x + grid.width * lower.x + 1 }));
+  }));
   await sees(page, "#waits .holders", `SELECT 'the runaway ${name}'`);
   assert.match((await texts(page, "#waits")).join(), /behind 60001.*"ended" means/s);
   assert.match((await texts(page, ".longest .time")).join(" "), /^((00|06|12|18):00 ?){4,5}$/);
