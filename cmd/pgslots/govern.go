@@ -77,7 +77,7 @@ func governorPart(cmd *cli.Command, queue string) (part, error) {
 		config.OnChange, config.OnRunaway = h.recordChange, h.recordRunaway
 		if cmd.Bool("from-proxy") {
 			config.Latencies = new(govern.Latencies)
-			defer h.quick.feed(config.Latencies)()
+			defer h.latencies.feed(config.Latencies)()
 		}
 		return govern.Run(ctx, h.connection, config)
 	}, err

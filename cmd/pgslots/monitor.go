@@ -45,7 +45,7 @@ func runMonitor(ctx context.Context, cmd *cli.Command) error {
 		return err
 	}
 	defer m.close()
-	return m.listenAndServe(ctx)
+	return m.listenAndServe(ctx, func() bool { return true })
 }
 
 // watcher is the monitor with its site.
@@ -97,10 +97,14 @@ func (m *watcher) close() {
 }
 
 // listenAndServe is for a process with no proxy, which would otherwise have the port and say when it is ready.
-func (m *watcher) listenAndServe(ctx context.Context) error {
+// It goes on from an open port only if start says so.
+func (m *watcher) listenAndServe(ctx context.Context, start func() bool) error {
 	listener, err := listen(ctx, m.flags, "listen")
 	if err != nil {
 		return err
+	}
+	if !start() {
+		return listener.Close()
 	}
 	mux := http.NewServeMux()
 	mux.Handle("/", m.site)

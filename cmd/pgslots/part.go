@@ -25,7 +25,7 @@ type host struct {
 	connection *pgx.ConnConfig
 	logger     *slog.Logger
 	metrics    *prometheus.Registry
-	quick      quickTimes
+	latencies  latencies
 	history    *history.Recorder
 }
 
@@ -72,36 +72,36 @@ func alone(fromFlags func(*cli.Command) (part, error)) cli.ActionFunc {
 	}
 }
 
-// quickTimes carries the times of one database's quick statements from the proxy to governors.
-type quickTimes struct {
+// latencies carries the times of one database's quick statements from the proxy to governors.
+type latencies struct {
 	database  string
 	mu        sync.RWMutex
 	governors []*govern.Latencies
 	wanted    atomic.Bool
 }
 
-func (q *quickTimes) Wanted() bool { return q.wanted.Load() }
+func (l *latencies) Wanted() bool { return l.wanted.Load() }
 
-func (q *quickTimes) Observe(database string, took time.Duration) {
-	if !q.Wanted() || database != q.database {
+func (l *latencies) Observe(database string, took time.Duration) {
+	if !l.Wanted() || database != l.database {
 		return
 	}
-	q.mu.RLock()
-	defer q.mu.RUnlock()
-	for _, g := range q.governors {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	for _, g := range l.governors {
 		g.Observe(took)
 	}
 }
 
-func (q *quickTimes) feed(governor *govern.Latencies) (stop func()) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.governors = append(q.governors, governor)
-	q.wanted.Store(true)
+func (l *latencies) feed(governor *govern.Latencies) (stop func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.governors = append(l.governors, governor)
+	l.wanted.Store(true)
 	return func() {
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		q.governors = slices.DeleteFunc(q.governors, func(g *govern.Latencies) bool { return g == governor })
-		q.wanted.Store(len(q.governors) > 0)
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.governors = slices.DeleteFunc(l.governors, func(g *govern.Latencies) bool { return g == governor })
+		l.wanted.Store(len(l.governors) > 0)
 	}
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/urfave/cli/v3"
 
+	"github.com/pgslots/pgslots/internal/hosted"
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
@@ -72,14 +73,12 @@ func serveProxy(ctx context.Context, address string, config proxy.Config) error 
 		runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0)/2, 1))
 	}
 	err := proxy.ListenAndServe(ctx, address, config)
-	if errors.Is(err, syscall.EADDRINUSE) && !isAboutMetrics(err) {
+	if errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, hosted.ErrMetricsPort) {
 		return fmt.Errorf("%w, and point the application at that\n"+
 			"If PgBouncer has this port, leave the application as it is, and point PgBouncer's databases at the proxy's new port", err)
 	}
 	return err
 }
-
-func isAboutMetrics(err error) bool { return strings.HasSuffix(err.Error(), "--metrics-listen") }
 
 // hangups lasts as long as the process, so that SIGHUP does not end a drain either.
 func hangups() <-chan os.Signal {

@@ -10,12 +10,12 @@ import (
 	"github.com/urfave/cli/v3"
 
 	"github.com/pgslots/pgslots/internal/display"
+	"github.com/pgslots/pgslots/internal/hosted"
 	"github.com/pgslots/pgslots/internal/ops/guard"
 	"github.com/pgslots/pgslots/internal/ops/history"
 	"github.com/pgslots/pgslots/internal/ops/monitor"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/govern"
-	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
 // relayEvents is for a process with no monitor to write them. stop writes the last ones.
@@ -60,15 +60,15 @@ func (h *host) recordCancel(_ context.Context, c guard.Cancel) {
 }
 
 // recordSlow and recordDelay leave out the proxy's other databases, which have histories of their own.
-func (h *host) recordSlow(s proxy.Statement, took time.Duration) {
-	if s.Database == h.quick.database {
+func (h *host) recordSlow(s hosted.Statement, took time.Duration) {
+	if s.Database == h.latencies.database {
 		h.history.Event(history.Event{Kind: history.Slow, Queue: s.Queue, Role: s.Role, Query: s.Outline,
 			Message: fmt.Sprintf("a shape of %s became slow: it took %s", roleAndKey(s.Role, s.Key), display.Milliseconds(took.Milliseconds()))})
 	}
 }
 
-func (h *host) recordDelay(s proxy.Statement, wait pgslots.Wait) {
-	if s.Database == h.quick.database {
+func (h *host) recordDelay(s hosted.Statement, wait pgslots.Wait) {
+	if s.Database == h.latencies.database {
 		h.history.Count(history.Delay{Queue: s.Queue, Key: s.Key, Role: s.Role, Outline: s.Outline, Shape: s.Shape, PID: s.PID, Waited: wait.Duration, Outcome: wait.Outcome})
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/urfave/cli/v3"
 
+	"github.com/pgslots/pgslots/internal/hosted"
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/internal/ops/policy"
 	"github.com/pgslots/pgslots/internal/ops/upstream"
@@ -53,8 +54,13 @@ func runServe(ctx context.Context, cmd *cli.Command) (err error) {
 	if s.connection, err = plainConfig(cmd); err != nil {
 		return err
 	}
-	s.quick.database = cmp.Or(s.connection.Database, s.connection.User)
-	if s.first, err = s.load(ctx); err != nil {
+	s.latencies.database = cmp.Or(s.connection.Database, s.connection.User)
+	if s.first, err = s.read(ctx); err != nil {
+		return err
+	}
+	// The file takes effect only once the ports are open, so that one that is taken changes nothing.
+	changes, err := s.apply(ctx, s.first, true)
+	if err != nil {
 		return err
 	}
 	if m := s.first.monitor; m != nil {
@@ -75,19 +81,36 @@ func runServe(ctx context.Context, cmd *cli.Command) (err error) {
 	defer others.Wait()
 	living, end := context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
-	others.Go(func() { s.follow(living, requests) })
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var refusal error
+	start := func() bool {
+		if len(changes) > 0 {
+			_, refusal = s.apply(ctx, s.first, false)
+		}
+		if refusal != nil {
+			stop()
+			return false
+		}
+		if m := s.first.monitor; m != nil && len(changes) > 0 {
+			m.Sample(ctx) // Its first had none of them.
+		}
+		others.Go(func() { s.follow(living, requests) })
+		return true
+	}
 	switch {
 	case s.first.sections["proxy"] != nil:
-		return s.runProxy(ctx, func(work func(context.Context)) { others.Go(func() { work(living) }) })
+		err = s.runProxy(ctx, start, func(work func(context.Context)) { others.Go(func() { work(living) }) })
 	case s.first.monitor != nil:
-		return s.first.sections["monitor"].explain(s.first.monitor.listenAndServe(ctx))
+		err = s.first.sections["monitor"].explain(s.first.monitor.listenAndServe(ctx, start))
+	case start():
+		<-ctx.Done()
 	}
-	<-ctx.Done()
-	return nil
+	return cmp.Or(refusal, err)
 }
 
-// load changes the database only once all of the file has proved good.
-func (s *server) load(ctx context.Context) (*policyFile, error) {
+// read checks all of the file that can be checked with no server.
+func (s *server) read(ctx context.Context) (*policyFile, error) {
 	f, err := readFile(ctx, argument(s.cmd, 0), readPolicy)
 	if err != nil {
 		return nil, err
@@ -112,19 +135,18 @@ func (s *server) load(ctx context.Context) (*policyFile, error) {
 			return nil, p.explain(err)
 		}
 	}
-	apply := connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) error {
-		changes, err := f.apply(ctx, conn, policy.Options{Prune: cmd.Bool("prune")})
-		if err != nil {
-			return err
-		}
-		for _, change := range changes {
-			s.logger.Info("changed", "what", change)
-		}
-		return nil
+	return f, nil
+}
+
+// apply waits for a server that is away. A dry run shows nothing, since the real one will.
+func (s *server) apply(ctx context.Context, f *policyFile, dryRun bool) (changes []string, err error) {
+	apply := connected(func(ctx context.Context, cmd *cli.Command, conn *pgx.Conn) (err error) {
+		changes, err = f.apply(ctx, conn, policy.Options{Prune: cmd.Bool("prune"), DryRun: dryRun, Quiet: dryRun})
+		return err
 	})
 	for logged := false; ; logged = true {
-		if err := apply(ctx, s.cmd); !pgcall.IsAway(err) {
-			return f, err
+		if err = apply(ctx, s.cmd); !pgcall.IsAway(err) {
+			break
 		} else if !logged {
 			s.logger.Warn("cannot reach the server; the file is applied once it answers", "error", err)
 		}
@@ -132,6 +154,12 @@ func (s *server) load(ctx context.Context) (*policyFile, error) {
 			return nil, ctx.Err()
 		}
 	}
+	if err == nil && !dryRun {
+		for _, change := range changes {
+			s.logger.Info("changed", "what", change)
+		}
+	}
+	return changes, err
 }
 
 // follow keeps the governors and the guard as the latest good file has them, until the context ends.
@@ -145,7 +173,10 @@ func (s *server) follow(ctx context.Context, requests <-chan os.Signal) {
 			return
 		case <-requests:
 		}
-		f, err := s.load(ctx)
+		f, err := s.read(ctx)
+		if err == nil {
+			_, err = s.apply(ctx, f, false)
+		}
 		if err != nil {
 			s.logger.Error("cannot use the file, so nothing has changed", "error", describe(err))
 			continue
@@ -199,13 +230,14 @@ func (s *server) keepRunning(ctx context.Context, section *section) {
 	}
 }
 
-// runProxy serves the monitor's site too, so that a second copy can take both ports. beside runs work until the proxy has ended.
-func (s *server) runProxy(ctx context.Context, beside func(func(context.Context))) error {
+// runProxy serves the monitor's site too, so that a second copy can take both ports. start is called once they are open,
+// and beside runs work until the proxy has ended.
+func (s *server) runProxy(ctx context.Context, start func() bool, beside func(func(context.Context))) error {
 	p, config, m := s.first.sections["proxy"], s.first.proxy, s.first.monitor
-	config.Logger, config.Reload, config.QuickTimes, config.OnSlow = s.logger, s.reloads, &s.quick, s.recordSlow
+	config.Logger, config.Reload, config.Latencies, config.OnSlow = s.logger, s.reloads, &s.latencies, s.recordSlow
 	if m != nil {
 		config.MetricsListen, config.Metrics, config.Site = m.flags.String("listen"), s.metrics, m.site
-		config.SiteName, config.OnDelay = s.quick.database, s.recordDelay
+		config.SiteName, config.OnDelay = s.latencies.database, s.recordDelay
 	}
 	if p.Values["upstream"] == nil && upstream.HasSeveral(s.connection) {
 		moves := make(chan string)
@@ -218,6 +250,9 @@ func (s *server) runProxy(ctx context.Context, beside func(func(context.Context)
 		}
 	}
 	config.OnListen = func(clients, site net.Addr) {
+		if !start() {
+			return
+		}
 		fmt.Println("Point the application at", reachable(clients))
 		if m != nil {
 			m.announce(site)
@@ -225,8 +260,8 @@ func (s *server) runProxy(ctx context.Context, beside func(func(context.Context)
 		}
 	}
 	err := serveProxy(ctx, p.flags.String("listen"), config)
-	if err != nil && isAboutMetrics(err) {
-		return s.first.sections["monitor"].explain(fmt.Errorf("%w; choose another --listen, or stop the monitor that has the port", errors.Unwrap(err)))
+	if cause, failed := errors.AsType[*net.OpError](err); failed && errors.Is(err, hosted.ErrMetricsPort) {
+		return s.first.sections["monitor"].explain(fmt.Errorf("%w; choose another --listen, or stop the monitor that has the port", cause))
 	}
 	return p.explain(err)
 }

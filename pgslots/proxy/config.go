@@ -5,12 +5,9 @@ import (
 	"crypto/tls"
 	"errors"
 	"log/slog"
-	"net"
-	"net/http"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
+	"github.com/pgslots/pgslots/internal/hosted"
 	"github.com/pgslots/pgslots/pgslots"
 )
 
@@ -30,8 +27,6 @@ type Config struct {
 	// Reload, if set, makes the proxy read UpstreamSSLRootCert again and forget any transaction pooler that it has found, each
 	// time that a value arrives. One that is not nil replaces Certificate for new connections.
 	Reload <-chan *tls.Certificate
-	// Moves, if set, gives the Upstream for new connections after a failover.
-	Moves <-chan string
 	// QueueAllQueries makes pings and reads of the catalogs take a slot too. It is --only-work=false.
 	QueueAllQueries bool
 	// Turn is how long after an admission a connection may start further transactions with the same slot.
@@ -40,11 +35,6 @@ type Config struct {
 	LogWaits time.Duration
 	// MetricsListen, if set, is the HOST:PORT on which to serve /metrics and /readyz.
 	MetricsListen string
-	// Metrics, if set, gets the proxy's metrics. Site, if set, answers every request to MetricsListen but /readyz.
-	Metrics *prometheus.Registry
-	Site    http.Handler
-	// SiteName keeps a proxy with another Site from taking over the ports.
-	SiteName string
 	// NotifyPosition sends a notice to a client that has to wait.
 	NotifyPosition bool
 	// MaxConnections bounds the clients. The default leaves a tenth of the server's connections to others, and is at most 2,000.
@@ -57,31 +47,8 @@ type Config struct {
 	Logger *slog.Logger
 	// OnWait, if set, is called as each attempt to take a slot ends. The client waits for it to return.
 	OnWait func(database, role string, wait pgslots.Wait)
-	// OnDelay, if set, is called likewise, but only for an attempt that was refused, timed out, or took 5 ms or more.
-	OnDelay func(Statement, pgslots.Wait)
-	// OnSlow, if set, is called when a shape has become slow, with the time of the run that showed it.
-	OnSlow func(Statement, time.Duration)
-	// OnListen, if set, is called once the ports are open. metrics is nil without MetricsListen.
-	OnListen func(clients, metrics net.Addr)
-	// QuickTimes, if set, gets the times of the statements whose shape is quick.
-	QuickTimes Times
-}
-
-// Statement says whose work a statement is, without its constants.
-type Statement struct {
-	Database, Role, Queue, Key string
-	// PID is that of its session on the server.
-	PID int
-	// Shape is the same for statements that differ only in their constants. Outline is how this one starts.
-	Shape   uint64
-	Outline string
-}
-
-// Times takes the times of statements. Clients wait for its methods.
-type Times interface {
-	// Wanted makes the proxy time the roles that have no queue too.
-	Wanted() bool
-	Observe(database string, took time.Duration)
+	// Hooks are for "pgslots serve", and may change in any release.
+	hosted.Hooks
 }
 
 // Check gives the error that Serve would for this Config.

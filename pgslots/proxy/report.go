@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/pgslots/pgslots/internal/hosted"
 	"github.com/pgslots/pgslots/internal/sqlscan"
 	"github.com/pgslots/pgslots/internal/waitmetrics"
 	"github.com/pgslots/pgslots/pgslots"
@@ -67,7 +68,7 @@ func (a *admission) report() {
 
 // origin is a Statement but for its text, which takes longer to describe.
 type origin struct {
-	Statement
+	hosted.Statement
 	unicode bool
 }
 
@@ -75,10 +76,10 @@ type origin struct {
 func (s *session) originOf(text *sqlscan.Text, in *route) origin {
 	queue, _, _ := strings.Cut(in.Name, "\x00")
 	pid, _ := strconv.Atoi(s.backend.pid)
-	return origin{Statement{Database: s.hello.database, Role: s.hello.role, Queue: queue, Key: s.tenantOf(text, in), PID: pid}, s.spelling.isUnicode()}
+	return origin{hosted.Statement{Database: s.hello.database, Role: s.hello.role, Queue: queue, Key: s.tenantOf(text, in), PID: pid}, s.spelling.isUnicode()}
 }
 
-func (o origin) of(text *sqlscan.Text) Statement {
+func (o origin) of(text *sqlscan.Text) hosted.Statement {
 	o.Role, o.Queue, o.Key = storable(o.Role, o.unicode), storable(o.Queue, o.unicode), storable(o.Key, o.unicode)
 	o.Shape, o.Outline = text.Identify(), storable(text.Outline(), o.unicode)
 	return o.Statement

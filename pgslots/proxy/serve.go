@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"strings"
@@ -16,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/pgslots/pgslots/internal/hosted"
 	"github.com/pgslots/pgslots/internal/waitmetrics"
 	"github.com/pgslots/pgslots/pgslots/proxy/internal/triage"
 )
@@ -107,7 +109,7 @@ func ListenAndServe(ctx context.Context, address string, config Config) error {
 	// The metrics port comes first, so that a proxy that sees the other one shared finds this one so too.
 	if p.MetricsListen != "" {
 		if p.metricsPort, err = openPort(ctx, p.MetricsListen, "--metrics-listen", shared); err != nil {
-			return err
+			return fmt.Errorf("%w%.0w", err, hosted.ErrMetricsPort) // %.0w adds no words.
 		}
 		defer func() { _ = p.metricsPort.Close() }()
 	}

@@ -101,7 +101,7 @@ func (s *session) startRun(r *request) (*triage.Run, *triage.Queue) {
 		return run, &in.Queue
 	case !r.text.Works && r.mayBeSlow():
 		return s.proxy.triage.Start(s.keyless(r), harmless), harmless
-	case !r.text.Works && !r.isWork || !in.limits && (s.proxy.QuickTimes == nil || !s.proxy.QuickTimes.Wanted()):
+	case !r.text.Works && !r.isWork || !in.limits && (s.proxy.Latencies == nil || !s.proxy.Latencies.Wanted()):
 		return nil, nil
 	case in.sorts():
 		return s.proxy.triage.Start(s.describe(r, in), &in.Queue), &in.Queue
@@ -116,8 +116,8 @@ func (s *session) learn(t *timing) {
 	if t.run.First {
 		s.wary = took > t.queue.SlowerThan
 	}
-	if s.proxy.QuickTimes != nil && !slow && !t.run.First && t.queue != harmless {
-		s.proxy.QuickTimes.Observe(s.hello.database, took)
+	if s.proxy.Latencies != nil && !slow && !t.run.First && t.queue != harmless {
+		s.proxy.Latencies.Observe(s.hello.database, took)
 	}
 	if changed && t.queue != unsorted {
 		go s.reportShape(t.text, s.originOf(t.text, s.lastRoute(t.text)), slow, took)

@@ -52,3 +52,10 @@ func TestAPileUpIsShownAndThenEnded(t *testing.T) {
 	h.Check(t, guard.Signal(syscall.SIGTERM))
 	h.Equal(t, "exit code", guard.ExitCode(), 0)
 }
+
+func TestTheGuardSaysThatItIsBehindTheProxy(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	dsn := h.Via(t, h.StartProxy(t, db.DSN).Address, db.DSN)
+	h.Start(t, h.CLI(t, nil, "guard", "--dsn", dsn)).AwaitOutput("the guard is behind the proxy")
+}

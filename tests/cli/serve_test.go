@@ -201,9 +201,19 @@ func TestServeSaysWhatToDoAboutATakenPort(t *testing.T) {
 		"serve:\n  monitor:\n    listen: TAKEN":                                  {"line 3: monitor: ", "choose another listen"},
 		"serve:\n  proxy: {listen: '127.0.0.1:0'}\n  monitor: {listen: 'TAKEN'}": {"line 3: monitor: ", "choose another listen"},
 	} {
-		out := run(db, "serve", writeFile(t, "policy.yaml", strings.ReplaceAll(file, "TAKEN", other.Addr().String())))
+		out := run(db, "serve", writeFile(t, "policy.yaml", strings.ReplaceAll(file, "TAKEN", other.Addr().String())+"\nqueues: {q: {active_limit: 1}}"))
 		h.Contains(t, out.Stderr, want...)
 		h.Equal(t, "exit code", out.Code, 1)
+		h.Expect(db.Admin, 0, "SELECT count(*) FROM pgslots.queues")
+	}
+}
+
+func TestServeWithNoProxyAppliesItsFile(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	for i, part := range []string{"guard:", "monitor: {listen: '127.0.0.1:0'}"} {
+		startServe(t, db.DSN, fmt.Sprintf("queues: {q: {active_limit: %d}}\nserve:\n  %s", i, part)).AwaitOutput("applied the file")
+		h.Expect(db.Admin, i, "SELECT active_limit FROM pgslots.queues")
 	}
 }
 

@@ -15,6 +15,8 @@ import (
 type Options struct {
 	// DryRun makes every change, so that the server judges it, and then rolls back.
 	DryRun bool
+	// Quiet keeps the server's warnings back.
+	Quiet bool
 	// Prune removes the queues, bindings, grants and destinations that the file lacks, and returns the settings that it
 	// leaves out to their defaults.
 	Prune bool
@@ -51,12 +53,13 @@ func Apply(ctx context.Context, conn *pgx.Conn, want *Policy, opts Options) (cha
 			lastOfQueues = i
 		}
 	}
-	// A plan that was kept while the tables were small would read all of them at each step.
-	if _, err := tx.Exec(ctx, "SET LOCAL pgslots.more_changes = on; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"); err != nil {
-		return nil, err
+	// A plan that was kept while the tables were small would read all of them at each step. With quote_all_identifiers on, the
+	// server would store a role's search_path in another form.
+	settings := "SET LOCAL pgslots.more_changes = on; SET LOCAL enable_seqscan = off; SET LOCAL jit = off; SET LOCAL quote_all_identifiers = off"
+	if opts.Quiet {
+		settings += "; SET LOCAL client_min_messages = error"
 	}
-	// With it on, the server would store a role's search_path in another form.
-	if _, err := tx.Exec(ctx, "SET LOCAL quote_all_identifiers = off"); err != nil {
+	if _, err := tx.Exec(ctx, settings); err != nil {
 		return nil, err
 	}
 	for i, s := range p.steps {
