@@ -66,7 +66,7 @@ func BenchmarkSlotsFromGo(b *testing.B) {
 	for _, c := range []struct {
 		name string
 		turn time.Duration
-	}{{"a Line", 0}, {"a Line with turns of 10 ms", 10 * time.Millisecond}} {
+	}{{"a Line", 0}, {"a Line with turns of 10 ms", 10 * time.Millisecond}, {"a Line with turns of 25 ms", 25 * time.Millisecond}} {
 		pool := h.Pool(b, role.DSN, 10, unprepared)
 		opts := pgslots.Options{Line: pgslots.NewLineWith(pgslots.LineConfig{Turn: c.turn})}
 		compare("Go, 256 goroutines, limit 4, "+c.name+", against PgBouncer", "a second", 5,
