@@ -72,8 +72,8 @@ func generatePrismaClient(t *testing.T, folder string) {
 	h.Check(t, err)
 	h.Check(t, os.WriteFile(filepath.Join(folder, "schema.prisma"), schema, 0o600))
 	h.Check(t, os.Symlink(os.Getenv("NODE_PATH"), filepath.Join(folder, "node_modules")))
-	// CHECKPOINT_DISABLE turns off its report to its makers.
-	generate := h.Command(t, []string{"CHECKPOINT_DISABLE=1"}, "node", "node_modules/.bin/prisma", "generate")
+	// Otherwise it reports to its makers, and downloads an engine that only migrations use.
+	generate := h.Command(t, []string{"CHECKPOINT_DISABLE=1", "PRISMA_SCHEMA_ENGINE_BINARY=/bin/false"}, "node", "node_modules/.bin/prisma", "generate")
 	generate.Dir = folder
 	h.Succeed(t, generate)
 }
