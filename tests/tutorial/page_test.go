@@ -19,14 +19,19 @@ type step struct {
 
 var fence = regexp.MustCompile("(?ms)^```([^\n]*)\n(.*?)^```$")
 
-// steps gives each block that is not shell to the shell block before it, as its output.
+// steps gives each block that is not shell to the shell block before it, as its output. One fenced as "sh first" is a set-up that
+// the page keeps for its end.
 func steps(page string) []step {
 	var all []step
 	for _, at := range fence.FindAllStringSubmatchIndex(page, -1) {
 		kind, text := page[at[2]:at[3]], page[at[4]:at[5]]
-		if kind == "sh" || kind == "sh repeat" {
-			all = append(all, step{line: 1 + strings.Count(page[:at[0]], "\n"), script: text, repeat: kind != "sh"})
-		} else {
+		next := step{line: 1 + strings.Count(page[:at[0]], "\n"), script: text, repeat: kind == "sh repeat"}
+		switch kind {
+		case "sh", "sh repeat":
+			all = append(all, next)
+		case "sh first":
+			all = append([]step{next}, all...)
+		default:
 			all[len(all)-1].shown += text
 		}
 	}

@@ -1,6 +1,6 @@
 //go:build unix
 
-// Package tutorial_test follows docs/tutorial.md as a reader does.
+// Package tutorial_test follows docs/tutorial.md and docs/web.md as a reader does.
 package tutorial_test
 
 import (
@@ -17,10 +17,15 @@ import (
 
 func TestMain(m *testing.M) { harness.Main(m) }
 
-func TestTheTutorialDoesWhatItShows(t *testing.T) {
-	source, err := os.ReadFile("../../docs/tutorial.md")
+func TestTheTutorialDoesWhatItShows(t *testing.T) { followPage(t, "tutorial.md") }
+
+func TestThePageForAWebApplicationDoesWhatItShows(t *testing.T) { followPage(t, "web.md") }
+
+func followPage(t *testing.T, name string) {
+	t.Parallel()
+	source, err := os.ReadFile("../../docs/" + name)
 	harness.Check(t, err)
-	all := steps(onFreePorts(t, string(source), "6432", "9774"))
+	all := steps(onFreePorts(t, string(source), "6432", "6433", "9774"))
 	if len(all) == 0 {
 		t.Fatal("the page has no shell blocks")
 	}
@@ -47,7 +52,7 @@ func follow(t *testing.T, terminal *shell, s step) {
 			return
 		}
 		if !s.repeat || time.Since(started) > harness.Patience {
-			t.Fatalf("tutorial.md:%d (succeeded: %t):\n%s\nprinted:\n%s\nThe page shows:\n%s", s.line, ok, s.script, output, s.shown)
+			t.Fatalf("line %d (succeeded: %t):\n%s\nprinted:\n%s\nThe page shows:\n%s", s.line, ok, s.script, output, s.shown)
 		}
 	}
 }
