@@ -2,6 +2,7 @@ package main
 
 import (
 	"io"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -9,6 +10,8 @@ import (
 	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/pgslots/pgslots/internal/ops/policy"
 )
 
 // FuzzLines compares the messages with a plain split, however the input is encoded and cut into reads.
@@ -40,6 +43,34 @@ func FuzzLines(f *testing.F) {
 			if (err == nil) != valid || valid && !slices.Equal(got, want) {
 				t.Errorf("%s: got %q and %v, want %q if valid, which is %t", name, got, err, want, valid)
 			}
+		}
+	})
+}
+
+// FuzzServe checks that a file is either refused with its line, or gives parts that a SIGHUP with the same file leaves alone.
+func FuzzServe(f *testing.F) {
+	for _, parts := range []string{
+		"{proxy: {listen: '127.0.0.1:6433', turn: 10ms, only_work: false}, monitor: {keep: 7d, max_bytes: 64MiB}, guard: {after: 1s}}",
+		"\n  guard:\n  govern:\n    app: {latency: 10ms, floor: 1, probe: [SELECT 1, SELECT 2], signal: SELECT 1, below: 2}",
+		"&a {Govern: {'a b': {from_proxy: true}, c: *a}, monitor: {<<: {listen: [a, b]}}}",
+	} {
+		f.Add(parts)
+	}
+	f.Fuzz(func(t *testing.T, parts string) {
+		text := "roles: {app: {active_limit: 4}}\nserve: " + parts
+		file, err := readPolicy(strings.NewReader(text))
+		if err != nil {
+			if _, beforeSection := policy.Read(strings.NewReader(text)); beforeSection == nil && !strings.HasPrefix(err.Error(), "line ") {
+				t.Errorf("no line in %q", err)
+			}
+			return
+		}
+		again, err := readPolicy(strings.NewReader("\ufeff" + text))
+		if err != nil {
+			t.Fatalf("with a byte order mark: %v", err)
+		}
+		if !maps.EqualFunc(file.sections, again.sections, func(a, b *section) bool { return a.sameAs(b) }) {
+			t.Errorf("the parts differ: %v and %v", file.sections, again.sections)
 		}
 	})
 }
