@@ -94,8 +94,9 @@ func (w *world) crowd() {
 		w.cancel(10)
 		w.terminate(3)
 	})
-	enough := crowd.visits.Load() + int64(2*size)
-	h.Await(w.t, "admissions of the crowd", true, func() bool { return crowd.visits.Load() >= enough })
+	for enough := crowd.visits.Load() + int64(2*size); crowd.visits.Load() < enough; {
+		w.awaitProgressOf([]*process{crowd})
+	}
 	w.rest(crowd)
 	crowd.kill()
 }
