@@ -58,7 +58,9 @@ DECLARE
     bytes bigint;
 BEGIN
     PERFORM pgslots._history_coarsen('5 min', 60);
-    FOR rung IN SELECT * FROM (VALUES (interval '2 hours', 300), ('1 day', 3600), ('2 hours', 3600), ('1 day', 86400), ('0', 300), ('0', 3600), ('0', 86400)) r (age, step) LOOP
+    -- An age below zero takes in the step that is under way, whose short steps would otherwise push out the week.
+    FOR rung IN SELECT * FROM (VALUES (interval '2 hours', 300), ('1 day', 3600), ('2 hours', 3600), ('1 day', 86400), ('0', 300), ('0', 3600), ('0', 86400),
+                                      ('-5 min', 300), ('-1 hour', 3600), ('-24 hours', 86400)) r (age, step) LOOP
         PERFORM pgslots._history_coarsen(rung.age, rung.step);
         SELECT coalesce(sum(pg_column_size(t.*)), 0) INTO bytes FROM pgslots._history_total t;
         IF bytes <= max_bytes THEN

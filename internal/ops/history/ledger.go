@@ -1,6 +1,7 @@
 package history
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/pgslots/pgslots/internal/ops/census"
@@ -50,13 +51,18 @@ type ledger struct {
 	from  time.Time
 	isDue bool
 	// sampledWaits has what was sampled of each session's wait, to be taken back if the proxy then counts it.
-	sampledWaits map[int]sampledWait
+	sampledWaits map[waiter]sampledWait
+}
+
+// waiter is more than a session, since a pool's connection waits for one tenant after another.
+type waiter struct {
+	pid      int
+	subjects [3]subject
 }
 
 type sampledWait struct {
-	subjects [3]subject
-	ms       int64
-	isGone   bool
+	ms     int64
+	isGone bool
 }
 
 // Delay is a wait, a timeout or a refusal that the proxy has seen.
@@ -92,9 +98,11 @@ func (r *Recorder) Count(d Delay) {
 	case pgslots.OutcomeTimeout:
 		figures.TimedOut = 1
 	}
+	// A client chooses its key's length. The copy also lets go of the statement that the key was read from.
+	key := fmt.Sprintf("%.1000s", d.Key)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, s := range subjectsOf(d.Queue, d.Key, d.Role, newShape(d.Shape, d.Outline)) {
+	for _, s := range subjectsOf(d.Queue, key, d.Role, newShape(d.Shape, d.Outline)) {
 		if _, known := r.counted[s]; !known && len(r.counted) > mostUnwritten {
 			s = subject{Queue: s.Queue, Kind: s.Kind, isOthers: true}
 		}
@@ -118,11 +126,11 @@ func (r *Recorder) noteTotals(c census.Census) {
 		}
 	}
 	before, ms, full, stoodFull := l.sampledWaits, elapsed.Milliseconds(), c.Full(), map[subject]bool{}
-	l.sampledWaits = map[int]sampledWait{}
-	for pid, wait := range before {
+	l.sampledWaits = map[waiter]sampledWait{}
+	for who, wait := range before {
 		// The proxy may report a wait just after a census has found it gone.
 		if !wait.isGone {
-			l.sampledWaits[pid] = sampledWait{wait.subjects, wait.ms, true}
+			l.sampledWaits[who] = sampledWait{wait.ms, true}
 		}
 	}
 	for _, seen := range everyone(c) {
@@ -133,7 +141,8 @@ func (r *Recorder) noteTotals(c census.Census) {
 		subjects, figures := subjectsOf(seen.Queue, seen.Key, seen.Role, t.shape), Figures{HeldMs: ms * int64(seen.Weight)}
 		if seen.Waiting {
 			figures = Figures{WaitedMs: ms}
-			l.sampledWaits[seen.PID] = sampledWait{subjects: subjects, ms: before[seen.PID].ms + ms}
+			who := waiter{seen.PID, subjects}
+			l.sampledWaits[who] = sampledWait{ms: before[who].ms + ms}
 		} else if seen.WouldWait {
 			figures.WaitedMs, figures.WouldWaitMs = ms, ms
 		}
@@ -165,12 +174,14 @@ func (r *Recorder) takeCounts(c census.Census) {
 		}
 		r.ledger.add(e, c.Time, figures)
 	}
-	for pid := range ended {
-		wait := r.ledger.sampledWaits[pid]
-		for _, s := range wait.subjects {
+	for who, wait := range r.ledger.sampledWaits {
+		if !ended[who.pid] {
+			continue
+		}
+		for _, s := range who.subjects {
 			r.ledger.add(entry{subject: s}, c.Time, Figures{WaitedMs: -wait.ms})
 		}
-		delete(r.ledger.sampledWaits, pid)
+		delete(r.ledger.sampledWaits, who)
 	}
 }
 

@@ -180,3 +180,43 @@ func TestTheHistoryOfSchema3OpensWholeAndItsMonitorMayStillRecord(t *testing.T) 
 	all := waits(t, s, "")
 	h.Equal(t, "the wait", fmt.Sprintln(len(all), all[0].WaitedMs, all[0].Behind(), all[0].Holders[0].QueryText()), "1 3600000 1 SELECT 1\n")
 }
+
+func TestACountTakesBackTheSamplesOfItsOwnTenantOnAPooledConnection(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	role, r, start := db.LimitedRole(1), history.NewRecorder(), time.Now()
+	db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_limit": 1}')`, role.Name)
+	db.Connect(role).Exec(asTenant("holder"))
+	pooled := db.Connect(role)
+	waiter := db.WaitIn(pooled, asTenant("first"))
+	replay(t, db, r, start, 3)
+	db.Admin.Exec("SELECT pg_cancel_backend($1)", pooled.PID)
+	waiter.Refused("57014")
+	r.Count(history.Delay{Queue: role.Name, Key: "first", PID: pooled.PID, Waited: 3500 * time.Millisecond})
+	db.WaitIn(pooled.Exec("ROLLBACK"), asTenant("second"))
+	replay(t, db, r, start.Add(4*time.Second), 0)
+	r.Count(history.Delay{Queue: role.Name, Key: "second", PID: pooled.PID, Waited: 700 * time.Millisecond})
+	replay(t, db, r, start.Add(4*time.Second), 0)
+	h.Equal(t, "the totals", totals(t, db.Admin, always, history.ByKey), "holder {4000 0 0 0 0 0}|first {0 3500 0 0 0 0}|second {0 700 0 0 0 0}")
+}
+
+func TestAHugeKeyIsNotKeptWhole(t *testing.T) {
+	t.Parallel()
+	db, r := h.NewDB(t), history.NewRecorder()
+	r.Count(history.Delay{Queue: "dropped", Key: strings.Repeat("é", 1<<20), Outcome: pgslots.OutcomeFull})
+	replay(t, db, r, time.Now(), 0)
+	h.Expect(db.Admin, true, "SELECT length(name) <= 1000 AND refused = 1 FROM pgslots.history_totals WHERE kind = 'key'")
+}
+
+// Many queues are to the default size as one is to this one: there is room for only a few steps.
+func TestBusyQueuesDoNotPushTheWeekOutOfTheTotals(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec(`
+		INSERT INTO pgslots._history_total
+		SELECT date_bin('10s', now(), 'epoch') - age, k, NULL, 10, 1, 0, 0, 1, 0, 10, 'key', 'app', 'tenant ' || k
+		FROM (SELECT n * interval '1 day' FROM generate_series(1, 6) n UNION SELECT n * interval '1 hour' FROM generate_series(1, 23) n
+		      UNION SELECT n * interval '10s' FROM generate_series(0, 59) n) a (age), generate_series(1, 10) k`)
+	h.Check(t, history.Prune(t.Context(), db.Admin.Conn, 7*24*time.Hour, 4*11_000))
+	h.Expect(db.Admin, "890 t", "SELECT concat_ws(' ', sum(refused), sum(pg_column_size(t.*)) <= 11000) FROM pgslots._history_total t")
+}
