@@ -48,6 +48,8 @@ async function open(browser, setup) {
   // As from a chat or a web terminal, which is another site.
   await page.goto(`data:text/html,<a href="${link}">link</a>`);
   await page.evaluate(() => void setTimeout(() => document.querySelector("a").click()));
+  // The page reloads once to tell its zone. If that is slow, a refresh can show the zone in the page that is about to go.
+  await until(page, "its reload", () => performance.getEntriesByType("navigation")[0].type === "reload");
   await sees(page, "#clock", setup.zone);
   await sees(page, "#queues", "pgslots limit ROLE");
   assert.deepEqual(await page.evaluate(() => [location.href, document.referrer]), [address, ""]);
