@@ -50,7 +50,8 @@ func (all *breakers) record(batch Batch, began time.Time, handlerErr error) (bla
 		signs = append(signs, b.observe(batch.ID, began, handlerErr, batch.ids()...))
 	}
 	for _, m := range batch.Messages {
-		if err, given := byID[m.ID]; given {
+		// The sink never saw one that expired.
+		if err, given := byID[m.ID]; given && !errors.Is(err, errExpired) {
 			signs = append(signs, b.observe(batch.ID, began, err, m.ID))
 		}
 	}

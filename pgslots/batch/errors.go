@@ -17,7 +17,7 @@ var (
 	// ErrNotEmpty means that a destination cannot be dropped, because it has messages.
 	ErrNotEmpty = errors.New("batch: the destination has messages")
 
-	errExpired  = Dead(errors.New("expired"))
+	errExpired  = errors.New("expired")
 	errLost     = errors.New("batch: the batch has gone to another consumer")
 	errLinkLost = errors.New("batch: the connection on which the workers were registered has ended")
 )

@@ -90,7 +90,7 @@ func PerMessage(fn func(context.Context, Batch, Message) error) Handler {
 			if b.isStopping() || b.progress.isCut() || ctx.Err() != nil && len(results) > 0 {
 				break
 			}
-			err := errExpired
+			err := Dead(errExpired)
 			if m.ExpiresAt.IsZero() || time.Now().Before(m.ExpiresAt) {
 				err = guarded(func() error { return fn(ctx, b, m) })
 			}

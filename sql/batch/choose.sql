@@ -126,6 +126,7 @@ DECLARE
     messages bigint;
     bytes    bigint;
     oldest   timestamptz;
+    expiring boolean;
 BEGIN
     IF rules.paused OR look.tracks IS NULL AND look.retry_at IS NULL THEN
         RETURN look;
@@ -149,11 +150,11 @@ BEGIN
     ELSIF rules.ordered THEN
         SELECT r.fresh, r.due_at INTO head FROM pgslots._batch_line(rules.id) r LIMIT 1;
         look.retry_at := CASE WHEN NOT head.fresh THEN head.due_at END;
-        SELECT count(*), sum(octet_length(r.payload)), min(r.enqueued_at) INTO messages, bytes, oldest
+        SELECT count(*), sum(octet_length(r.payload)), min(r.enqueued_at), count(r.expires_at) > 0 INTO messages, bytes, oldest, expiring
         FROM (SELECT * FROM pgslots._batch_line(rules.id) WHERE head.fresh LIMIT rules.max_count) r;
-    -- Failed messages take turns with new ones. Others that came back go first.
-    ELSIF look.tracks IS NOT NULL AND (look.retry_at <= moment
-            AND (look.retry_at <= 'epoch' OR NOT look.retry_failed OR (look.previous).reason IS DISTINCT FROM 'retry')) IS NOT TRUE THEN
+    -- Failed messages take turns with new ones, and so do expiring ones that overflow a batch. Others that came back go first.
+    ELSIF look.tracks IS NOT NULL AND (look.retry_at <= moment AND (look.retry_at <= 'epoch' OR CASE (look.previous).reason
+            WHEN 'retry' THEN NOT look.retry_failed WHEN 'expiry' THEN look.retry_at > (look.previous).claimed_at ELSE true END)) IS NOT TRUE THEN
         look.front := pgslots._batch_read_front(look.tracks[1], rules.max_count);
         messages := (look.front).messages;
         bytes := (look.front).bytes;
@@ -168,6 +169,7 @@ BEGIN
                         WHEN bytes >= rules.max_bytes THEN 'bytes'
                         WHEN messages > 0 AND look.urgent THEN 'priority'
                         WHEN oldest <= moment - rules.max_age THEN 'age'
+                        WHEN expiring THEN 'expiry'
                         WHEN look.retry_at <= moment THEN 'retry' END;
     look.wake_at := least(look.retry_at, oldest + rules.max_age);
     RETURN look;
@@ -206,7 +208,7 @@ DECLARE
     unready   pgslots._batch_look[];
     cleared   integer;
     contested integer[];
-    gathered  integer;
+    moved     integer;
     look      pgslots._batch_look;
     again     boolean;
 BEGIN
@@ -237,16 +239,14 @@ BEGIN
             EXIT WHEN (look.previous).batch_id IS DISTINCT FROM (
                 SELECT h.batch_id FROM pgslots._batch_history h WHERE h.destination_id = (look.rules).id
                 ORDER BY h.destination_id DESC, h.batch_id DESC LIMIT 1);
-            IF look.reason = 'gather' THEN
-                -- Messages from before the destination was ordered, or that were delayed. None goes until all have joined.
-                gathered := pgslots._batch_withdraw((look.rules).id, true);
-                IF gathered = pgslots._batch_most_withdrawn() THEN
+            IF look.reason = 'retry' OR (look.rules).ordered THEN
+                -- Messages from before the destination was ordered, or that were delayed, join its line, and expired ones
+                -- leave. None goes until all have.
+                moved := CASE look.reason WHEN 'gather' THEN pgslots._batch_withdraw((look.rules).id, true) ELSE pgslots._batch_expire(look.rules) END;
+                IF moved = pgslots._batch_most_withdrawn() THEN
                     passed := array_append(passed, (look.rules).id);
                 END IF;
-                EXIT;
-            END IF;
-            IF look.reason = 'retry' OR (look.rules).ordered THEN
-                EXIT WHEN pgslots._batch_expire(look.rules) > 0;
+                EXIT WHEN moved > 0 OR look.reason = 'gather';
             END IF;
             IF cleared > 0 THEN
                 PERFORM pgslots._batch_put_off(unready);

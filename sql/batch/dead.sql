@@ -1,13 +1,16 @@
 -- Dead letters.
 
--- Makes dead letters of the waiting messages whose time has run out, and returns how many. The caller holds the destination's lock.
+-- Makes dead letters of some waiting messages whose time has run out, and returns how many. The caller holds the destination's lock.
 CREATE OR REPLACE FUNCTION pgslots._batch_expire(rules pgslots._batch_destination) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     moment  timestamptz := clock_timestamp();
     expired bigint;
 BEGIN
     WITH died AS (
-        DELETE FROM pgslots._batch_retry r WHERE r.destination_id = rules.id AND r.batch_id IS NULL AND r.expires_at <= moment RETURNING r.*
+        DELETE FROM pgslots._batch_retry r WHERE r.id = ANY (ARRAY(
+            SELECT r.id FROM pgslots._batch_retry r WHERE r.destination_id = rules.id AND r.batch_id IS NULL AND r.expires_at <= moment
+            ORDER BY r.expires_at LIMIT pgslots._batch_most_withdrawn()))
+        RETURNING r.*
     )
     INSERT INTO pgslots._batch_dead
     SELECT m.id, m.destination_id, m.priority, m.enqueued_at, moment, m.attempts, concat_ws(', after: ', 'expired', m.error), m.payload, m.expires_at

@@ -53,7 +53,7 @@ BEGIN
     LOOP
         IF result.outcome = 'release' THEN
             UPDATE pgslots._batch_retry r SET
-                batch_id = NULL, due_at = failed + coalesce(result.delay, '0'),
+                batch_id = NULL, due_at = least(failed + coalesce(result.delay, '0'), r.expires_at),
                 failed_at = CASE WHEN result.error IS NULL THEN r.failed_at ELSE failed END,
                 error = coalesce(pgslots._batch_error_kept(result.error, false), r.error)
             WHERE r.id = result.id;
@@ -74,7 +74,7 @@ BEGIN
             batch_id = CASE WHEN dies THEN r.batch_id END, strikes = struck, failing_since = since,
             attempts = r.attempts + (result.outcome <> 'unavailable' OR dies)::integer,
             cohort = CASE WHEN result.outcome = 'unavailable' THEN r.cohort ELSE result.cohort END,
-            due_at = failed + pause, failed_at = failed, error = pgslots._batch_error_kept(result.error, dies)
+            due_at = least(failed + pause, r.expires_at), failed_at = failed, error = pgslots._batch_error_kept(result.error, dies)
         WHERE r.id = result.id;
         IF dies THEN
             spent := array_append(spent, result.id);

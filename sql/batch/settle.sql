@@ -79,7 +79,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgslots._batch_hand_back(ended pgslots._batch_lease, due timestamptz, gone integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE pgslots._batch_retry r SET batch_id = NULL, due_at = due WHERE r.batch_id = ended.id;
+    UPDATE pgslots._batch_retry r SET batch_id = NULL, due_at = least(due, r.expires_at) WHERE r.batch_id = ended.id;
     PERFORM pgslots._batch_came_back(ended.destination_id, ended.messages - gone, due);
 END
 $$;
@@ -138,7 +138,7 @@ BEGIN
     LOOP
         UPDATE pgslots._batch_retry r SET
             batch_id = CASE WHEN blamed.dies THEN r.batch_id END, attempts = r.attempts + 1, strikes = r.strikes + strike, cohort = blamed.cohort,
-            due_at = coalesce(due, failed + jitter * pgslots._batch_backoff(rules, blamed.strikes, blamed.splits)),
+            due_at = coalesce(due, least(failed + jitter * pgslots._batch_backoff(rules, blamed.strikes, blamed.splits), r.expires_at)),
             failed_at = failed, error = pgslots._batch_error_kept(cause, blamed.dies)
         WHERE r.id = blamed.id;
         IF blamed.dies THEN

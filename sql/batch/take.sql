@@ -31,6 +31,7 @@ DECLARE
     moment      timestamptz := clock_timestamp();
     failed      bigint;
     outside     bigint;
+    preferred   bigint[];
 BEGIN
     IF (look.rules).ordered THEN
         -- A producer whose snapshot is older than the rule writes to a segment, and may have committed since the survey.
@@ -44,17 +45,24 @@ BEGIN
         closed := true;
         RETURN;
     END IF;
-    failed := pgslots._batch_next_cohort(look, moment);
+    -- New messages that expire go by priority, except in about every fifth batch.
+    preferred := ARRAY(SELECT r.id FROM (
+        SELECT r.id, r.fresh, r.expires_at FROM pgslots._batch_retry r
+        WHERE r.destination_id = destination AND r.batch_id IS NULL AND r.priority > 0 AND r.priority = (
+            SELECT max(o.priority) FROM pgslots._batch_retry o WHERE o.destination_id = destination AND o.batch_id IS NULL AND o.priority > 0)
+        ORDER BY r.id LIMIT most + 1000::bigint) r
+        WHERE r.fresh AND r.expires_at IS NOT NULL AND look.retry_at > 'epoch' AND hashint8((look.previous).batch_id) % 5 IS DISTINCT FROM 0 LIMIT most);
+    failed := CASE WHEN preferred = '{}' THEN pgslots._batch_next_cohort(look, moment) END;
     closed := failed IS NOT NULL;
     IF closed THEN
         ids := ARRAY(SELECT r.id FROM (SELECT r.id, r.due_at FROM pgslots._batch_retry r WHERE r.cohort = failed AND r.batch_id IS NULL ORDER BY r.id) r
                      WHERE r.due_at <= moment LIMIT most);
     ELSE
         -- It does not look far, since a heap of failed ones may come next.
-        ids := ARRAY(SELECT r.id FROM (SELECT r.id, r.cohort FROM pgslots._batch_retry r
-                                       WHERE r.destination_id = destination AND r.batch_id IS NULL AND r.due_at <= moment
-                                       ORDER BY r.due_at, r.id LIMIT most + 1000::bigint) r
-                     WHERE r.cohort IS NULL LIMIT most);
+        ids := preferred || ARRAY(SELECT r.id FROM (SELECT r.id, r.cohort FROM pgslots._batch_retry r
+                                                    WHERE r.destination_id = destination AND r.batch_id IS NULL AND r.due_at <= moment
+                                                    ORDER BY r.due_at, r.id LIMIT most + 1000::bigint) r
+                                  WHERE r.cohort IS NULL AND r.id <> ALL (preferred) LIMIT most - cardinality(preferred));
     END IF;
 END
 $$;

@@ -369,3 +369,52 @@ func TestAnExpiredMessageIsADeadLetterWhereverItWaits(t *testing.T) {
 		})
 	}
 }
+
+const sendExpiring = "SELECT pgslots.batch_send('d', $1, expires_at => now() + '1 h')"
+
+func TestAnExpiringMessageWaitsForNoBatchInAnOrderedLine(t *testing.T) {
+	eitherKind(t, "max_age => '2 h'", "ordered => true", func(t *testing.T, _ *h.DB, s *h.Session) {
+		c := claim(put(s, "d", 0, "plain").Exec(sendExpiring, "code"), "'c'")
+		h.Equal(t, "sent", fmt.Sprint(c.Payloads, c.Reason), "[plain code]expiry")
+	})
+}
+
+func TestExpiringMessagesStarveNoOthers(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_count => 1")
+	put(s, "d", 0, "x y").Exec(sendExpiring, "a").Exec(sendExpiring, "b").Exec(sendExpiring, "c")
+	expectTakes(t, s, "d expiry: a", "d count: x", "d expiry: b", "d count: y", "d expiry: c")
+}
+
+func TestAnExpiringMessageKeepsItsPriority(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "max_count => 2")
+	s.Exec(sendExpiring, "a").Exec(sendExpiring, "b").Exec("SELECT pgslots.batch_send('d', 'code', 100, expires_at => now() + '1 h')")
+	expectTakes(t, s, "d expiry: a code", "d expiry: b")
+}
+
+func TestNoMessageHoldsUpItsLineBeyondItsExpiry(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "retry_delay => '1 h'")
+	s.Exec("SELECT pgslots.batch_set_delivery('d', ordered => true)")
+	for _, ending := range []string{"batch_fail(id)", "batch_release(id, '1 h')",
+		"batch_settle(id, ids, '{retry}', delays => '{1 h}')", "batch_settle(id, ids, '{release}', delays => '{1 h}')"} {
+		c := claim(s.Exec(sendExpiring, "code"), "'c'")
+		s.Exec("UPDATE pgslots._batch_retry SET expires_at = now() + '50 ms'")
+		s.Exec("SELECT pgslots."+ending+" FROM (SELECT $1::bigint, $2::bigint[]) held (id, ids)", c.ID, c.MessageIDs)
+		c = awaitClaim(t, put(s, "d", 100, "next"), "'c'")
+		h.Equal(t, ending, fmt.Sprint(c.Payloads), "[next]")
+		ack(s, c)
+	}
+}
+
+// A claim that buried them all could outlast its statement_timeout, and then so would every later one.
+func TestAClaimBuriesABoundedNumberOfExpiredMessages(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "")
+	s.Exec("CREATE OR REPLACE FUNCTION pgslots._batch_most_withdrawn() RETURNS integer LANGUAGE sql IMMUTABLE RETURN 3")
+	s.Exec("SELECT pgslots.batch_send('d', 'stale', expires_at => now()) FROM generate_series(1, 4)").Exec(sendExpiring, "fresh")
+	h.Equal(t, "the first claim", claim(s, "'c'").ID, 0)
+	h.Expect(s, "2 0 3", counts)
+	expectTakes(t, s, "d expiry: fresh")
+}

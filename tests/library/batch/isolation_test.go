@@ -120,3 +120,13 @@ func TestAnIdleWorkerHearsEveryUrgentMessageAsItsChannelMoves(t *testing.T) {
 		h.Equal(t, "messages", len(h.Receive(t, "a batch", g.entered).Messages), 30)
 	}
 }
+
+func TestAnExpiredMessageIsNoSignThatTheSinkWorks(t *testing.T) {
+	f := setUp(t, 2)
+	f.Admin.Exec("SELECT pgslots.batch_send('d', 'code', expires_at => now() + '1 h') FROM generate_series(1, 20)")
+	f.work(batch.PerMessage(func(_ context.Context, b batch.Batch, _ batch.Message) error {
+		b.Messages[len(b.Messages)-1].ExpiresAt = time.Now()
+		return errPlain
+	}), batch.Config{})
+	h.AwaitValue(f.Admin, true, "SELECT EXISTS (SELECT FROM pgslots.batch_history WHERE reason = 'expiry' AND messages = 1)")
+}
