@@ -14,8 +14,8 @@ import (
 // Options.TxOptions must be unset.
 //
 // Given a pool, it holds the slot on a connection outside it, opened with the pool's settings and hooks, so fn has the whole pool.
-// Up to 16 calls have such a connection at once, or as many as the pool's size if that is more. Given one connection, it
-// uses that, and fn must not.
+// Up to 16 calls have such a connection at once, or as many as the pool's size if that is more. Calls with fn's context
+// are counted apart. Given one connection, it uses that, and fn must not.
 //
 // If the slot is lost, because the session ends or the server is silent for six seconds, fn's context ends. Its cause and
 // Hold's error then match ErrSlotLost. Others can be admitted from that moment, so fn should stop promptly. When ctx ends,
@@ -27,7 +27,8 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 	if opts.TxOptions != (pgx.TxOptions{}) {
 		return fmt.Errorf("%w: Options.TxOptions apply only when beginning a transaction", ErrInvalid)
 	}
-	source, done, err := holdSource(db)
+	depth, _ := ctx.Value(holdDepth{}).(int)
+	source, done, err := holdSource(db, depth)
 	if err != nil {
 		return err
 	}
@@ -53,7 +54,7 @@ func Hold[D DB](ctx context.Context, db D, opts Options, fn func(context.Context
 	if err != nil {
 		return err
 	}
-	if lost := hold.Watch(ctx, func(ctx context.Context) { err = fn(ctx) }); lost != nil && !errors.Is(err, lost) {
+	if lost := hold.Watch(ctx, func(ctx context.Context) { err = fn(context.WithValue(ctx, holdDepth{}, depth+1)) }); lost != nil && !errors.Is(err, lost) {
 		return errors.Join(lost, err)
 	}
 	return err

@@ -5,6 +5,7 @@ import (
 	"container/list"
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -20,8 +21,8 @@ import (
 // LineConfig.FrontKeys keys, they take turns at having one.
 type Line struct {
 	config LineConfig
-	// plainPools notes, for each pool that was asked for a turn, whether it can give one.
-	plainPools sync.Map
+	// lastPool spares most calls a copy of their pool's settings.
+	lastPool atomic.Pointer[poolHooks]
 
 	mu     sync.Mutex
 	length int
@@ -73,6 +74,8 @@ func (k *keyInLine) first() *waiter { return k.waiting.Front().Value.(*waiter) }
 type waiter struct {
 	*request
 	line *Line
+	// inQueue and inKey say where it waits in the Line.
+	inQueue, inKey string
 	// key is set while it is in the Line, and behind while it is not at the front.
 	key    *keyInLine
 	behind *list.Element
@@ -160,11 +163,11 @@ func (w *waiter) ahead() int {
 }
 
 func (l *Line) keyOf(w *waiter) *keyInLine {
-	q := l.queueNamed(w.Queue)
-	if q.keys[w.Key] == nil {
-		q.keys[w.Key] = &keyInLine{name: w.Key, queue: q}
+	q := l.queueNamed(w.inQueue)
+	if q.keys[w.inKey] == nil {
+		q.keys[w.inKey] = &keyInLine{name: w.inKey, queue: q}
 	}
-	return q.keys[w.Key]
+	return q.keys[w.inKey]
 }
 
 func (l *Line) join(w *waiter, k *keyInLine) {
@@ -219,34 +222,34 @@ func (l *Line) leave(w *waiter) {
 	l.depart(w)
 }
 
-// heir is the next goroutine of the request's key, if that can use the turn.
-func (l *Line) heir(r *request, t *turn) *waiter {
-	if k := l.keyWithWaiters(r); k != nil && k.first().accepts == t.kind {
+// heir is the next goroutine of the waiter's key, if that can use the turn.
+func (l *Line) heir(w *waiter, t *turn) *waiter {
+	if k := l.keyWithWaiters(w); k != nil && k.first().accepts == t.kind {
 		return k.first()
 	}
 	return nil
 }
 
-func (l *Line) hasHeir(r *request, t *turn) bool {
+func (l *Line) hasHeir(w *waiter, t *turn) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.heir(r, t) != nil
+	return l.heir(w, t) != nil
 }
 
-func (l *Line) handOn(r *request, t *turn) bool {
+func (l *Line) handOn(w *waiter, t *turn) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	heir := l.heir(r, t)
+	heir := l.heir(w, t)
 	if heir != nil {
 		l.dismiss(heir, t, nil)
 	}
 	return heir != nil
 }
 
-// keyWithWaiters returns nil unless the request's key has someone behind the front.
-func (l *Line) keyWithWaiters(r *request) *keyInLine {
-	if q := l.queues[r.Queue]; q != nil {
-		if k := q.keys[r.Key]; k != nil && k.waiting.Len() > 0 {
+// keyWithWaiters returns nil unless the waiter's key has someone behind the front.
+func (l *Line) keyWithWaiters(w *waiter) *keyInLine {
+	if q := l.queues[w.inQueue]; q != nil {
+		if k := q.keys[w.inKey]; k != nil && k.waiting.Len() > 0 {
 			return k
 		}
 	}

@@ -46,7 +46,7 @@ func (l *Line) forgetIfIdle(q *queueInLine) {
 func (l *Line) readBounds(ctx context.Context, w *waiter, ask admit.Asker) (admit.Bounds, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	q := l.queueNamed(w.Queue)
+	q := l.queueNamed(w.inQueue)
 	if time.Since(q.readAt) < boundsLife {
 		return q.bounds, nil
 	}
@@ -56,7 +56,7 @@ func (l *Line) readBounds(ctx context.Context, w *waiter, ask admit.Asker) (admi
 		defer l.mu.Lock()
 		return admit.ReadBounds(ctx, ask, w.Queue)
 	}()
-	if q = l.queueNamed(w.Queue); err != nil {
+	if q = l.queueNamed(w.inQueue); err != nil {
 		q.readAt = time.Time{}
 		return bounds, err
 	}
@@ -73,6 +73,13 @@ func (l *Line) readBounds(ctx context.Context, w *waiter, ask admit.Asker) (admi
 
 // beforeWait is called when the database has no slot for the waiter, and again during a long wait.
 func (l *Line) beforeWait(ctx context.Context, w *waiter, ask admit.Asker) error {
+	if w.key == nil && l.hasHooks(w.pool) { // Only the database knows what role or key they have given this caller.
+		own, err := admit.ReadBounds(ctx, ask, w.Queue)
+		if err != nil {
+			return err
+		}
+		w.inQueue, w.inKey = cmp.Or(w.Queue, own.Queue), cmp.Or(w.Key, own.Key)
+	}
 	w.foundBusy = true
 	mayStay, anyBehind := l.findSeat(w)
 	// Where the database sees every waiter, it applies the bounds itself.
@@ -84,7 +91,7 @@ func (l *Line) beforeWait(ctx context.Context, w *waiter, ask admit.Asker) error
 		if w.wasBehind && bounds.TimeoutMs > 0 {
 			w.queueDeadline = w.arrived.Add(bounds.Timeout())
 		}
-		l.refuseSurplus(w.Queue)
+		l.refuseSurplus(w.inQueue)
 	}
 	if !mayStay {
 		return errNoSeat
@@ -155,7 +162,7 @@ func (l *Line) setExpiry(w *waiter) {
 			l.mu.Lock()
 			defer l.mu.Unlock()
 			if w.behind != nil {
-				l.dismiss(w, nil, &Refusal{Cause: CauseTimeout, Queue: q.trueName(), Key: w.Key, Ahead: w.ahead(),
+				l.dismiss(w, nil, &Refusal{Cause: CauseTimeout, Queue: q.trueName(), Key: w.inKey, Ahead: w.ahead(),
 					err: fmt.Errorf("%w of queue %q, after its queue_timeout of %v", ErrTimeout, q.trueName(), timeout)})
 			}
 		})
@@ -165,7 +172,7 @@ func (l *Line) setExpiry(w *waiter) {
 func (q *queueInLine) trueName() string { return cmp.Or(q.bounds.Queue, q.name) }
 
 func (q *queueInLine) full(w *waiter, cause Cause, waiting int) *Refusal {
-	return &Refusal{Cause: cause, Queue: q.trueName(), Key: w.Key, Ahead: waiting,
+	return &Refusal{Cause: cause, Queue: q.trueName(), Key: w.inKey, Ahead: waiting,
 		err: fmt.Errorf("%w for queue %q: %d wait in this process, which is the %s", ErrQueueFull, q.trueName(), waiting, cause)}
 }
 

@@ -81,6 +81,26 @@ func asPool(db any) (pgxPool, bool) {
 	return pool, isPool && reflect.ValueOf(db).Comparable()
 }
 
+type poolHooks struct {
+	pool    pgxPool
+	present bool
+}
+
+// hasHooks reports whether db is a pool that may prepare a connection for one caller alone.
+func (l *Line) hasHooks(db any) bool {
+	pool, isPool := db.(pgxPool)
+	if !isPool {
+		return false
+	}
+	hooks := l.lastPool.Load()
+	if hooks == nil || hooks.pool != pool {
+		config := pool.Config()
+		hooks = &poolHooks{pool, config.PrepareConn != nil || config.BeforeAcquire != nil || config.AfterRelease != nil} //nolint:staticcheck // still honoured
+		l.lastPool.Store(hooks)
+	}
+	return hooks.present
+}
+
 // lineOfPool returns nil for a single connection, and for a pool of no known size.
 func lineOfPool(db any) (line *Line, done func() bool) {
 	size := 0
@@ -96,13 +116,18 @@ func lineOfPool(db any) (line *Line, done func() bool) {
 	return line, done
 }
 
-// holdSource gives the connections for holds: a twin of a pool, with its settings and hooks, or else db itself.
-func holdSource(db DB) (source DB, done func(), err error) {
+// holdDepth is the context's key for how many holds a call is inside.
+type holdDepth struct{}
+
+// holdSource gives the connections for holds: a twin of a pool, with its settings and hooks, or else db itself. Each depth has its
+// own twin, or holds could take all the connections that those inside them need.
+func holdSource(db DB, depth int) (source DB, done func(), err error) {
 	pool, isPool := asPool(db)
 	if !isPool {
 		return db, func() {}, nil
 	}
-	twin, release, err := holdPools.use(db, func() (*pgxpool.Pool, error) {
+	key := [2]any{db, depth}
+	twin, release, err := holdPools.use(key, func() (*pgxpool.Pool, error) {
 		config := pool.Config()
 		config.MaxConns, config.MinConns, config.MinIdleConns = max(config.MaxConns, leastHolds), 0, 0
 		config.MaxConnIdleTime, config.HealthCheckPeriod = holdIdleTime, holdIdleTime
@@ -111,7 +136,7 @@ func holdSource(db DB) (source DB, done func(), err error) {
 	var linger func(left time.Duration)
 	linger = func(left time.Duration) {
 		time.AfterFunc(closedPoolCheck, func() {
-			if left > 0 && holdPools.users(db) == 1 && pool.Stat().TotalConns() > 0 {
+			if left > 0 && holdPools.users(key) == 1 && pool.Stat().TotalConns() > 0 {
 				linger(left - closedPoolCheck)
 			} else if release() {
 				twin.Close()

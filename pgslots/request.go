@@ -75,7 +75,7 @@ func (r *request) run(callers context.Context, take taker) error {
 		}
 	}
 	if line != nil {
-		r.waiter = &waiter{request: r, line: line, ready: make(chan *turn, 1)}
+		r.waiter = &waiter{request: r, line: line, inQueue: r.Queue, inKey: r.Key, ready: make(chan *turn, 1)}
 	}
 	err := ctx.Err()
 	switch {
@@ -91,7 +91,7 @@ func (r *request) run(callers context.Context, take taker) error {
 	if _, described := errors.AsType[*Refusal](err); !described && errors.Is(err, ErrTimeout) {
 		queue := r.Queue
 		if line != nil {
-			queue = line.trueName(queue)
+			queue = line.trueName(r.waiter.inQueue)
 		}
 		return &Refusal{Cause: CauseTimeout, Queue: queue, Key: r.Key, Ahead: r.aheadInLine, err: err}
 	}

@@ -49,7 +49,7 @@ func (s *seats) free(w *waiter) {
 // takeSeated runs take, and again with a seat for as long as it ends for the lack of one.
 func (l *Line) takeSeated(ctx context.Context, w *waiter, take taker) error {
 	l.mu.Lock()
-	mustEnter := l.keyWithWaiters(w.request) != nil
+	mustEnter := l.keyWithWaiters(w) != nil && !l.hasHooks(w.pool)
 	l.mu.Unlock()
 	for ; ; mustEnter = true {
 		seated, unseat := context.WithCancelCause(ctx)

@@ -33,19 +33,10 @@ type turnKind struct {
 	nameQueue bool
 }
 
-// turnKindFor leaves out a pool with hooks, which may prepare a connection for one caller alone.
+// turnKindFor leaves out a pool with hooks, which a turn would skip.
 func (l *Line) turnKindFor(db DB, opts Options) turnKind {
 	pool, isPool := db.(*pgxpool.Pool)
-	if l == nil || l.config.Turn <= 0 || !isPool {
-		return turnKind{}
-	}
-	plain, known := l.plainPools.Load(pool)
-	if !known {
-		config := pool.Config()
-		plain = config.PrepareConn == nil && config.BeforeAcquire == nil && config.AfterRelease == nil //nolint:staticcheck // still honoured
-		l.plainPools.Store(pool, plain)
-	}
-	if !plain.(bool) {
+	if l == nil || l.config.Turn <= 0 || !isPool || l.hasHooks(pool) {
 		return turnKind{}
 	}
 	return turnKind{pool, opts.Queue, max(opts.Weight, 1), opts.NameQueue}
@@ -58,7 +49,7 @@ func (r *request) startTurn(ctx context.Context, conn *pgx.Conn, release func())
 	err := a.Run(ctx, conn.PgConn(), func(ctx context.Context) error {
 		// Only bounds make it worth a round trip to learn that the queue is busy.
 		bounds, err := r.Line.readBounds(ctx, r.waiter, ask)
-		if bounds.Queue = ""; err == nil && bounds != admit.NoBounds {
+		if err == nil && bounds.Any() {
 			err = a.Probe(ctx)
 		}
 		if err == nil {
@@ -97,7 +88,7 @@ func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
 	return &transaction{conn: t.conn, commitQuery: r.TxOptions.CommitQuery,
 		// Sending the next goroutine's BEGIN along saves one of a short transaction's three round trips.
 		quickCommit: func(ctx context.Context) (bool, error) {
-			if conn.TxStatus() != 'T' || t.Left() < 0 || !r.Line.hasHeir(r, t) {
+			if conn.TxStatus() != 'T' || t.Left() < 0 || !r.Line.hasHeir(r.waiter, t) {
 				return false, nil
 			}
 			t.begunAt = time.Now()
@@ -109,7 +100,7 @@ func (r *request) beginIn(ctx context.Context, t *turn) (pgx.Tx, error) {
 		},
 		release: func() {
 			usable := !conn.IsClosed() && !conn.IsBusy() && (conn.TxStatus() == 'I' || t.begun != "")
-			if !usable || t.Left() < 0 || !r.Line.handOn(r, t) {
+			if !usable || t.Left() < 0 || !r.Line.handOn(r.waiter, t) {
 				t.end(ctx)
 			}
 		}}, nil

@@ -11,7 +11,9 @@ import (
 
 // Bounds are a queue's rules for its waiters.
 type Bounds struct {
+	// Queue and Key are those of the session that asked.
 	Queue         string  `json:"queue"`
+	Key           string  `json:"key"`
 	TimeoutMs     float64 `json:"timeout_ms"`
 	MaxWaiting    int     `json:"max_waiting"`
 	KeyMaxWaiting int     `json:"key_max_waiting"`
@@ -19,6 +21,11 @@ type Bounds struct {
 
 // NoBounds lets any number wait for ever.
 var NoBounds = Bounds{MaxWaiting: math.MaxInt, KeyMaxWaiting: math.MaxInt}
+
+// Any reports whether a waiter can be refused.
+func (b Bounds) Any() bool {
+	return b.TimeoutMs > 0 || min(b.MaxWaiting, b.KeyMaxWaiting) < math.MaxInt
+}
 
 // Timeout is zero for none.
 func (b Bounds) Timeout() time.Duration {

@@ -3,6 +3,7 @@ package pgslots_test
 import (
 	"context"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -142,5 +143,74 @@ func TestHoldsLeaveThePoolToTheirWorkAndUseItsHooks(t *testing.T) {
 	pool.Close()
 	if db.Admin.Conn.Config().ConnString() == h.Route(t, db.DSN) { // A pooler keeps its own.
 		h.AwaitValue(db.Admin, 0, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'hooked'")
+	}
+}
+
+func TestWaitersHoldUpNobodyWhomAPoolsHookTellsApart(t *testing.T) {
+	t.Parallel()
+	type tenant struct{}
+	for _, setting := range []string{"pgslots.queue", "app.tenant"} {
+		db := h.NewDB(t)
+		role := db.LimitedRole(3)
+		db.Admin.Exec(`SELECT pgslots.configure_queue($1, '{"key_from": "app.tenant", "key_limit": 1}')`, role.Name)
+		db.Admin.Exec("SELECT pgslots.create_queue(q, 1), pgslots.grant_queue(q, 'public') FROM unnest('{stuck,moving}'::text[]) q")
+		pool := h.Pool(t, role.DSN, 5, func(c *pgxpool.Config) {
+			c.PrepareConn = func(ctx context.Context, conn *pgx.Conn) (bool, error) {
+				_, err := conn.Exec(ctx, "SELECT set_config($1, $2, false)", setting, ctx.Value(tenant{}))
+				return err == nil, err
+			}
+		})
+		begin := func(name string) <-chan outcome {
+			return h.Go(func() outcome {
+				tx, err := pgslots.Begin(context.WithValue(t.Context(), tenant{}, name), pool, pgslots.Options{})
+				if err != nil {
+					return outcome{err: err}
+				}
+				return outcome{tx: transaction{commit: func() error { return tx.Commit(t.Context()) }}}
+			})
+		}
+		stuck, results := admitted(t, begin("stuck")), make(chan error, 5)
+		for range 5 {
+			go func() {
+				next := <-begin("stuck")
+				if next.err == nil {
+					next.err = next.tx.commit()
+				}
+				results <- next.err
+			}()
+		}
+		db.AwaitCounts(1, 2)
+		holder := admitted(t, begin("moving"))
+		next := begin("moving")
+		h.AwaitValue(db.Admin, 2, "SELECT count(*) FROM pgslots.tickets WHERE 'moving' IN (queue, key)")
+		h.Check(t, holder.commit())
+		h.Check(t, admitted(t, next).commit())
+		h.Check(t, stuck.commit())
+		for range 5 {
+			h.Check(t, h.Receive(t, "a waiter", results))
+		}
+	}
+}
+
+func TestHoldsLeaveConnectionsForThoseInsideThem(t *testing.T) {
+	t.Parallel()
+	pool := h.Pool(t, h.NewDB(t).Role("app").DSN, 1)
+	const most = 16
+	var outer sync.WaitGroup
+	outer.Add(most)
+	results, oneAtATime := make(chan error, most), new(sync.Mutex)
+	for range most {
+		go func() {
+			results <- pgslots.Hold(t.Context(), pool, pgslots.Options{}, func(ctx context.Context) error {
+				outer.Done()
+				outer.Wait()
+				oneAtATime.Lock()
+				defer oneAtATime.Unlock()
+				return pgslots.Hold(ctx, pool, pgslots.Options{}, func(context.Context) error { return nil })
+			})
+		}()
+	}
+	for range most {
+		h.Check(t, h.Receive(t, "a hold", results))
 	}
 }
