@@ -113,9 +113,9 @@ func (l *Line) takeAtFront(ctx context.Context, w *waiter, take taker) (err erro
 // enter returns a turn, or else nil at the front.
 func (l *Line) enter(ctx context.Context, w *waiter) (*turn, error) {
 	l.mu.Lock()
-	k, returning := l.keyOf(w), w.timesUnseated > 0
+	k := l.keyOf(w)
 	k.queue.busy = k.queue.busy || w.foundBusy
-	if w.mayWait && !returning {
+	if w.mayWait && !w.returning {
 		if err := l.checkRoom(w, k); err != nil {
 			l.forgetIfEmpty(k)
 			l.mu.Unlock()
@@ -123,7 +123,7 @@ func (l *Line) enter(ctx context.Context, w *waiter) (*turn, error) {
 		}
 	}
 	l.join(w, k)
-	if w.behind = k.waiting.PushBack(w); returning {
+	if w.behind = k.waiting.PushBack(w); w.returning {
 		k.waiting.MoveToFront(w.behind)
 	}
 	if k.inOrder == nil {

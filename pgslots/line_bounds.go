@@ -73,7 +73,7 @@ func (l *Line) readBounds(ctx context.Context, w *waiter, ask admit.Asker) (admi
 
 // beforeWait is called when the database has no slot for the waiter, and again during a long wait.
 func (l *Line) beforeWait(ctx context.Context, w *waiter, ask admit.Asker) error {
-	if w.key == nil && l.hasHooks(w.pool) { // Only the database knows what role or key they have given this caller.
+	if w.key == nil && !w.returning && l.hasHooks(w.pool) { // Only the database knows what role or key they have given this caller.
 		own, err := admit.ReadBounds(ctx, ask, w.Queue)
 		if err != nil {
 			return err

@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 )
 
@@ -11,7 +12,7 @@ import (
 // on waiting there it needs a seat, and a pool has half as many as it has connections. The rest wait behind the front.
 //
 // A free seat goes to the key, of whichever queue, that has fewest. Where none comes free, one is taken away for a key that
-// has none, so that a queue that stands still keeps nobody from another.
+// has none, so that a queue that stands still keeps nobody from another. Until then such keys ask again, one at a time.
 
 const (
 	// seatPatience is how long a key waits for any seat to come free.
@@ -21,7 +22,10 @@ const (
 	seatTenure = time.Second
 )
 
-var errNoSeat = errors.New("pgslots: waiters have half of the pool")
+var (
+	errNoSeat   = errors.New("pgslots: waiters have half of the pool")
+	errAskAgain = errors.New("pgslots: a slot may have come free")
+)
 
 type seats struct {
 	count int
@@ -29,6 +33,8 @@ type seats struct {
 	taken   list.List
 	freedAt time.Time
 	watched bool
+	// asking is set while one with no seat has gone to ask again.
+	asking atomic.Bool
 }
 
 // seat is a waiter's part of seats.
@@ -37,6 +43,8 @@ type seat struct {
 	satAt         time.Time
 	unseat        context.CancelCauseFunc
 	timesUnseated int
+	// returning says that it has been in the Line, and keeps its place.
+	returning bool
 }
 
 func (s *seats) give(w *waiter) { w.sitting, w.satAt = s.taken.PushBack(w), time.Now() }
@@ -49,7 +57,8 @@ func (s *seats) free(w *waiter) {
 // takeSeated runs take, and again with a seat for as long as it ends for the lack of one.
 func (l *Line) takeSeated(ctx context.Context, w *waiter, take taker) error {
 	l.mu.Lock()
-	mustEnter := l.keyWithWaiters(w) != nil && !l.hasHooks(w.pool)
+	k := l.keyWithWaiters(w)
+	mustEnter := k != nil && k.atFront > 0 && !l.hasHooks(w.pool)
 	l.mu.Unlock()
 	for ; ; mustEnter = true {
 		seated, unseat := context.WithCancelCause(ctx)
@@ -58,7 +67,10 @@ func (l *Line) takeSeated(ctx context.Context, w *waiter, take taker) error {
 			defer unseat(nil)
 			defer l.leave(w)
 			if mustEnter {
-				if _, err := l.enter(ctx, w); err != nil {
+				if _, err := l.enter(ctx, w); errors.Is(err, errAskAgain) {
+					defer l.seats.asking.Store(false)
+					w.returning, w.refusal = true, nil
+				} else if err != nil {
 					return err
 				}
 				w.foundBusy = false
@@ -66,7 +78,7 @@ func (l *Line) takeSeated(ctx context.Context, w *waiter, take taker) error {
 			return take(seated, w.request)
 		}()
 		if err != nil && errors.Is(context.Cause(seated), errNoSeat) {
-			w.timesUnseated, w.wasBehind = w.timesUnseated+1, true
+			w.timesUnseated, w.wasBehind, w.returning = w.timesUnseated+1, true, true
 		} else if !errors.Is(err, errNoSeat) {
 			return err
 		}
@@ -137,5 +149,9 @@ func (l *Line) takeSeatAway() {
 	if latest.key.atFront > 1 || time.Since(latest.satAt) >= seatTenure<<min(latest.timesUnseated, seatless.first().timesUnseated, 20) {
 		l.order.MoveToFront(seatless.inOrder)
 		latest.unseat(errNoSeat)
+	} else if l.seats.asking.CompareAndSwap(false, true) {
+		k := l.neediest()
+		l.order.MoveToBack(k.inOrder)
+		l.dismiss(k.first(), nil, errAskAgain)
 	}
 }

@@ -214,3 +214,22 @@ func TestHoldsLeaveConnectionsForThoseInsideThem(t *testing.T) {
 		h.Check(t, h.Receive(t, "a hold", results))
 	}
 }
+
+// Two waiters share the one place in the database, and each keeps it twice as long as the time before.
+func TestAWaiterInTheProcessKeepsAskingForAFreeSlot(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t)
+	db.Admin.Exec("SELECT pgslots.create_queue(q, 0), pgslots.grant_queue(q, 'public') FROM unnest('{a,b}'::text[]) q")
+	pool, results := h.Pool(t, h.Route(t, db.Role("app").DSN), 2), map[string]<-chan error{}
+	for _, queue := range []string{"a", "b"} {
+		results[queue] = h.Go(func() error {
+			return pgslots.BeginFunc(t.Context(), pool, pgslots.Options{Queue: queue}, func(pgx.Tx) error { return nil })
+		})
+	}
+	h.Await(t, "more tries than changes of place would give", true, func() bool { return pool.Stat().AcquireCount() >= 20 })
+	for queue, result := range results {
+		h.Check(t, pgslots.AlterQueue(t.Context(), db.Admin.Conn, queue, pgslots.Settings{ActiveLimit: new(1)}))
+		h.Check(t, h.Receive(t, "its waiter", result))
+	}
+	db.AwaitNoLocks()
+}
