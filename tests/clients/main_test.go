@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	h "github.com/pgslots/pgslots/internal/harness"
@@ -51,8 +52,14 @@ func absolute(t *testing.T, path string) string {
 func connecting(t *testing.T, dsn string, args []string) *exec.Cmd {
 	t.Helper()
 	c := h.Config(t, dsn)
-	return h.Command(t, []string{
+	return ownShare(h.Command(t, []string{
 		"PGHOST=" + c.Host, fmt.Sprint("PGPORT=", c.Port), "PGDATABASE=" + c.Database, "PGUSER=" + c.User, "PGPASSWORD=" + c.Password,
 		"PATH=" + os.Getenv("PATH") + ":" + h.Binaries(t),
-	}, args[0], args[1:]...)
+	}, args[0], args[1:]...))
+}
+
+// ownShare is for a program that computes for seconds as it starts. Linux shares the processors among sessions, and each backend is one.
+func ownShare(cmd *exec.Cmd) *exec.Cmd {
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	return cmd
 }

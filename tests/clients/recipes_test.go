@@ -75,7 +75,7 @@ func generatePrismaClient(t *testing.T, folder string) {
 	// Otherwise it reports to its makers, and downloads an engine that only migrations use.
 	generate := h.Command(t, []string{"CHECKPOINT_DISABLE=1", "PRISMA_SCHEMA_ENGINE_BINARY=/bin/false"}, "node", "node_modules/.bin/prisma", "generate")
 	generate.Dir = folder
-	h.Succeed(t, generate)
+	h.Succeed(t, ownShare(generate))
 }
 
 func TestTheManualsLongWait(t *testing.T) {
