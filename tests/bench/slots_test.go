@@ -27,13 +27,13 @@ func BenchmarkSlotsContended(b *testing.B) {
 	}
 }
 
-// transactions gives how many point selects a second the goroutines make, each in a transaction from begin.
-func transactions(b *testing.B, goroutines int, begin func(context.Context) (pgx.Tx, error)) func() float64 {
+// transactions gives how many point selects a second 256 goroutines make, each in a transaction from begin.
+func transactions(b *testing.B, begin func(context.Context) (pgx.Tx, error)) func() float64 {
 	run := func() float64 {
 		var group errgroup.Group
 		var done atomic.Int64
 		ctx, started := context.Background(), time.Now()
-		for range goroutines {
+		for range 256 {
 			group.Go(func() error {
 				for ; time.Since(started) < time.Second; done.Add(1) {
 					tx, err := begin(ctx)
@@ -62,7 +62,7 @@ func BenchmarkSlotsFromGo(b *testing.B) {
 	role := db.LimitedRole(4)
 	// Debian's PgBouncer cannot carry prepared statements, so neither side has them.
 	unprepared := func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec }
-	peer := transactions(b, 256, h.Pool(b, h.PgBouncer(b, db.Role("free").DSN, "transaction", 4), 256, unprepared).Begin)
+	peer := transactions(b, h.Pool(b, h.PgBouncer(b, db.Role("free").DSN, "transaction", 4), 256, unprepared).Begin)
 	for _, c := range []struct {
 		name string
 		turn time.Duration
@@ -70,13 +70,13 @@ func BenchmarkSlotsFromGo(b *testing.B) {
 		pool := h.Pool(b, role.DSN, 10, unprepared)
 		opts := pgslots.Options{Line: pgslots.NewLineWith(pgslots.LineConfig{Turn: c.turn})}
 		compare("Go, 256 goroutines, limit 4, "+c.name+", against PgBouncer", "a second", 5,
-			transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, pool, opts) }), peer)
+			transactions(b, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, pool, opts) }), peer)
 	}
 	unlined := h.Pool(b, role.DSN, 10, unprepared)
 	compare("Go, 256 goroutines, limit 4, no Line, against PgBouncer", "a second", 3,
-		transactions(b, 256, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, unlined, pgslots.Options{}) }), peer)
+		transactions(b, func(ctx context.Context) (pgx.Tx, error) { return pgslots.Begin(ctx, unlined, pgslots.Options{}) }), peer)
 	compare("Go, 256 goroutines, a pool of 4 and no pgslots, against PgBouncer", "a second", 5,
-		transactions(b, 256, h.Pool(b, role.DSN, 4, unprepared).Begin), peer)
+		transactions(b, h.Pool(b, role.DSN, 4, unprepared).Begin), peer)
 }
 
 func BenchmarkSlotsUncontended(b *testing.B) {

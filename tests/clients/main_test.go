@@ -37,7 +37,7 @@ func interpreter(t *testing.T, file string) []string {
 	case ".java":
 		return []string{"java", "-XX:TieredStopAtLevel=1", "-cp", cmp.Or(os.Getenv("CLASSPATH"), "/usr/share/java/postgresql.jar"), file}
 	}
-	h.Succeed(t, h.Command(t, nil, "go", "build", "-C", absolute(t, "../bench"), "-o", file+".bin", file))
+	h.Succeed(t, ownShare(h.Command(t, nil, "go", "build", "-C", absolute(t, "../bench"), "-o", file+".bin", file)))
 	return []string{file + ".bin"}
 }
 

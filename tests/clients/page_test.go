@@ -49,7 +49,7 @@ func TestThePageInTwoBrowsersAndTimeZones(t *testing.T) {
 	browsers := h.Command(t, []string{"CHROMIUM=" + chromium, "FIREFOX=" + firefox, "HOME=" + t.TempDir()}, "node", absolute(t, "testdata/page.js"),
 		monitor.AwaitOutput(`Open the page at (\S+)\n`), name, os.Getenv("PGSLOTS_SCREENSHOTS"))
 	// Told to end, the script closes its browsers.
-	browsers.Cancel = func() error { return browsers.Process.Signal(os.Interrupt) }
+	ownShare(browsers).Cancel = func() error { return browsers.Process.Signal(os.Interrupt) }
 	var errors h.Transcript
 	browsers.Stderr = &errors
 	asked, err := browsers.StdoutPipe()
