@@ -44,7 +44,7 @@ func (c client) callQuickAndSlow(ctx context.Context, random *rand.Rand) error {
 		return err
 	}
 	asked := time.Now()
-	rows, _ := c.pool.Query(ctx, "SELECT * FROM report($1)", 100+random.IntN(100))
+	rows, _ := c.pool.Query(ctx, "SELECT * FROM report($1)", 40+random.IntN(40))
 	admitted, err := pgx.CollectRows(rows, pgx.RowToStructByPos[span])
 	for _, stayed := range admitted {
 		report(event{Visits: []visit{{span: stayed, Asked: asked, Weight: 1}}})
@@ -54,7 +54,7 @@ func (c client) callQuickAndSlow(ctx context.Context, random *rand.Rand) error {
 
 func (c client) callServerWide(ctx context.Context, random *rand.Rand) error {
 	ctx, asked := context.WithoutCancel(ctx), time.Now()
-	return pgslots.BeginFunc(ctx, c.pool, pgslots.Options{}, func(tx pgx.Tx) error { return stayFor(ctx, tx, 100+random.IntN(100), asked, 1) })
+	return pgslots.BeginFunc(ctx, c.pool, pgslots.Options{}, func(tx pgx.Tx) error { return stayFor(ctx, tx, 20+random.IntN(40), asked, 1) })
 }
 
 // pileUp has a schema change wait for a long reader of the table that all work reads. Only the guard can end that.

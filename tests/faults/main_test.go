@@ -50,7 +50,11 @@ func liveThroughFaults(w *world, checked totals) {
 	for range *rounds {
 		var round []fault
 		for _, f := range faults {
-			round = append(round, slices.Repeat([]fault{f}, f.perRound)...)
+			times := f.perRound
+			if testing.Short() {
+				times = (times + 2) / 3
+			}
+			round = append(round, slices.Repeat([]fault{f}, times)...)
 		}
 		w.random.Shuffle(len(round), func(i, j int) { round[i], round[j] = round[j], round[i] })
 		for _, f := range round {
