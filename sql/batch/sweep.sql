@@ -1,4 +1,4 @@
--- Housekeeping, which claims run at most once a second.
+-- Housekeeping, which claims run about once a second.
 
 -- Starts the notices and tallies of destinations from schema version 2, and folds the tallies of the others.
 CREATE OR REPLACE FUNCTION pgslots._batch_tend_destinations() RETURNS void LANGUAGE plpgsql AS $$
@@ -78,7 +78,8 @@ CREATE OR REPLACE FUNCTION pgslots._batch_use_idle_claim(swept boolean, lease in
 DECLARE
     began text := extract(epoch FROM now());
 BEGIN
-    IF swept AND current_setting('pgslots.batch_polled_in', true) NOT IN ('', began) THEN
+    -- Under load nearly every sweep falls to a claim that finds a batch, so this one does not wait for its turn.
+    IF (swept OR pgslots._batch_unswept_ms() > 500) AND current_setting('pgslots.batch_polled_in', true) NOT IN ('', began) THEN
         IF EXISTS (SELECT FROM pgslots._batch_rotation r WHERE r.drained_at < now()) THEN
             PERFORM pgslots._batch_sweep(true), pgslots._batch_bound_silence(lease);
         END IF;

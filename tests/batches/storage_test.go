@@ -54,6 +54,18 @@ func TestSpaceReturnsOnceMessagesThatWereMovedHaveGone(t *testing.T) {
 	awaitSpace(t, s)
 }
 
+func TestSpaceReturnsWhenEverySweepFallsToAClaimThatFindsABatch(t *testing.T) {
+	t.Parallel()
+	_, s := queue(t, "")
+	fillAndDrain(t, s)
+	const sweptAgo = "SELECT setval('pgslots._batch_swept_at', (extract(epoch FROM clock_timestamp()) * 1000)::bigint - $1)"
+	h.Await(t, "megabytes stored", 0, func() int {
+		h.Contains(t, take(put(s.Exec(sweptAgo, 2000), "d", 100, "x")), "x")
+		expectTakes(t, s.Exec(sweptAgo, 501))
+		return h.Value[int](s, megabytesStored)
+	})
+}
+
 func TestAClaimThatHandsOutABatchKeepsNoExclusiveLock(t *testing.T) {
 	t.Parallel()
 	_, s := queue(t, "")
