@@ -69,7 +69,7 @@ chart:
 # The soak ends when it has checked both counts. Each of its databases goes through ROUNDS rounds of faults.
 SEED ?= 1
 ROUNDS ?= 4
-ADMISSIONS ?= 3000000
+ADMISSIONS ?= 10000000
 MESSAGES ?= 3000000
 soak:
 	$(GOTEST) -v -timeout 0 -run HistoryHolds ./tests/faults -seed $(SEED) -rounds $(ROUNDS) -admissions $(ADMISSIONS) -messages $(MESSAGES)

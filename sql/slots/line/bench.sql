@@ -24,10 +24,12 @@ CREATE OR REPLACE FUNCTION pgslots._is_absent(place bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     second bigint := pgslots._now() / 1000;
+    lease  bigint;
 BEGIN
     -- The oldest first, since a sitter takes a newer lease before it drops one. A new second would make this skip one.
     FOR seconds_ago IN REVERSE 3 .. 0 LOOP
-        IF NOT pgslots._nobody_holds(pgslots._lease(place, seconds_ago)) THEN
+        lease := pgslots._lease(place, seconds_ago);
+        IF NOT pgslots._nobody_holds(lease) THEN
             RETURN false;
         END IF;
     END LOOP;
@@ -94,11 +96,15 @@ LANGUAGE sql VOLATILE
 RETURN pgslots._number_of(place) > 32768
    AND pgslots._number_of(place) > pgslots._number_before(pgslots._line_of(place), pgslots._number_of(place), true) + 64;
 
--- Whether anyone sits well over a hundred places from this one.
+-- Whether anyone sits five rows, which is well over a hundred places, from this one.
 CREATE OR REPLACE FUNCTION pgslots._is_in_a_crowd(place bigint) RETURNS boolean
-LANGUAGE sql VOLATILE
-RETURN pgslots._number_of(place) >= 160 AND NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) - 160))
-    OR NOT pgslots._nobody_holds(pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place) + 160));
+LANGUAGE plpgsql AS $$
+DECLARE
+    own_row bigint := pgslots._row_key(pgslots._line_of(place), pgslots._number_of(place));
+BEGIN
+    RETURN pgslots._number_of(place) >= 160 AND NOT pgslots._nobody_holds(own_row - 5) OR NOT pgslots._nobody_holds(own_row + 5);
+END
+$$;
 
 -- A waiter that gives way is refused as soon as anyone waits for one of its locks. It holds this mark.
 CREATE OR REPLACE FUNCTION pgslots._gives_way() RETURNS boolean

@@ -103,6 +103,7 @@ END
 $$;
 
 -- Probes lock and unlock in one expression, so that no cancel can fall between the two. A session's own lock probes as free.
+-- Pass a long or volatile expression in a variable, or the probe is not inlined, and is planned anew in every transaction.
 CREATE OR REPLACE FUNCTION pgslots._nobody_holds(key bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock(key) THEN pg_advisory_unlock(key) ELSE false END;

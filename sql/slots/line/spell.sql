@@ -10,8 +10,11 @@ RETURN coalesce(pgslots._now() >= until, false) OR NOT pgslots._is_current(versi
 -- Where nothing can be blocked on, a waiter sleeps between looks: for a twentieth of the time so far, from 1 ms to 100 ms, or in
 -- a crowd for a quarter, up to a second. It is longer where a look at every slot is itself costly. pg_sleep() rounds up to a millisecond.
 CREATE OR REPLACE FUNCTION pgslots._pause(so_far bigint, time_left double precision, slots integer, in_a_crowd boolean) RETURNS double precision
-LANGUAGE sql IMMUTABLE
-RETURN (least(CASE WHEN in_a_crowd THEN least(so_far / 4, 999) ELSE least(so_far / 20, 99) END, time_left) + slots / 100 + 0.5::float8) / 1000;
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (least(CASE WHEN in_a_crowd THEN least(so_far / 4, 999) ELSE least(so_far / 20, 99) END, time_left) + slots / 100 + 0.5::float8) / 1000;
+END
+$$;
 
 -- Waits until nobody sits ahead of that place, and says so, or says that the spell must end.
 CREATE OR REPLACE FUNCTION pgslots._await_turn(place bigint, until double precision, version text, heard bigint) RETURNS boolean
@@ -126,8 +129,8 @@ BEGIN
             IF pgslots._line_of(waiter.places[3]) <> (route.lines[cardinality(route.lines)]).id THEN
                 waiter.places[3] := 0;
             END IF;
-            PERFORM pgslots._lock_shared(pgslots._sitting_keys(waiter, route)),
-                    (SELECT count(pg_advisory_xact_lock(place)) FROM unnest(waiter.places) place WHERE place <> 0), pgslots._unlock(waiter);
+            PERFORM pgslots._lock_shared(pgslots._sitting_keys(waiter, route)), pg_advisory_xact_lock(nullif(waiter.places[1], 0)),
+                    pg_advisory_xact_lock(nullif(waiter.places[2], 0)), pg_advisory_xact_lock(nullif(waiter.places[3], 0)), pgslots._unlock(waiter);
         END IF;
 
         FOREACH line IN ARRAY coalesce(route.lines, '{}') LOOP
