@@ -32,6 +32,7 @@ type clientSpec struct {
 	PortFile string
 	Seed     uint64
 	Volume   int
+	AtEase   bool
 }
 
 func (s clientSpec) port() uint16 {
@@ -111,6 +112,7 @@ func runClient(encoded string) {
 	working, rest := context.WithCancel(context.Background())
 	var goroutines sync.WaitGroup
 	var pace pace
+	pace.easy.Store(spec.AtEase)
 	for i := range kinds[spec.Kind].goroutines {
 		random := mathrand.New(mathrand.NewPCG(spec.Seed, uint64(i)))
 		goroutines.Go(func() {

@@ -40,6 +40,7 @@ func TestTheHistoryHoldsUnderFaults(t *testing.T) {
 
 func liveThroughFaults(w *world, checked totals) {
 	w.volumes = volumes(checked)
+	w.pace.easy.Store(w.lacksOnlyAdmissions())
 	w.startOnTheRelease()
 	w.awaitProgress()
 	w.inject(fault{name: "upgrades", strike: (*world).upgrade})

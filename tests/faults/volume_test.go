@@ -22,7 +22,7 @@ func soaking() bool { return *admissions > 1 || *messages > 1 }
 // spends its processors on the faults instead.
 func volumes(checked totals) map[string]int {
 	volumes := map[string]int{}
-	if soaking() && checked.sum("messages") < *messages {
+	if *messages > 1 && checked.sum("messages") < *messages {
 		volumes["bulk"] = 20
 	}
 	if soaking() && checked.sum("admissions") < *admissions {
@@ -30,6 +30,9 @@ func volumes(checked totals) map[string]int {
 	}
 	return volumes
 }
+
+// lacksOnlyAdmissions says that the other clients pause between their calls, to leave the processors to those that rush.
+func (w *world) lacksOnlyAdmissions() bool { return w.volumes["rush"] > 0 && w.volumes["bulk"] == 0 }
 
 // Each visit is a transaction of its own. The last is heavy, so that the others must sometimes wait.
 const setUpRush = `

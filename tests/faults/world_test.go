@@ -121,6 +121,7 @@ func (w *world) spec(kind, route, key string) clientSpec {
 
 func (w *world) start(spec clientSpec) *process {
 	spec.Seed, spec.Volume = w.random.Uint64(), max(w.volumes[spec.Kind], 1)
+	spec.AtEase = w.lacksOnlyAdmissions() && spec.Kind != "rush"
 	encoded, err := json.Marshal(spec)
 	h.Check(w.t, err)
 	self, err := os.Executable()
