@@ -164,6 +164,18 @@ func TestNoisyKeysLeaveSeatsToQuietOnes(t *testing.T) {
 	h.Contains(t, q.as("one too many").Fails("55Q02", h.Acquire).Message, "6 waiting")
 }
 
+func TestCallersOfOneKeyThatComeTogetherLeaveSeatsToo(t *testing.T) {
+	t.Parallel()
+	q := newTenants(h.NewDB(t), 0)
+	configure(q.DB, q.role.Name, `{"max_waiting": 6}`)
+	// Each stops between its seat and the gate.
+	for range 3 {
+		h.Connect(t, q.DSN).Exec("BEGIN").Exec("SELECT pgslots._take_seats(pgslots._with_key(pgslots._route_of($1), 'noisy'))", q.role.Name)
+	}
+	q.as("noisy").Fails("55Q02", "BEGIN; SELECT slot_acquire(timeout => '1 ms')")
+	q.WaitIn(q.as("quiet"), h.Acquire)
+}
+
 func TestAWaiterForAFurtherSlotIsWatchedForDeadlocks(t *testing.T) {
 	t.Parallel()
 	q := newTenants(h.NewDB(t).Impatient(), 4)

@@ -32,10 +32,13 @@ BEGIN
 END
 $$;
 
--- How many of so many seats the caller must leave to keys that have no waiter: half, and 16 at most.
+-- How many of so many seats the caller must leave to keys that have no waiter: half, and 16 at most. Callers of a key that come
+-- together all find its line empty, so only the one that gets the mark counts as its first. The mark lasts until it is in line.
 CREATE OR REPLACE FUNCTION pgslots._seats_to_leave(route pgslots._route, seats integer) RETURNS integer
 LANGUAGE sql VOLATILE
-RETURN CASE WHEN route.key IS NULL OR pgslots._is_empty(route.lines[1]) THEN 0 ELSE least(seats / 2, 16) END;
+RETURN CASE WHEN route.key IS NULL THEN 0
+            WHEN pg_try_advisory_xact_lock(pgslots._signal((route.lines[1]).id, 5)) AND pgslots._is_empty(route.lines[1]) THEN 0
+            ELSE least(seats / 2, 16) END;
 
 -- NULL if there is none. It counts before too, so that a crowd that is being refused does not fill the last seats for a moment.
 CREATE OR REPLACE FUNCTION pgslots._take_seat(line_id integer, seats integer, leaving integer) RETURNS bigint
