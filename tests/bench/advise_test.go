@@ -135,7 +135,7 @@ func BenchmarkAdvice(b *testing.B) {
 			if c.slow.dsn = c.quick.dsn; c.twoRoles {
 				c.slow.dsn = db.Role("bi").DSN
 			}
-			db.Admin.Exec("SELECT 1")
+			db.Admin.Exec("SELECT count(pgslots.drop_queue(queue)) FROM pgslots.queues")
 			via := func(dsn string) string { return dsn }
 			if c.proxied {
 				bare := h.StartProxy(b, db.DSN).Address

@@ -166,18 +166,18 @@ func BenchmarkLoadByKeyType(b *testing.B) {
 	id, text := func(r *row) *int64 { return &r.ID }, func(r *row) *string { return &r.K }
 	count := func(r *row, matches []row) { r.Matches = len(matches) }
 	for _, roots := range []int{10, 10_000, 100_000} {
-		timing := func(relation load.Relation[row]) func() float64 {
-			plan := load.Query("SELECT id, plain AS k FROM things WHERE id <= $1", relation).WithArgs(roots)
+		timing := func(keyType string, relation load.Relation[row]) func() float64 {
+			plan := load.Query("SELECT id, plain::"+keyType+" AS k FROM things WHERE id <= $1", relation).WithArgs(roots)
 			return milliseconds(max(1, 2000/roots), func() {
 				rows, err := load.All(context.Background(), source, plan, load.Options{})
 				h.Check(b, err)
 				h.Equal(b, "matches", rows[roots-1].Matches, 1)
 			})
 		}
-		peer := timing(load.Many("same", load.Query[row]("SELECT id, plain AS k FROM things WHERE id = ANY($1)"), id, id, count))
-		for _, column := range []string{"plain", "any_case"} {
+		peer := timing("text", load.Many("same", load.Query[row]("SELECT id, plain AS k FROM things WHERE id = ANY($1)"), id, id, count))
+		for column, keyType := range map[string]string{"plain": "text", "any_case": "citext"} {
 			child := load.Query[row](fmt.Sprintf("SELECT id, %s AS k FROM things WHERE %[1]s = ANY($1)", column))
-			compare(fmt.Sprintf("%d roots by the text key %s, against by a bigint", roots, column), "ms", 3, timing(load.Many("same", child, text, text, count)), peer)
+			compare(fmt.Sprintf("%d roots by the text key %s, against by a bigint", roots, column), "ms", 3, timing(keyType, load.Many("same", child, text, text, count)), peer)
 		}
 	}
 }
