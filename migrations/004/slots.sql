@@ -21,8 +21,8 @@ CREATE TYPE pgslots._ticket AS (
     -- The rest describes a wait.
     weight     integer,
     arrived    bigint,
-    -- The caller's own timeout.
-    timeout    double precision,
+    -- The caller's own timeout. As a float, extra_float_digits would round it in the note.
+    timeout    numeric,
     seats      bigint[],
     -- Its place on the bench of its key, its queue and the parent, or 0 for none. NULL once it is admitted.
     places     bigint[],

@@ -16,7 +16,7 @@ var errNoRoom = refuse(tooManyConnections, "Try again later, or raise the server
 	"the server's last tenth of connections is kept for others")
 
 // backendAgeSQL gives seconds.
-const backendAgeSQL = "SELECT pg_catalog.date_part('epoch', pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) backend_start)" +
+const backendAgeSQL = "SELECT extract(epoch FROM pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) backend_start)" +
 	" FROM pg_catalog.pg_stat_get_activity(pg_catalog.pg_backend_pid())"
 
 // startSurvey keeps back the ReadyForQuery that ends a login, so that the survey can still refuse it.

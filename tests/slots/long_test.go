@@ -120,6 +120,15 @@ func TestGivingUpAPlaceRestoresTheStatementTimeout(t *testing.T) {
 	h.Expect(s.Exec("SELECT pgslots.slot_unreserve()"), "1min", "SHOW statement_timeout")
 }
 
+func TestATimeoutIsNotRoundedAsText(t *testing.T) {
+	t.Parallel()
+	db := h.NewDB(t).Impatient()
+	s := db.Connect(db.LimitedRole(0)).Exec("SET extra_float_digits = -15; BEGIN")
+	h.Expect(s, "waiting", "SELECT pgslots.slot_wait(timeout => '1400 s')")
+	h.Expect(s, 1_400_000, "SELECT (pgslots._own_ticket()).timeout::integer")
+	h.Expect(s.Exec("SET pgslots.queue_timeout = '1300 s'"), "1300000", "SELECT pgslots.slot_bounds() ->> 'timeout_ms'")
+}
+
 func TestTimeoutsAndChangesReachTheBench(t *testing.T) {
 	t.Parallel()
 	db := h.NewDB(t).Impatient()

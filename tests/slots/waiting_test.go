@@ -16,7 +16,7 @@ func TestAcquireReturnsTheMillisecondsWaited(t *testing.T) {
 	role := db.LimitedRole(1)
 	holder := db.Hold(role)
 	started := time.Now()
-	waiter := db.WaitIn(db.Connect(role), "SELECT set_config('test.waited', slot_acquire()::text, false)")
+	waiter := db.WaitIn(db.Connect(role), "SELECT set_config('test.waited', slot_acquire()::bigint::text, false)")
 	db.StaysAtHead(waiter, 100*time.Millisecond)
 	holder.Exec("COMMIT")
 	waited := h.Value[float64](waiter.Admitted(), "SELECT current_setting('test.waited')::float8")

@@ -69,7 +69,7 @@ BEGIN
     RETURN json_build_object(
         'queue', pgslots._queue_name(route.queue_id),
         'key', current_setting(route.key_from, true),
-        'timeout_ms', least(route.queue_timeout_ms, pgslots._setting_ms('pgslots.queue_timeout')),
+        'timeout_ms', least(route.queue_timeout_ms, pgslots._setting_ms('pgslots.queue_timeout'))::numeric,
         'max_waiting', (SELECT min(l.max_waiting) FROM unnest(route.lines) l WHERE l.max_waiting >= 0),
         'key_max_waiting', CASE WHEN route.key_from IS NOT NULL THEN nullif((route.key_line).max_waiting, -1) END);
 END
