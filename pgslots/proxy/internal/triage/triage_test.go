@@ -223,14 +223,3 @@ func TestNoWaiterIsForgotten(t *testing.T) {
 		h.Equal(t, "lanes", len(triage.lanes), 0)
 	})
 }
-
-func TestATenantIsNotRefusedAtOnceForAnothersTimes(t *testing.T) {
-	b := newBench(t)
-	large, small := shaped(1, 1, 1), shaped(1, 1, 2)
-	b.ran(large, slow)
-	b.ran(shaped(1, 1, 3), slow)
-	_, w := b.expect("the large tenant", large, Slow)
-	h.Equal(t, "the large tenant is in doubt", w.IsInDoubt(), false)
-	_, w = b.expect("a new tenant", small, Slow)
-	h.Equal(t, "a new tenant is in doubt", w.IsInDoubt(), true)
-}

@@ -46,13 +46,11 @@ func (w *Waiter) Judge() (Verdict, *Run) {
 	return w.verdict, run
 }
 
-// IsInDoubt says that it is kept back by runs that have yet to end, or by other tenants' times, and not by its own.
+// IsInDoubt says that it is kept back by runs that have yet to end, and not by the times of any that have.
 func (w *Waiter) IsInDoubt() bool {
 	w.triage.mu.Lock()
 	defer w.triage.mu.Unlock()
-	limit := w.queue.SlowerThan
-	return w.verdict == Follow || w.IsTenant && w.own.count == 0 && w.shape.count > 0 ||
-		w.verdict != Untried && !w.shape.isSlow(limit) && !w.own.isSlow(limit)
+	return w.verdict == Follow || w.verdict != Untried && !w.shape.isSlow(w.queue.SlowerThan) && !w.own.isSlow(w.queue.SlowerThan)
 }
 
 // Suspects follows the verdict Check. It gives the backends whose statements make the shape look slow.
