@@ -54,7 +54,7 @@ func (s *session) findShape(r *request) {
 
 // describe needs mu.
 func (s *session) describe(r *request, in *route) triage.Statement {
-	return triage.Statement{Shape: r.shape, Account: s.account, Key: s.keyOf(r.text, in), IsTenant: in.keyFrom != "", Wary: s.wary, Backend: s.backend.pid}
+	return triage.Statement{Shape: r.shape, Account: s.account, Key: s.keyOf(r.text, in), Wary: s.wary, Backend: s.backend.pid}
 }
 
 // keyless is describe for what goes by the shape alone.

@@ -286,6 +286,14 @@ func TestAShapeCanBeSlowForOneTenantOnly(t *testing.T) {
 	}
 }
 
+func TestALargeTenantThatComesFirstGetsNoSmallOneRefused(t *testing.T) {
+	s := newSorting(t, 0)
+	s.configure(`{"max_waiting": 0}`)
+	client := s.client().Exec("SELECT pg_sleep(" + longSleep + ") /*tenant='large'*/")
+	client.Fails("55Q02", "SELECT pg_sleep(0) /*tenant='large'*/")
+	client.Exec("SELECT pg_sleep(0) /*tenant='small'*/")
+}
+
 func TestAWaiterThatBlocksAnyoneGoesAhead(t *testing.T) {
 	s := newSorting(t, 1)
 	s.client().Exec("SELECT pg_sleep(" + longSleep + ")")

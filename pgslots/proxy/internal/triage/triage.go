@@ -44,9 +44,8 @@ type Queue struct {
 // Statement is one that is to run.
 type Statement struct {
 	sqlscan.Shape
-	// Account is a hash of who runs it, and Key of whose work it is. IsTenant says that the queue has keys, and that this is one.
+	// Account is a hash of who runs it, and Key of whose work it is.
 	Account, Key uint64
-	IsTenant     bool
 	// Wary says that the last new shape on its connection was slow.
 	Wary bool
 	// Backend is the process id of its connection.
@@ -127,7 +126,7 @@ func (t *Triage) judge(s subject, w *Waiter) (verdict Verdict, counts bool) {
 	case s.own.lastQuick > s.shape.lastSlow && shape != Check:
 		// This key has been quick since.
 		verdict = own
-	case shape == Slow && s.IsTenant && s.own.count == 0 && s.shape.count == 1:
+	case shape == Slow && s.own.count == 0 && s.shape.count == 1:
 		// One tenant is no guide to the next.
 		verdict, counts = own, own == Trial
 	default:

@@ -30,7 +30,7 @@ func newBench(t *testing.T) bench {
 }
 
 func shaped(shape, kin, key uint64) Statement {
-	return Statement{Shape: sqlscan.Shape{Hash: shape, Kin: kin}, Key: key, IsTenant: key != 0}
+	return Statement{Shape: sqlscan.Shape{Hash: shape, Kin: kin}, Key: key}
 }
 
 func (b bench) ran(s Statement, times ...time.Duration) {
