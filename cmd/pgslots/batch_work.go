@@ -40,7 +40,7 @@ func runBatchWork(ctx context.Context, cmd *cli.Command) error {
 	if workers < 1 || workers > 64 {
 		return usagef(cmd, "--workers must be 1 to 64")
 	}
-	pool, err := openPool(ctx, cmd, workers, plainConfig)
+	pool, err := openPool(ctx, cmd, workers+1, plainConfig)
 	if err != nil {
 		return err
 	}

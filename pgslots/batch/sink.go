@@ -60,6 +60,10 @@ func (w *worker) handle(ctx, stopping context.Context, giveUp context.CancelFunc
 			return timed(ctx, func(ctx context.Context) error { return handler.call(ctx, nil, b) })
 		})
 	}
+	if err := w.transactions.Acquire(stopping, 1); err != nil {
+		return false, notRun{err}
+	}
+	defer w.transactions.Release(1)
 	tx, err := w.begin(ctx, stopping)
 	if err != nil {
 		return false, notRun{err}

@@ -15,6 +15,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/budget"
@@ -57,8 +58,8 @@ type Config struct {
 // Work runs workers until ctx ends. They then finish the batches that they hold and deregister, and it returns nil. It
 // returns an error only if they cannot start; after that they reconnect for as long as it takes.
 //
-// It takes one connection out of the pool for good, which the pool replaces. Handlers that need a transaction or a slot
-// use the pool in the ordinary way, and so does a worker that finds that connection in use.
+// It takes one connection out of the pool for good, which the pool replaces. A worker that finds that connection in use
+// borrows another. The transactions of handlers use all but one of the pool's connections at most.
 func Work(ctx context.Context, pool *pgxpool.Pool, config Config) error {
 	config, err := config.withDefaults()
 	if err != nil {
@@ -75,10 +76,11 @@ func Work(ctx context.Context, pool *pgxpool.Pool, config Config) error {
 	}
 	routes := newRoutes(config.Handlers)
 	breakers := &breakers{firstRest: config.ProbeInterval, room: max(config.Workers/4, 1), log: config.Logger, byDestination: map[string]*breaker{}}
+	transactions := semaphore.NewWeighted(max(int64(pool.Stat().MaxConns())-1, 1))
 	workers, running := errgroup.WithContext(ctx)
 	for _, name := range names {
-		w := &worker{Config: config, routes: routes, breakers: breakers, consumer: &consumer{link: link, name: name, lease: config.Lease}}
-		w.Logger = w.Logger.With("consumer", name)
+		w := &worker{Config: config, routes: routes, breakers: breakers, transactions: transactions}
+		w.consumer, w.Logger = &consumer{link: link, name: name, lease: config.Lease}, w.Logger.With("consumer", name)
 		workers.Go(func() error { return w.run(running) })
 	}
 	return workers.Wait()

@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/pgslots/pgslots/internal/interrupt"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/budget"
@@ -16,6 +18,8 @@ type worker struct {
 	routes   routes
 	breakers *breakers
 	consumer *consumer
+	// transactions leaves one of the pool's connections, or handlers that also use the pool would wait for each other.
+	transactions *semaphore.Weighted
 
 	// maxBytes is the largest max_bytes of the destinations, as of lookedUp.
 	maxBytes int64

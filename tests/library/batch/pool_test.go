@@ -5,6 +5,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
+
 	h "github.com/pgslots/pgslots/internal/harness"
 	"github.com/pgslots/pgslots/pgslots"
 	"github.com/pgslots/pgslots/pgslots/batch"
@@ -26,6 +28,27 @@ func TestHandlersThatHoldSlotsHaveTheWholePool(t *testing.T) {
 	for range 4 {
 		h.Receive(t, "a batch", entered)
 	}
+	letGo()
+	f.awaitCounts(0, 0, 0)
+	stop()
+}
+
+func TestTransactionsLeaveAConnectionToTheirHandlers(t *testing.T) {
+	f := setUp(t, 1)
+	f.pool = h.Pool(t, f.DSN, 4)
+	f.enqueue(4)
+	entered, proceed := make(chan struct{}, 99), make(chan struct{})
+	letGo := sync.OnceFunc(func() { close(proceed) })
+	defer letGo()
+	stop := f.work(batch.ExactlyOnce(func(ctx context.Context, _ pgx.Tx, _ batch.Batch) error {
+		entered <- struct{}{}
+		<-proceed
+		return f.pool.Ping(ctx)
+	}), batch.Config{Workers: 4})
+	for range 3 {
+		h.Receive(t, "a batch", entered)
+	}
+	f.awaitCounts(0, 4, 0)
 	letGo()
 	f.awaitCounts(0, 0, 0)
 	stop()
