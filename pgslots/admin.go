@@ -14,7 +14,7 @@ type Querier interface {
 	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
 }
 
-// Unlimited is the limit, or the number of waiters, that sets no bound.
+// Unlimited is the limit that sets no bound. As a queue's number of waiters, it leaves the bound that all queues share.
 const Unlimited = -1
 
 // Settings are a queue's settings. A nil field leaves that setting as it is; a new queue needs ActiveLimit.

@@ -123,7 +123,7 @@ func destinations(database scrape, statuses []batch.Status) {
 		gauge(s, "batch_in_flight", "Batches with a consumer.", d.InFlight)
 		flag(s, "batch_paused", "Whether the destination is paused.", d.Paused)
 		gauge(s, "batch_leased", "Messages with a consumer.", d.Leased)
-		gauge(s, "batch_dead_letters", "Messages that have used up their attempts.", d.DeadLetters)
+		gauge(s, "batch_dead_letters", "Messages that have failed for good.", d.DeadLetters)
 		gauge(s, "batch_consumers_registered", "Registered consumers.", d.ConsumersRegistered)
 		gauge(s, "batch_consumers_alive", "Registered consumers that are alive.", d.ConsumersAlive)
 		gauge(s, "batch_recent_mean_messages", "The mean number of messages in recent batches.", d.RecentMeanCount)

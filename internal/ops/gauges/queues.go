@@ -65,7 +65,7 @@ func queues(database scrape, status pgslots.Status, seesAll bool) {
 		gauge(s, "queue_active", "The weight held.", q.Active)
 		gauge(s, "queue_holders", "Transactions that hold a slot.", a.holders)
 		gauge(s, "queue_waiting", "Transactions that wait for a slot.", q.Waiting)
-		gauge(s, "queue_max_waiting", "The bound on waiters, or -1 for none.", q.MaxWaiting)
+		gauge(s, "queue_max_waiting", "The bound on waiters, or -1 for the shared bound.", q.MaxWaiting)
 		gauge(s, "queue_timeout_seconds", "The queue timeout, or 0 for none.", q.QueueTimeout.Seconds())
 		flag(s, "queue_paused", "Whether the queue is paused.", q.Paused)
 		flag(s, "queue_observe", "Whether the queue is only observed.", q.Observe)
