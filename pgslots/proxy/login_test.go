@@ -134,6 +134,7 @@ func TestVerifyFullAcceptsTheNamesThatLibpqDoes(t *testing.T) {
 	cluster := h.Cluster(t)
 	admin := h.Connect(t, cluster.DSN())
 	stranger := newIdentity(t, cluster, "stranger", "localhost")
+	libpqKnowsAddresses := h.Value[bool](admin, "SELECT current_setting('server_version_num')::integer >= 150000")
 	for _, c := range []struct {
 		name  string
 		hosts []string
@@ -148,7 +149,9 @@ func TestVerifyFullAcceptsTheNamesThatLibpqDoes(t *testing.T) {
 			config := proxy.Config{Upstream: fmt.Sprint(host, ":", cluster.Port), UpstreamSSLMode: "verify-full", UpstreamSSLRootCert: root}
 			accepted := loginError(t, serve(t, "", config).dsn(cluster.DSN())) == nil
 			psql := h.Run(t, h.Tool(t, "psql", "-XAtc", "SELECT 'in'", h.Via(t, config.Upstream, cluster.DSN())+" sslmode=verify-full sslrootcert="+root))
-			h.Equal(t, "psql agrees on "+host+" for "+c.name, psql.Stdout == "in\n", accepted)
+			if host == "localhost" || libpqKnowsAddresses {
+				h.Equal(t, "psql agrees on "+host+" for "+c.name, psql.Stdout == "in\n", accepted)
+			}
 			return accepted
 		}
 		h.Equal(t, c.name, fmt.Sprint([]bool{accepts("localhost", server.file), accepts("127.0.0.1", server.file)}), c.want)
