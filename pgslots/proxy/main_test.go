@@ -22,10 +22,12 @@ import (
 
 func TestMain(m *testing.M) {
 	h.SeedProperties(60)
-	// inParallel bounds the tests instead, so that those that sleep keep no others waiting.
-	flag.Parse()
-	if err := flag.Set("test.parallel", "1000"); err != nil {
-		panic(err)
+	// inParallel bounds the tests instead, so that those that sleep keep no others waiting. For the fuzzer, that flag
+	// is the number of its processes, each of which starts a server.
+	if flag.Parse(); flag.Lookup("test.fuzz").Value.String() == "" {
+		if err := flag.Set("test.parallel", "1000"); err != nil {
+			panic(err)
+		}
 	}
 	h.Main(m, h.NoGoroutineLeft)
 }
