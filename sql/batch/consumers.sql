@@ -8,7 +8,7 @@ RETURN coalesce(nullif(current_setting('pgslots.consumers', true), ''), '{}')::j
 CREATE OR REPLACE FUNCTION pgslots._batch_disconnected(consumer text, registration bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN registration IS NULL OR (pgslots._batch_own_registrations() -> consumer)::bigint = registration THEN false
-            ELSE pgslots._nobody_waits(pgslots._key('consumer', 0, registration)) END;
+            ELSE pgslots._nobody_excludes(pgslots._key('consumer', 0, registration)) END;
 
 CREATE OR REPLACE FUNCTION pgslots._batch_check_destinations(accepted text[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN

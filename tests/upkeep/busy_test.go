@@ -88,20 +88,48 @@ func TestOldFunctionsStayWhileATransactionFromBeforeTheUpgradeIsOpen(t *testing.
 	t.Parallel()
 	db := h.NewReleasedDB(t, 3)
 	holder := db.Hold(db.LimitedRole(1))
-	const gone = "SELECT to_regproc('pgslots._doze') IS NULL"
+	private := h.Value[[]string](db.Admin, `SELECT array_agg(oid::regprocedure::text) FROM pg_proc
+		WHERE pronamespace = 'pgslots'::regnamespace AND starts_with(proname, '_')`)
 	h.Contains(t, strings.Join(db.Upgrade().Warnings, " "), "Migrate again")
-	h.Expect(db.Admin, false, gone)
+	h.Expect(db.Admin, "", "SELECT coalesce(string_agg(f, ' '), '') FROM unnest($1::text[]) f WHERE to_regprocedure(f) IS NULL", private)
 	holder.Exec("SELECT slot_acquire()").Exec("COMMIT")
 	h.Equal(t, "warnings", len(db.Upgrade().Warnings), 0)
-	h.Expect(db.Admin, true, gone)
+	h.Expect(db.Admin, true, "SELECT to_regproc('pgslots._doze') IS NULL")
+}
+
+// To resolve a call, PostgreSQL looks up the argument types of every function that could be meant. If one of those types is
+// dropped meanwhile, the call fails with "cache lookup failed", even in a transaction that began after the upgrade.
+func TestNoCallOfANewFunctionLooksUpATypeThatGoes(t *testing.T) {
+	t.Parallel()
+	for version := range h.ReleasedScripts(t) {
+		db := h.NewReleasedDB(t, version)
+		holder := db.Hold(db.LimitedRole(1))
+		h.Psql(t, db.DSN, script(t))
+		db.Admin.Exec(`CREATE TEMP TABLE namesakes AS
+			SELECT f.oid AS called, other.oid::regprocedure::text AS other, unnest(other.proargtypes) AS type
+			FROM pg_proc f JOIN pg_proc other USING (pronamespace, proname)
+			WHERE pronamespace = 'pgslots'::regnamespace AND other.oid <> f.oid
+			  AND other.pronargs - other.pronargdefaults <= f.pronargs AND f.pronargs - f.pronargdefaults <= other.pronargs`)
+		holder.Exec("COMMIT")
+		h.Equal(t, "warnings", len(db.Upgrade().Warnings), 0)
+		h.Expect(db.Admin, true, "SELECT to_regtype('pgslots._waiter') IS NULL AND EXISTS (SELECT FROM namesakes)")
+		h.Expect(db.Admin, "", `SELECT coalesce(string_agg(DISTINCT other, ' '), '') FROM namesakes
+			WHERE called IN (SELECT oid FROM pg_proc) AND type NOT IN (SELECT oid FROM pg_type)`)
+	}
+}
+
+func TestCallsUnderWayOutliveAnUpgrade(t *testing.T) {
+	t.Parallel()
+	t.Run("queuing off", func(t *testing.T) { callsOutliveAnUpgrade(t, false, 1) })
+	t.Run("a slot for each", func(t *testing.T) { callsOutliveAnUpgrade(t, true, 20) })
 }
 
 // The upgrade's transaction stops each call at its look at the rules, so that it goes on in its old code after the commit.
-func TestCallsUnderWayOutliveAnUpgrade(t *testing.T) {
+func callsOutliveAnUpgrade(t *testing.T, enabled bool, limit int) {
 	t.Parallel()
 	db := h.NewReleasedDB(t, 3)
-	role := db.LimitedRole(1)
-	db.Admin.Exec(`SELECT pgslots.set_enabled(false), pg_advisory_lock(1);
+	role := db.LimitedRole(limit)
+	db.Admin.Exec("SELECT pgslots.set_enabled($1)", enabled).Exec(`SELECT pg_advisory_lock(1);
 		CREATE FUNCTION halt() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
 			IF current_setting('test.halted', true) IS NULL THEN
 				PERFORM set_config('test.halted', 'yes', false);

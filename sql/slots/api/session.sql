@@ -18,7 +18,7 @@ DECLARE
     ticket pgslots._ticket := pgslots._own_ticket();
 BEGIN
     IF ticket.keeper IS NOT NULL THEN
-        PERFORM pgslots._forget(ticket), pgslots._give_to_session(ticket, 'pgslots.admission', NULL, NULL);
+        PERFORM pgslots._erase_note(ticket), pgslots._give_to_session(ticket, 'pgslots.admission', NULL, NULL);
     END IF;
     RETURN ticket.places IS NOT NULL;
 END
@@ -66,7 +66,8 @@ DECLARE
     ticket pgslots._ticket := pgslots._own_ticket();
 BEGIN
     IF ticket.of_session OR ticket.keeper IS NOT NULL THEN
-        PERFORM pgslots._unlock(ticket), pgslots._forget(ticket), pgslots._restore_timeouts(), set_config('pgslots._holds_are_noted', 'on', false);
+        PERFORM pgslots._unlock(ticket), pgslots._erase_note(ticket), pgslots._restore_timeouts(),
+                set_config('pgslots._holds_are_noted', 'on', false);
         -- A place keeps its stamp from call to call, so after an error the note can be of an earlier call's locks.
         IF ticket.of_session AND ticket.places IS NOT NULL THEN
             PERFORM pgslots._unlock_leftovers();

@@ -6,7 +6,7 @@ RETURN timeout IS NULL AND weight IS NOT DISTINCT FROM 1
    AND concat(current_setting('pgslots.admission', true), current_setting('pgslots.queue', true), current_setting('pgslots.queue_timeout', true)) = '';
 
 -- Makes an admission the session's.
-CREATE OR REPLACE FUNCTION pgslots._hold(ticket pgslots._ticket, idle_ms integer) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._hold_for_session(ticket pgslots._ticket, idle_ms integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config('pgslots._holds_are_noted', 'on', false),
@@ -43,7 +43,7 @@ BEGIN
             PERFORM pgslots._unlock_leftovers(), set_config('pgslots._holds_are_noted', 'on', false);
         END IF;
         IF ticket.places IS NULL AND ticket.keys IS NOT NULL AND pgslots._already_admitted(ticket, queue, weight) THEN
-            PERFORM CASE WHEN for_session AND ticket.keys <> '{}' AND NOT ticket.of_session THEN pgslots._hold(ticket, NULL) END,
+            PERFORM CASE WHEN for_session AND ticket.keys <> '{}' AND NOT ticket.of_session THEN pgslots._hold_for_session(ticket, NULL) END,
                     pgslots._restore_timeouts();
             RETURN waited;
         END IF;
@@ -78,14 +78,14 @@ BEGIN
         ELSIF ticket.places IS NULL THEN
             ticket := pgslots._arrive(route, weight, caller_timeout, queue);
         ELSE
-            PERFORM pgslots._forget(ticket);
+            PERFORM pgslots._erase_note(ticket);
             ticket.key := route.key;
             ticket.idle_timeout_ms := route.idle_timeout_ms;
             queue := ticket.asked;
         END IF;
         ticket := pgslots._wait(ticket, route, version, manner = 'slice');
         IF ticket.places IS NOT NULL THEN
-            PERFORM pgslots._step_away(ticket, for_session);
+            PERFORM pgslots._leave_ticket(ticket, for_session);
             RETURN NULL;
         END IF;
         keys := ticket.keys;
@@ -95,7 +95,7 @@ BEGIN
     END IF;
 
     IF for_session AND keys <> '{}' THEN
-        PERFORM pgslots._hold(pgslots._new_ticket(current_user, queue, route.queue_id, route.key, keys, false), route.idle_timeout_ms);
+        PERFORM pgslots._hold_for_session(pgslots._new_ticket(current_user, queue, route.queue_id, route.key, keys, false), route.idle_timeout_ms);
     ELSE
         done := pgslots._record(queue, route.queue_id, keys, route.key)
             AND (route.idle_timeout_ms IS NULL OR pgslots._shorten('idle_in_transaction_session_timeout', route.idle_timeout_ms, true) <> '');

@@ -17,7 +17,7 @@ RETURN pgslots._signal(place, pgslots._now() / 1000 - seconds_ago);
 
 CREATE OR REPLACE FUNCTION pgslots._is_present(place bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN NOT pgslots._nobody_waits(place);
+RETURN NOT pgslots._nobody_excludes(place);
 
 -- Call it for one that is not present. One that has been away for three to four seconds holds nobody up. It keeps its place, should it come back.
 CREATE OR REPLACE FUNCTION pgslots._is_absent(place bigint) RETURNS boolean
@@ -74,7 +74,7 @@ RETURN pgslots._nobody_holds(bench) OR pgslots._number_before(line_id, 65536, fa
 -- The gate first, since a waiter takes its place before it drops the gate.
 CREATE OR REPLACE FUNCTION pgslots._is_empty(line pgslots._line) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN pgslots._nobody_waits(line.gate) AND pgslots._nobody_sits(line.id, line.bench);
+RETURN pgslots._nobody_excludes(line.gate) AND pgslots._nobody_sits(line.id, line.bench);
 
 -- Takes the place behind all that are below that number, or returns NULL if the bench ends there.
 CREATE OR REPLACE FUNCTION pgslots._take_place(line_id integer, below integer) RETURNS bigint

@@ -8,7 +8,7 @@ RETURN pgslots._signal(line_id, 7);
 
 CREATE OR REPLACE FUNCTION pgslots._is_open(line_id integer) RETURNS boolean
 LANGUAGE sql VOLATILE
-RETURN pgslots._nobody_waits(pgslots._closing_key(line_id));
+RETURN pgslots._nobody_excludes(pgslots._closing_key(line_id));
 
 CREATE OR REPLACE FUNCTION pgslots._each_is_open(route pgslots._route) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -39,7 +39,7 @@ BEGIN
         SELECT FROM unnest(route.lines) line,
                     regexp_matches(concat(current_setting('pgslots.pass', true), ' ', current_setting('application_name')) COLLATE "C",
                                    'pgslots-run-([0-9]{1,9})', 'g') pass
-        WHERE NOT pgslots._nobody_waits(pgslots._pass_key(line.id, pass[1]::integer)));
+        WHERE NOT pgslots._nobody_excludes(pgslots._pass_key(line.id, pass[1]::integer)));
 END
 $$;
 

@@ -109,7 +109,7 @@ LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock(key) THEN pg_advisory_unlock(key) ELSE false END;
 
 -- Whether nobody holds or wants the key exclusively. Two such probes do not notice each other.
-CREATE OR REPLACE FUNCTION pgslots._nobody_waits(key bigint) RETURNS boolean
+CREATE OR REPLACE FUNCTION pgslots._nobody_excludes(key bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN CASE WHEN pg_try_advisory_lock_shared(key) THEN pg_advisory_unlock_shared(key) ELSE false END;
 

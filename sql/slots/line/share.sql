@@ -23,7 +23,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     FOR low IN 1 .. slots - 1 LOOP
         IF queue.capacity BETWEEN 0 AND low OR NOT pgslots._nobody_holds(pgslots._allowance_key(queue.id, low))
-                                               AND NOT pgslots._nobody_waits(pgslots._office_key(queue.id)) THEN
+                                               AND NOT pgslots._nobody_excludes(pgslots._office_key(queue.id)) THEN
             RETURN true;
         END IF;
     END LOOP;

@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION pgslots._must_stop(until double precision, version text, heard bigint) RETURNS boolean
 LANGUAGE sql VOLATILE
 RETURN coalesce(pgslots._now() >= until, false) OR NOT pgslots._is_current(version)
-    OR NOT pgslots._nobody_waits(pgslots._alarm(0)) AND pgslots._now() > heard + 100;
+    OR NOT pgslots._nobody_excludes(pgslots._alarm(0)) AND pgslots._now() > heard + 100;
 
 -- Where nothing can be blocked on, a waiter sleeps between looks: for a twentieth of the time so far, from 1 ms to 100 ms, or in
 -- a crowd for a quarter, up to a second. It is longer where a look at every slot is itself costly. pg_sleep() rounds up to a millisecond.
@@ -195,8 +195,8 @@ BEGIN
     ELSIF outcome = 'alarm' THEN
         waiter.accused := pgslots._sound_alarm();
         waiter.heard := pgslots._now();
-    ELSIF NOT pgslots._nobody_waits(pgslots._alarm(0)) THEN
-        waiter.accused := waiter.accused OR NOT pgslots._nobody_waits(pgslots._alarm(pg_backend_pid()));
+    ELSIF NOT pgslots._nobody_excludes(pgslots._alarm(0)) THEN
+        waiter.accused := waiter.accused OR NOT pgslots._nobody_excludes(pgslots._alarm(pg_backend_pid()));
         waiter.heard := pgslots._now();
     END IF;
     RETURN waiter;

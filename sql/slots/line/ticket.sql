@@ -76,7 +76,7 @@ END
 $$;
 
 -- Undoes _note() of pgslots.admission. A timeout that the caller has changed since stays.
-CREATE OR REPLACE FUNCTION pgslots._forget(ticket pgslots._ticket) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._erase_note(ticket pgslots._ticket) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config('pgslots.admission', '', NOT ticket.of_session);
@@ -106,7 +106,7 @@ BEGIN
     ELSIF pgslots._is_live(ticket) THEN
         RETURN ticket;
     END IF;
-    PERFORM pgslots._forget(ticket);
+    PERFORM pgslots._erase_note(ticket);
     RETURN NULL;
 END
 $$;

@@ -15,7 +15,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgslots._time_out(waiter pgslots._ticket, route pgslots._route) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._raise_timeout(waiter pgslots._ticket, route pgslots._route) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     ahead integer;
@@ -50,7 +50,7 @@ END
 $$;
 
 -- Leaves a waiter's ticket for its next call. One that stays away would keep its seat and perhaps its snapshot, so the server ends it.
-CREATE OR REPLACE FUNCTION pgslots._step_away(waiter pgslots._ticket, for_session boolean) RETURNS void
+CREATE OR REPLACE FUNCTION pgslots._leave_ticket(waiter pgslots._ticket, for_session boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     longest_absence CONSTANT integer := 15000;
@@ -86,7 +86,7 @@ BEGIN
             CONTINUE WHEN route.lines IS NULL;
         END IF;
         IF pgslots._now() >= waiter.arrived + least(waiter.timeout, route.queue_timeout_ms) THEN
-            PERFORM pgslots._time_out(waiter, route);
+            PERFORM pgslots._raise_timeout(waiter, route);
         ELSIF waiter.weight > 1 THEN
             PERFORM pgslots._check_weight_fits(route, waiter.weight);
         END IF;
