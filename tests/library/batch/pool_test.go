@@ -2,7 +2,7 @@ package batch_test
 
 import (
 	"context"
-	"sync"
+	"errors"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -17,18 +17,14 @@ func TestHandlersThatHoldSlotsHaveTheWholePool(t *testing.T) {
 	f.pool = h.Pool(t, f.DSN, 4)
 	f.Admin.Exec("SELECT pgslots.create_queue('writes', 4)")
 	f.enqueue(4)
-	entered, proceed := make(chan struct{}, 99), make(chan struct{})
-	letGo := sync.OnceFunc(func() { close(proceed) })
-	defer letGo()
-	stop := f.work(batch.AtLeastOnce(func(ctx context.Context, _ batch.Batch) error {
-		entered <- struct{}{}
-		<-proceed
-		return f.pool.Ping(ctx)
+	g, _ := newGate()
+	stop := f.work(batch.AtLeastOnce(func(ctx context.Context, b batch.Batch) error {
+		return errors.Join(g.pass(ctx, b), f.pool.Ping(ctx))
 	}), batch.Config{Workers: 4, Slots: &pgslots.Options{Queue: "writes"}})
 	for range 4 {
-		h.Receive(t, "a batch", entered)
+		h.Receive(t, "a batch", g.entered)
 	}
-	letGo()
+	close(g.finish)
 	f.awaitCounts(0, 0, 0)
 	stop()
 }
@@ -37,19 +33,15 @@ func TestTransactionsLeaveAConnectionToTheirHandlers(t *testing.T) {
 	f := setUp(t, 1)
 	f.pool = h.Pool(t, f.DSN, 4)
 	f.enqueue(4)
-	entered, proceed := make(chan struct{}, 99), make(chan struct{})
-	letGo := sync.OnceFunc(func() { close(proceed) })
-	defer letGo()
-	stop := f.work(batch.ExactlyOnce(func(ctx context.Context, _ pgx.Tx, _ batch.Batch) error {
-		entered <- struct{}{}
-		<-proceed
-		return f.pool.Ping(ctx)
+	g, _ := newGate()
+	stop := f.work(batch.ExactlyOnce(func(ctx context.Context, _ pgx.Tx, b batch.Batch) error {
+		return errors.Join(g.pass(ctx, b), f.pool.Ping(ctx))
 	}), batch.Config{Workers: 4})
 	for range 3 {
-		h.Receive(t, "a batch", entered)
+		h.Receive(t, "a batch", g.entered)
 	}
 	f.awaitCounts(0, 4, 0)
-	letGo()
+	close(g.finish)
 	f.awaitCounts(0, 0, 0)
 	stop()
 }

@@ -183,15 +183,17 @@ type gate struct {
 
 func newGate() (gate, batch.Handler) {
 	g := gate{make(chan batch.Batch, 100), make(chan struct{})}
-	return g, batch.AtLeastOnce(func(ctx context.Context, b batch.Batch) error {
-		g.entered <- b
-		select {
-		case <-g.finish:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	})
+	return g, batch.AtLeastOnce(g.pass)
+}
+
+func (g gate) pass(ctx context.Context, b batch.Batch) error {
+	g.entered <- b
+	select {
+	case <-g.finish:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 func TestHeartbeatsKeepABatchAndAStopFinishesIt(t *testing.T) {
