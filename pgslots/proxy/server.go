@@ -60,7 +60,8 @@ func (s *session) follow(kind byte) {
 	}
 }
 
-// ready tells the client first, so that nothing of the proxy's own can overtake the message.
+// ready writes the message first, so that nothing can overtake it, not even the news that the session has ended. But the client
+// gets it only after any release, or its next connection could be refused for the slot that this one still has.
 func (s *session) ready(h header) error {
 	body, _, err := s.server.peekBody(h)
 	if err != nil || len(body) != 1 {
@@ -70,13 +71,28 @@ func (s *session) ready(h header) error {
 	if s.restartsIdleTimer() {
 		return errors.Join(s.server.skip(h), s.server.send(syncMessage))
 	}
+	s.client.corked.Store(status == statusIdle && s.releaseIsDue())
 	if err := s.server.forward(h, s.client); err != nil {
 		return err
 	}
+	if releases, err := s.noteReady(status); releases || err != nil {
+		return err
+	}
+	return s.client.uncork(nil)
+}
+
+func (s *session) releaseIsDue() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.state == holding && s.turn.Left() <= 0
+}
+
+// noteReady says whether it has started a release.
+func (s *session) noteReady(status byte) (releases bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state.busy() {
-		return nil // It answers a Sync that a failed COPY left unread.
+		return false, nil // It answers a Sync that a failed COPY left unread.
 	}
 	s.exchange.ready(status)
 	s.endLaps(false)
@@ -84,7 +100,7 @@ func (s *session) ready(h header) error {
 	s.wake()
 	if !s.exchange.idle() {
 		s.tx.explicit, s.tx.failed = status != statusIdle, status == statusFailed
-		return nil
+		return false, nil
 	}
 	s.endTransaction()
 	switch {
@@ -98,7 +114,7 @@ func (s *session) ready(h header) error {
 		s.become(tidying)
 		go s.releaseOrEnd()
 	}
-	return s.checkShutdown()
+	return s.state == tidying, s.checkShutdown()
 }
 
 // endTransaction needs mu.

@@ -138,7 +138,7 @@ func (s *session) end(cause error) {
 		for _, conn := range []net.Conn{s.client.conn, s.server.conn} {
 			_ = conn.SetDeadline(time.Now().Add(farewellTimeout))
 		}
-		_ = s.client.send(farewell)
+		_ = s.client.uncork(farewell)
 		_ = s.client.conn.Close()
 		_ = s.server.conn.Close()
 	})

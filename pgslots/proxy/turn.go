@@ -98,6 +98,9 @@ func (s *session) giveUpSlot() error {
 	s.mu.Lock()
 	s.turn = turn{}
 	s.mu.Unlock()
+	if err := s.client.uncork(nil); err != nil {
+		return err
+	}
 	return s.enter(unadmitted)
 }
 

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"sync"
+	"sync/atomic"
 )
 
 const (
@@ -69,6 +70,8 @@ type wire struct {
 	meter   *meter
 	// torn says that a message was left half written, so that nothing may follow it.
 	torn bool
+	// corked keeps what is written in the buffer, as far as that has room.
+	corked atomic.Bool
 }
 
 func newWire(conn net.Conn) *wire {
@@ -158,7 +161,7 @@ func (w *wire) forward(h header, to *wire) error {
 	if w.hasMessage() {
 		return nil
 	}
-	return to.writer.Flush()
+	return to.flush()
 }
 
 // send writes messages after those that were forwarded, and flushes. With none it only flushes.
@@ -176,7 +179,20 @@ func (w *wire) write(messages []byte, flush bool) error {
 	if _, err := w.writer.Write(messages); err != nil || !flush {
 		return err
 	}
+	return w.flush()
+}
+
+func (w *wire) flush() error {
+	if w.corked.Load() {
+		return nil
+	}
 	return w.writer.Flush()
+}
+
+// uncork sends what has been kept back, and any more messages.
+func (w *wire) uncork(messages []byte) error {
+	w.corked.Store(false)
+	return w.send(messages)
 }
 
 func (w *wire) isBeingWritten() bool {
