@@ -2,7 +2,9 @@ package proxy_test
 
 import (
 	"errors"
+	"net"
 	"os"
+	"sync"
 	"testing"
 	"time"
 
@@ -98,4 +100,41 @@ func TestAClientHearsOfItsCommitEvenIfTheReleaseFails(t *testing.T) {
 			h.Contains(t, client.until("Error"), farewell)
 		})
 	}
+}
+
+// stallingListener gives connections whose writes wait while stall is locked, as they do for a client that reads nothing.
+type stallingListener struct {
+	net.Listener
+	stall *sync.Mutex
+}
+
+type stallingConn struct {
+	net.Conn
+	stall *sync.Mutex
+}
+
+func (l stallingListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return stallingConn{conn, l.stall}, err
+}
+
+func (c stallingConn) Write(p []byte) (int, error) {
+	c.stall.Lock()
+	defer c.stall.Unlock()
+	return c.Conn.Write(p)
+}
+
+func TestASlowReaderHearsOfItsCommitAfterTheServerHasHungUp(t *testing.T) {
+	s := newSleepyScene(t, 1, proxy.Config{})
+	var stall sync.Mutex
+	client := connectRaw(t, serveOn(t, stallingListener{listen(t), &stall}, s.DSN, proxy.Config{}).dsn(s.role.DSN))
+	func() {
+		stall.Lock()
+		defer stall.Unlock()
+		client.send(simple("INSERT INTO items VALUES (1)"), goodbye)
+		h.AwaitValue(s.Admin, 1, "SELECT count(*) FROM items")
+		s.AwaitNoLocks()
+		time.Sleep(1500 * time.Millisecond) // Longer than a farewell may take.
+	}()
+	client.expect("INSERT 0 1, Ready:I")
 }

@@ -71,7 +71,9 @@ func (s *session) ready(h header) error {
 	if s.restartsIdleTimer() {
 		return errors.Join(s.server.skip(h), s.server.send(syncMessage))
 	}
-	s.client.corked.Store(status == statusIdle && s.releaseIsDue())
+	if status == statusIdle && s.releaseIsDue() {
+		s.client.corked.Store(true)
+	}
 	if err := s.server.forward(h, s.client); err != nil {
 		return err
 	}
@@ -87,12 +89,12 @@ func (s *session) releaseIsDue() bool {
 	return s.state == holding && s.turn.Left() <= 0
 }
 
-// noteReady says whether it has started a release.
+// noteReady says whether a release is under way.
 func (s *session) noteReady(status byte) (releases bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state.busy() {
-		return false, nil // It answers a Sync that a failed COPY left unread.
+		return s.state == tidying, nil // It answers a Sync that a failed COPY left unread.
 	}
 	s.exchange.ready(status)
 	s.endLaps(false)

@@ -89,7 +89,7 @@ func (s *session) run() {
 	})()
 	defer context.AfterFunc(s.proxy.living, func() { s.end(errShutdown) })()
 
-	s.helpers.Go(func() { s.end(relay(s.server, s.fromServer)) })
+	s.helpers.Go(func() { s.answerAndEnd(relay(s.server, s.fromServer)) })
 	s.end(relay(s.client, s.fromClient))
 	s.helpers.Wait()
 	if s.turnTimer != nil {
@@ -142,6 +142,12 @@ func (s *session) end(cause error) {
 		_ = s.client.conn.Close()
 		_ = s.server.conn.Close()
 	})
+}
+
+// answerAndEnd is for a failure on the server's side. The client first gets what was kept back for a release, however slowly it reads.
+func (s *session) answerAndEnd(cause error) {
+	_ = s.client.uncork(nil)
+	s.end(cause)
 }
 
 func (s *session) hasEnded() bool {

@@ -106,6 +106,6 @@ func (s *session) giveUpSlot() error {
 
 func (s *session) releaseOrEnd() {
 	if err := s.giveUpSlot(); err != nil {
-		s.end(err)
+		s.answerAndEnd(err)
 	}
 }

@@ -191,8 +191,12 @@ func (w *wire) flush() error {
 
 // uncork sends what has been kept back, and any more messages.
 func (w *wire) uncork(messages []byte) error {
-	w.corked.Store(false)
-	return w.send(messages)
+	w.writing.Lock()
+	defer w.writing.Unlock()
+	if w.corked.Store(false); !w.torn {
+		_, _ = w.writer.Write(messages) // Flush gives the same error.
+	}
+	return w.writer.Flush()
 }
 
 func (w *wire) isBeingWritten() bool {
