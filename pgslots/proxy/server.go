@@ -71,9 +71,11 @@ func (s *session) ready(h header) error {
 	if s.restartsIdleTimer() {
 		return errors.Join(s.server.skip(h), s.server.send(syncMessage))
 	}
+	s.mu.Lock()
 	if status == statusIdle && s.releaseIsDue() {
 		s.client.corked.Store(true)
 	}
+	s.mu.Unlock()
 	if err := s.server.forward(h, s.client); err != nil {
 		return err
 	}
@@ -83,11 +85,8 @@ func (s *session) ready(h header) error {
 	return s.client.uncork(nil)
 }
 
-func (s *session) releaseIsDue() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.state == holding && s.turn.Left() <= 0
-}
+// releaseIsDue says that the slot goes when the transaction ends. It needs mu.
+func (s *session) releaseIsDue() bool { return s.state == holding && s.turn.Left() <= 0 }
 
 // noteReady says whether a release is under way.
 func (s *session) noteReady(status byte) (releases bool, err error) {
@@ -110,11 +109,11 @@ func (s *session) noteReady(status byte) (releases bool, err error) {
 		s.become(replicating) // Any other login ends with a survey.
 	case s.state == passing:
 		s.become(unadmitted)
-	case s.state == holding && s.turn.Left() > 0:
-		s.become(resting)
-	case s.state == holding:
+	case s.releaseIsDue():
 		s.become(tidying)
 		go s.releaseOrEnd()
+	case s.state == holding:
+		s.become(resting)
 	}
 	return s.state == tidying, s.checkShutdown()
 }
