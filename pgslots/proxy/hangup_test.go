@@ -30,13 +30,13 @@ func TestTheStatementOfAClientThatVanishesIsCanceled(t *testing.T) {
 func TestAStatementThatIsFollowedByATerminateFinishes(t *testing.T) {
 	s := newScene(t, 1, proxy.Config{})
 	const insert = "INSERT INTO items SELECT count(*) FROM items, pg_advisory_xact_lock(42)"
-	s.Admin.Exec("SELECT pg_advisory_lock(42)")
+	s.Admin.Exec(shutGate)
 	client := connectRaw(t, s.dsn(s.role.DSN)).send(simple(insert), goodbye)
-	h.AwaitValue(s.Admin, 1, "SELECT count(*) FROM pg_locks WHERE objid = 42 AND NOT granted")
+	h.AwaitValue(s.Admin, 1, "SELECT count(*)"+atGate)
 	h.Check(t, client.Close())
 	// A later client's whole visit gives the proxy the time to notice.
 	h.Check(t, s.client().Conn.Close(t.Context()))
-	s.Admin.Exec("SELECT pg_advisory_unlock(42)")
+	s.Admin.Exec(openGate)
 	s.AwaitNoLocks()
 	h.Expect(s.Admin, 1, "SELECT count(*) FROM items")
 }

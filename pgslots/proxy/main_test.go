@@ -43,6 +43,12 @@ func inParallel(t *testing.T) {
 // work takes a slot, and hold leaves its transaction open.
 const work, hold = "SELECT random()", "BEGIN; SELECT random()"
 
+// The gate is a lock that holds a statement up. atGate has a row for each that waits there, in this test's database alone.
+const (
+	shutGate, openGate = "SELECT pg_advisory_lock(42)", "SELECT pg_advisory_unlock(42)"
+	atGate             = " FROM pg_locks WHERE objid = 42 AND NOT granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+)
+
 var allQueries = proxy.Config{QueueAllQueries: true}
 
 // running is a proxy in this process, where the race detector sees it.

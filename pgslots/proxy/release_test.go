@@ -14,12 +14,6 @@ import (
 	"github.com/pgslots/pgslots/pgslots/proxy"
 )
 
-const (
-	releaseGate = "SELECT pg_advisory_lock(42)"
-	// atReleaseGate has a row for a release that is kept waiting. Each attempt is a transaction of its own.
-	atReleaseGate = " FROM pg_locks WHERE objid = 42 AND NOT granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-)
-
 // newGatedScene makes each release wait while the administrator has the gate's lock. The queue refuses whoever would have to wait.
 func newGatedScene(t *testing.T) scene {
 	t.Helper()
@@ -32,10 +26,10 @@ func newGatedScene(t *testing.T) scene {
 	return s
 }
 
-// awaitRelease gives the attempt that is at the gate, once it is another than the one before.
+// awaitRelease gives the attempt that is at the gate, once it is another than the one before. Each is a transaction of its own.
 func (s scene) awaitRelease(before string) string {
-	h.AwaitValue(s.Admin, 1, "SELECT count(*)"+atReleaseGate+" AND virtualtransaction <> $1", before)
-	return h.Value[string](s.Admin, "SELECT virtualtransaction"+atReleaseGate)
+	h.AwaitValue(s.Admin, 1, "SELECT count(*)"+atGate+" AND virtualtransaction <> $1", before)
+	return h.Value[string](s.Admin, "SELECT virtualtransaction"+atGate)
 }
 
 // expectNoReady reads all that has been sent. The deadline orders nothing: an early message would be in the socket by now.
@@ -71,15 +65,15 @@ func TestASlotIsFreeByTheTimeItsClientHearsThatTheTransactionIsOver(t *testing.T
 		{hold, []messages{extended("ROLLBACK"), syncPoint}},
 	} {
 		client.send(simple(c.before)).until("Ready")
-		s.Admin.Exec(releaseGate)
+		s.Admin.Exec(shutGate)
 		client.send(c.ending...)
 		first := s.awaitRelease("")
 		client.expectNoReady()
 		// A cancel request that was meant for the client's statement can hit the release, which is then repeated.
-		s.Admin.Exec("SELECT pg_cancel_backend(pid)" + atReleaseGate)
+		s.Admin.Exec("SELECT pg_cancel_backend(pid)" + atGate)
 		s.awaitRelease(first)
 		client.expectNoReady()
-		s.Admin.Exec("SELECT pg_advisory_unlock(42)")
+		s.Admin.Exec(openGate)
 		client.until("Ready:I")
 		next.Exec(work)
 	}
@@ -87,12 +81,12 @@ func TestASlotIsFreeByTheTimeItsClientHearsThatTheTransactionIsOver(t *testing.T
 
 func TestAClientHearsOfItsCommitEvenIfTheReleaseFails(t *testing.T) {
 	for farewell, breakRelease := range map[string]string{
-		"57P01": "SELECT pg_terminate_backend(pid)" + atReleaseGate,
-		"08006": "DROP FUNCTION pgslots.ungated_release; COMMIT; SELECT pg_advisory_unlock(42)",
+		"57P01": "SELECT pg_terminate_backend(pid)" + atGate,
+		"08006": "DROP FUNCTION pgslots.ungated_release; COMMIT; " + openGate,
 	} {
 		t.Run(farewell, func(t *testing.T) {
 			s := newGatedScene(t)
-			s.Admin.Exec(releaseGate)
+			s.Admin.Exec(shutGate)
 			client := connectRaw(t, s.dsn(s.role.DSN)).send(simple("INSERT INTO items VALUES (1)"))
 			s.awaitRelease("")
 			s.Admin.Exec(breakRelease)
